@@ -1,0 +1,384 @@
+"""Every use of a private PyTorch or torchao name, and every difference between their versions."""
+
+import copy
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch import Tensor, nn
+from torch.distributed import _composable_state
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["AllGather", "DTensor", "ReduceScatter", "tree_leaves", "tree_map_only"]
+
+# Tensors
+
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+
+# These unwrap to a local tensor, so they handle an operator before any that they might hold.
+OUTER_SUBCLASSES = (DTensor, funcol.AsyncCollectiveTensor)
+
+
+def make_wrapper(cls: type[Any], like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a wrapper subclass, with the shape and strides of ``like``."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
+    )
+
+
+def is_composite(op: Any) -> bool:
+    return op._can_decompose()
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """True of fake tensors and wrapper subclasses, whose memory cannot be addressed."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def local_tensor(tensor: Tensor) -> Any:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_being_traced(tensor: Tensor) -> bool:
+    return funcol._are_we_tracing() or has_own_dispatch(tensor)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator's schema says it changes."""
+    named = name_arguments(op, args, kwargs)
+    return [
+        named.get(argument.name)
+        for argument in op._schema.arguments
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def name_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {a.name: value for a, value in zip(op._schema.arguments, args, strict=False)} | kwargs
+
+
+def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if destinations:
+        torch._foreach_copy_(list(destinations), list(sources))
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The plain result of one of PyTorch's functional collectives."""
+    return tensor.wait() if isinstance(tensor, funcol.AsyncCollectiveTensor) else tensor
+
+
+# Process groups
+
+
+def default_group() -> dist.ProcessGroup:
+    return dist.distributed_c10d._get_default_group()
+
+
+def group_named(group: Any) -> dist.ProcessGroup:
+    """The group behind an operator's argument: a name, or since 2.13 perhaps the group itself."""
+    return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    try:
+        return group._get_backend(device).name()
+    except RuntimeError as error:
+        raise ValueError(f"this process group has no backend for {device.type} tensors") from error
+
+
+def premultiplier(op: Any) -> float | Tensor:
+    """The factor of a ``PREMUL_SUM``."""
+    return op.__getstate__()[1]
+
+
+def all_gather_single(out: Tensor, own: Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
+    call = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    return call(out, own, group=group, async_op=async_op)
+
+
+def reduce_scatter_single(
+    out: Tensor, parts: Tensor, op: Any, group: dist.ProcessGroup, async_op: bool
+) -> Any:
+    call = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    return call(out, parts, op=op, group=group, async_op=async_op)
+
+
+def start_all_to_all(
+    outputs: list[Tensor], inputs: list[Tensor], group: dist.ProcessGroup
+) -> Callable[[], Any]:
+    """Starts the list form of all-to-all on flat tensors, and returns its ``wait``."""
+    if backend_name(group, inputs[0].device) != "gloo":
+        return dist.all_to_all(outputs, inputs, group=group, async_op=True).wait
+    # Gloo's list form is missing on 2.11, and later it takes equal sizes only.
+    sizes = [output.numel() for output in outputs]
+    received = inputs[0].new_empty(sum(sizes))
+    work = dist.all_to_all_single(
+        received, torch.cat(inputs), sizes, [t.numel() for t in inputs], group=group, async_op=True
+    )
+
+    def wait() -> None:
+        work.wait()
+        foreach_copy(outputs, received.split(sizes))
+
+    return wait
+
+
+def unboxed_group(group: Any) -> dist.ProcessGroup:
+    return dist.ProcessGroup.unbox(group)
+
+
+def boxed_finished_work(result: Any) -> Any:
+    """What a ``c10d`` operator returns for a call that has already run."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def reduce_op_name(op: Any) -> str:
+    """From a string, a ``ReduceOp``, or the boxed form that operators receive."""
+    if isinstance(op, str):
+        return op.lower()
+    kind = dist.ReduceOp.RedOpType(op.op()) if isinstance(op, torch.ScriptObject) else op
+    return getattr(getattr(kind, "op", kind), "name", repr(op)).lower()
+
+
+def group_name(group: Any, tag: str = "") -> str:
+    """From anything that PyTorch's functional collectives take for a group."""
+    if isinstance(group, dist.ProcessGroup):
+        return group.group_name
+    if isinstance(group, tuple) and isinstance(group[0], DeviceMesh):
+        return group[0]._dim_group_names[group[1]]
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"the mesh has {group.ndim} dimensions; pass (mesh, dimension)")
+        return group._dim_group_names[0]
+    if isinstance(group, str):
+        return group
+    return dist.distributed_c10d._resolve_group_name_by_ranks_and_tag(group, tag)
+
+
+@torch.compiler.assume_constant_result
+def group_size(name: str) -> int:
+    return group_named(name).size()
+
+
+def source_rank(work: dist.Work) -> int:
+    return work._source_rank()
+
+
+# FSDP2
+
+
+class ShardedParameter(NamedTuple):
+    owners: tuple[tuple[nn.Module, str], ...]  # more than one if it is tied
+    shape: torch.Size  # unsharded
+    padded_shard_shape: torch.Size
+    shard_dim: int
+    dtype: torch.dtype  # once gathered
+    has_own_all_gather: bool  # a tensor subclass with FSDP2's extension hooks
+
+
+def _sharded_parameter(fsdp_param: Any) -> ShardedParameter:
+    info = fsdp_param._module_info
+    shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+    return ShardedParameter(
+        ((info.module, info.param_name), *shared),
+        fsdp_param._orig_size,
+        fsdp_param.padded_sharded_param_size,
+        fsdp_param.fsdp_placement.dim,
+        getattr(fsdp_param, "param_dtype", None) or fsdp_param._sharded_local_tensor.dtype,
+        hasattr(fsdp_param._sharded_local_tensor, "fsdp_pre_all_gather"),
+    )
+
+
+class ParameterGroup:
+    """The parameters that FSDP2 gathers and reduces together.
+
+    Its comms are set directly, since the public setters refuse a module with several meshes.
+    """
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    @property
+    def device(self) -> torch.device:
+        return self._group.device
+
+    @property
+    def parameters(self) -> list[ShardedParameter]:
+        return [_sharded_parameter(fsdp_param) for fsdp_param in self._group.fsdp_params]
+
+    @property
+    def all_gather(self) -> AllGather | None:
+        """``None`` stands for PyTorch's default."""
+        comm = self._group._all_gather_comm
+        return None if type(comm) is _fsdp_collectives.DefaultAllGather else comm
+
+    @all_gather.setter
+    def all_gather(self, comm: AllGather) -> None:
+        self._group._all_gather_comm = comm
+
+    @property
+    def reduce_scatter(self) -> ReduceScatter | None:
+        comm = self._group._reduce_scatter_comm
+        return None if type(comm) is _fsdp_collectives.DefaultReduceScatter else comm
+
+    @reduce_scatter.setter
+    def reduce_scatter(self, comm: ReduceScatter) -> None:
+        self._group._reduce_scatter_comm = comm
+
+    @property
+    def replicates(self) -> bool:
+        return hasattr(self._group.mesh_info, "replicate_process_group")
+
+    @property
+    def all_reduce(self) -> Any:
+        """What replaces HSDP's all-reduce between replicas, if anything."""
+        if hasattr(self._group, "_all_reduce_comm"):
+            comm = self._group._all_reduce_comm
+            return None if type(comm).__name__ == "DefaultAllReduce" else comm
+        return getattr(self._group.mesh_info.replicate_process_group, "all_reduce_comm", None)
+
+    @all_reduce.setter
+    def all_reduce(self, comm: Callable[..., Any]) -> None:
+        if hasattr(self._group, "_all_reduce_comm"):  # 2.16 has a hook
+            self._group._all_reduce_comm = comm
+            return
+        mesh_info = self._group.mesh_info = copy.copy(self._group.mesh_info)
+        group = mesh_info.replicate_process_group
+        mesh_info.replicate_process_group = _RedirectedGroup(getattr(group, "real", group), comm)
+
+
+class _RedirectedGroup:
+    """Stands in for the group that FSDP2 hands to ``dist.all_reduce``, and for nothing else."""
+
+    def __init__(self, real: dist.ProcessGroup, comm: Callable[..., Any]) -> None:
+        self.real, self.all_reduce_comm = real, comm
+
+    def allreduce(self, tensors: list[Tensor], options: Any) -> None:
+        self.all_reduce_comm(tensor=tensors[0], group=self.real, op=options.reduceOp)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
+def parameter_groups(module: nn.Module) -> list[ParameterGroup]:
+    """The groups of the ``fully_shard`` call on this very module, if there was one."""
+    state = _composable_state._get_module_state(module)
+    if not isinstance(state, FSDPState):
+        return []
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if groups is None:  # 2.11 has at most one
+        groups = [state._fsdp_param_group]
+    return [ParameterGroup(group) for group in groups if group is not None]
+
+
+def sharded_modules() -> Iterator[nn.Module]:
+    """Every module in this process that ``fully_shard`` was called on."""
+    for module, state in list(_composable_state._module_state_mapping.items()):
+        if isinstance(state(), FSDPState):
+            yield module
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def _fsdp_call(function: str) -> dict[str, Any]:
+    # FSDP2 hands a custom comm one flat buffer, and says nowhere what is in it. That changes from
+    # step to step, by rules that change from version to version, so ask the caller, not a copy of
+    # its rules.
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == function and "._fully_shard." in frame.f_globals["__name__"]:
+            return frame.f_locals
+        frame = frame.f_back
+    raise RuntimeError(
+        f"expected to be called from FSDP2's {function}; "
+        f"this float8comm may not support PyTorch {torch.__version__}"
+    )
+
+
+def parameters_being_reduced() -> list[ShardedParameter]:
+    """From inside a custom reduce-scatter or all-reduce: whose gradients it holds, in order."""
+    return [_sharded_parameter(p) for p in _fsdp_call("foreach_reduce")["fsdp_params"]]
+
+
+def parameters_being_gathered() -> Iterator[tuple[ShardedParameter, torch.dtype, int]]:
+    """From inside a custom all-gather: the parameter, dtype and size of each input, in order."""
+    call = _fsdp_call("foreach_all_gather")
+    for fsdp_param, dtypes, numels in zip(
+        call["fsdp_params"],
+        call["param_all_gather_input_dtypes"],
+        call["param_all_gather_input_numels"],
+        strict=True,
+    ):
+        for dtype, numel in zip(dtypes, numels, strict=True):
+            yield _sharded_parameter(fsdp_param), dtype, numel
+
+
+def parameter_being_prepared() -> ShardedParameter:
+    """From inside ``fsdp_pre_all_gather``, whose form that is told this refuses uneven shards."""
+    return _sharded_parameter(_fsdp_call("all_gather_inputs")["self"])
+
+
+class _WatchedHooks(OrderedDict):
+    callback: Callable[[], None] | None = None
+
+    def __setitem__(self, key: int, hook: Callable[..., Any]) -> None:
+        super().__setitem__(key, hook)
+        if self.callback and getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
+            self.callback()
+
+
+def on_fsdp_init(module: nn.Module, callback: Callable[[], None]) -> None:
+    """Calls back once FSDP2 has sharded ``module``'s parameters, before their first all-gather.
+
+    A forward hook is too late: FSDP2 puts its own first, and ``unshard()`` runs none. But its lazy
+    initialisation, on every route, adds a state-dict hook to each module that owns a parameter.
+    """
+    if not isinstance(module._state_dict_pre_hooks, _WatchedHooks):
+        module._state_dict_pre_hooks = _WatchedHooks(module._state_dict_pre_hooks)
+    module._state_dict_pre_hooks.callback = callback
+
+
+def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+# DistributedDataParallel
+
+
+def running_ddp() -> Any:
+    """The ``DistributedDataParallel`` whose forward is running, if any."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def ddp_hook_name(ddp: Any) -> str:
+    """The name of the communication hook that is registered, or an empty string."""
+    return ddp._get_ddp_logging_data().get("comm_hook", "")
+
+
+# torch.compile
+
+
+def keep_in_order(op: Any) -> None:
+    """Stops the compiler from reordering, repeating or dropping calls of a custom operator."""
+    op.register_effect(torch.library.EffectType.ORDERED)

@@ -1,0 +1,9 @@
+"""What each PyTorch operator does to a ``Float8CommTensor``."""
+
+from float8comm.dispatch import aten, collectives
+from float8comm.dispatch.table import dispatch
+from float8comm.tensor import Float8CommTensor
+
+__all__ = ["aten", "collectives"]
+
+Float8CommTensor._dispatch = staticmethod(dispatch)

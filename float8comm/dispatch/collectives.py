@@ -1,0 +1,283 @@
+"""PyTorch's collectives on a ``Float8CommTensor``, which send its bytes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from float8comm import _compat
+from float8comm.blocks import Blocks
+from float8comm.dispatch.aten import check_writable
+from float8comm.dispatch.table import dequantized, handles
+from float8comm.distributed import _stored
+from float8comm.distributed._arguments import check_root, reduction_factor, split_sizes
+from float8comm.distributed._link import Link
+from float8comm.distributed._work import launch
+from float8comm.tensor import Float8CommTensor
+
+
+def _apply(
+    name: str,
+    wire: _stored.Wire,
+    blocks: Blocks,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    factor: float | None,
+) -> Blocks:
+    arguments = sizes if factor is None else [factor]
+    return getattr(_stored, name)(wire, blocks, dtype, *arguments)
+
+
+def _start(
+    name: str,
+    x: Float8CommTensor,
+    group: dist.ProcessGroup,
+    shape: Sequence[int],
+    sizes: Sequence[int] = (),
+    factor: float | None = None,
+) -> Float8CommTensor:
+    """Starts one of the collectives in ``_stored``. The result waits for it when first used."""
+    blocks, dtype = x._blocks, x.dtype
+    if _compat.is_being_traced(blocks.qdata):
+        dry = _apply(name, _stored.Wire(group.size(), group.rank()), blocks, dtype, sizes, factor)
+        qdata, scale = _traced(name, *blocks, dtype, sizes, factor, group.group_name)
+        return Float8CommTensor(dry._replace(qdata=qdata, scale=scale), dtype)
+    results: list[Blocks] = []
+
+    def run(link: Link) -> None:
+        results.append(_apply(name, _stored.LinkedWire(link), blocks, dtype, sizes, factor))
+
+    work = launch(name, group, run, [], [blocks.qdata, blocks.scale], async_op=True)
+
+    def wait() -> Blocks:
+        assert work is not None
+        work.wait()
+        if x.device.type != "cpu":  # they were allocated for the side stream
+            for tensor in results[0][:2]:
+                tensor.record_stream(torch.accelerator.current_stream(x.device))  # type: ignore[attr-defined]
+        return results[0]
+
+    return Float8CommTensor(wait, dtype, _like=torch.empty(shape, device="meta"), _device=x.device)
+
+
+@torch.library.custom_op("float8comm::stored_collective", mutates_args=())
+def _traced(
+    name: str,
+    qdata: Tensor,
+    scale: Tensor,
+    block: Sequence[int],
+    regridded: bool,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    factor: float | None,
+    group_name: str,
+) -> tuple[Tensor, Tensor]:
+    blocks, results = Blocks(qdata, scale, tuple(block), regridded), []
+
+    def run(link: Link) -> None:
+        wire = _stored.LinkedWire(link, may_refine=False)
+        results.append(_apply(name, wire, blocks, dtype, sizes, factor))
+
+    launch(name, _compat.group_named(group_name), run, [], [qdata, scale])
+    return results[0].qdata.contiguous(), results[0].scale.contiguous()
+
+
+@_traced.register_fake
+def _(name: str, qdata: Tensor, scale: Tensor, block: Sequence[int], *rest: Any) -> Any:
+    regridded, dtype, sizes, factor, group_name = rest
+    group = _compat.group_named(group_name)
+    blocks = Blocks(qdata, scale, tuple(block), regridded)
+    dry = _apply(name, _stored.Wire(group.size(), group.rank()), blocks, dtype, sizes, factor)
+    return qdata.new_empty(dry.qdata.shape), scale.new_empty(dry.scale.shape)
+
+
+_compat.keep_in_order(_traced)
+
+
+def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
+    """The in-place forms: ``to`` becomes ``result``, with no further rounding."""
+    if not isinstance(to, Float8CommTensor):
+        return to.copy_(dequantized(result).view(to.shape))
+    old, keeps_memory = to._blocks, _compat.is_view(to)
+
+    def store() -> Blocks:
+        new = result._blocks.reshaped(to.shape)
+        fitted = new.refined_to(old.extents())
+        if new.qdata.dtype != old.qdata.dtype or not fitted.has_grid_of(old):
+            if not keeps_memory:
+                return new
+            fitted = Blocks.quantize(new.dequantize(torch.float32), old.extents(), old.qdata.dtype)
+        old.qdata.copy_(fitted.qdata)
+        old.scale.copy_(fitted.scale)
+        return old
+
+    # The base of a view would not know to wait.
+    to._state = store() if keeps_memory or not callable(result._state) else store
+    return to
+
+
+def _check_destination(to: Tensor, numel: int) -> None:
+    if to.numel() != numel:
+        raise ValueError(f"the output has {to.numel()} elements, but the result has {numel}")
+    if isinstance(to, Float8CommTensor):
+        check_writable(to)
+
+
+# Functional collectives. Newer versions pass options at the end that do not concern the bytes.
+
+
+@handles("_c10d_functional::wait_tensor")
+def _wait(x: Float8CommTensor) -> Tensor:
+    return x.wait()
+
+
+@handles("_c10d_functional::wait_tensors")
+def _wait_all(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [torch.ops._c10d_functional.wait_tensor(tensor) for tensor in tensors]
+
+
+@handles("_c10d_functional::_wrap_tensor_autograd")
+def _wrap(x: Float8CommTensor) -> Tensor:
+    return torch.ops.aten.alias(x)  # it needs no AsyncCollectiveTensor to wait for it
+
+
+@handles("_c10d_functional::all_gather_into_tensor")
+def all_gather(x: Float8CommTensor, size: int, group: Any, *_: Any) -> Float8CommTensor:
+    group = _compat.group_named(group)
+    shape = (group.size() * x.size(0), *x.shape[1:]) if x.ndim else (group.size(),)
+    return _start("all_gather", x, group, shape)
+
+
+@handles("_c10d_functional::reduce_scatter_tensor")
+def reduce_scatter(x: Float8CommTensor, op: Any, size: int, group: Any, *_: Any) -> Float8CommTensor:
+    group = _compat.group_named(group)
+    factor = reduction_factor(op, group.size())
+    if not x.ndim or x.size(0) % group.size():
+        raise ValueError(f"cannot scatter shape {tuple(x.shape)} evenly among {group.size()} ranks")
+    shape = (x.size(0) // group.size(), *x.shape[1:])
+    return _start("reduce_scatter", x, group, shape, factor=factor)
+
+
+@handles("_c10d_functional::all_reduce")
+def all_reduce(x: Float8CommTensor, op: Any, group: Any, *_: Any) -> Float8CommTensor:
+    group = _compat.group_named(group)
+    return _start("all_reduce", x, group, x.shape, factor=reduction_factor(op, group.size()))
+
+
+@handles("_c10d_functional::all_to_all_single")
+def all_to_all(
+    x: Float8CommTensor, received: Sequence[int], sent: Sequence[int], group: Any, *_: Any
+) -> Float8CommTensor:
+    group = _compat.group_named(group)
+    sent = split_sizes("input_split_sizes", sent, x.shape, group.size())
+    received = split_sizes("output_split_sizes", received, [sum(received)], group.size())
+    return _start("all_to_all", x, group, (sum(received), *x.shape[1:]), [*sent, *received])
+
+
+@handles("_c10d_functional::broadcast")
+def _broadcast(x: Float8CommTensor, root: int, group: Any, *_: Any) -> Float8CommTensor:
+    group = _compat.group_named(group)
+    check_root(root, group.size())
+    return _start("broadcast", x, group, x.shape, [root])
+
+
+@handles("_c10d_functional::all_reduce_")
+def _all_reduce_in_place(x: Float8CommTensor, *args: Any) -> Tensor:
+    check_writable(x)
+    return _store(x, all_reduce(x, *args))
+
+
+@handles("_c10d_functional::broadcast_")
+def _broadcast_in_place(x: Float8CommTensor, *args: Any) -> Tensor:
+    check_writable(x)
+    return _store(x, _broadcast(x, *args))
+
+
+@handles("_c10d_functional::all_gather_into_tensor_out")
+def _all_gather_out(x: Tensor, size: int, group: Any, *_: Any, out: Tensor) -> Tensor:
+    if not isinstance(x, Float8CommTensor):
+        return NotImplemented
+    _check_destination(out, x.numel() * size)
+    return _store(out, all_gather(x, size, group))
+
+
+@handles("_c10d_functional::reduce_scatter_tensor_out")
+def _reduce_scatter_out(x: Tensor, op: Any, size: int, group: Any, *_: Any, out: Tensor) -> Tensor:
+    if not isinstance(x, Float8CommTensor):
+        return NotImplemented
+    _check_destination(out, x.numel() // size)
+    return _store(out, reduce_scatter(x, op, size, group))
+
+
+def _coalesce(name: str, single: Any) -> None:
+    @handles(f"_c10d_functional::{name}")
+    def handler(tensors: Sequence[Tensor], *args: Any) -> list[Tensor]:
+        if not all(isinstance(tensor, Float8CommTensor) for tensor in tensors):
+            return NotImplemented
+        return [single(tensor, *args) for tensor in tensors]
+
+
+_coalesce("all_gather_into_tensor_coalesced", all_gather)
+_coalesce("reduce_scatter_tensor_coalesced", reduce_scatter)
+_coalesce("all_reduce_coalesced", all_reduce)
+_coalesce("all_reduce_coalesced_", _all_reduce_in_place)
+
+
+@handles("_dtensor::shard_dim_alltoall")
+def _shard_dim_all_to_all(x: Float8CommTensor, gather_dim: int, shard_dim: int, group: Any) -> Tensor:
+    ranks = _compat.group_named(group).size()
+    pieces = x.chunk(ranks, shard_dim) if x.size(shard_dim) else [x] * ranks
+    rows = [pieces[0].size(0)] * ranks
+    received = all_to_all(torch.cat(pieces), rows, rows, group)  # type: ignore[arg-type]
+    return torch.cat(received.split(rows), gather_dim)
+
+
+# Plain torch.distributed calls. These finish before they return, and the others are refused.
+
+
+def _finished(tensors: Sequence[Tensor]) -> Any:
+    for tensor in tensors:
+        if isinstance(tensor, Float8CommTensor):
+            tensor.wait()
+    return _compat.boxed_finished_work(list(tensors))
+
+
+@handles("c10d::broadcast_")
+def _c10d_broadcast(tensors: list[Any], group: Any, root: int, *_: Any) -> Any:
+    (x,) = tensors
+    return tensors, _finished([_broadcast_in_place(x, root, _compat.unboxed_group(group))])
+
+
+@handles("c10d::allreduce_")
+def _c10d_all_reduce(tensors: list[Any], group: Any, op: Any, *_: Any) -> Any:
+    (x,) = tensors
+    return tensors, _finished([_all_reduce_in_place(x, op, _compat.unboxed_group(group))])
+
+
+@handles("c10d::_allgather_base_")
+def _c10d_all_gather(out: Tensor, x: Tensor, group: Any, *_: Any) -> Any:
+    group = _compat.unboxed_group(group)
+    result = _all_gather_out(x, group.size(), group, out=out)
+    return result if result is NotImplemented else (out, _finished([out]))
+
+
+@handles("c10d::_reduce_scatter_base_")
+def _c10d_reduce_scatter(out: Tensor, x: Tensor, group: Any, op: Any, *_: Any) -> Any:
+    group = _compat.unboxed_group(group)
+    result = _reduce_scatter_out(x, op, group.size(), group, out=out)
+    return result if result is NotImplemented else (out, _finished([out]))
+
+
+@handles("c10d::scatter_")
+def _c10d_scatter(outputs: list[Any], inputs: list[Any], group: Any, root: int, *_: Any) -> Any:
+    (out,), group = outputs, _compat.unboxed_group(group)
+    pieces = inputs[0] if group.rank() == root else [out] * group.size()
+    if not all(isinstance(t, Float8CommTensor) and t.shape == out.shape for t in (out, *pieces)):
+        return NotImplemented
+    check_writable(out)
+    sent = [int(group.rank() == root)] * group.size()
+    received = [int(rank == root) for rank in range(group.size())]
+    stacked = torch.stack(pieces)[: sum(sent)]
+    return outputs, _finished([_store(out, all_to_all(stacked, received, sent, group))])  # type: ignore[arg-type]

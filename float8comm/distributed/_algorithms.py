@@ -1,0 +1,192 @@
+"""The compressed collectives, on flat tensors. Every front end comes through here.
+
+``segments`` describe one rank's part. A tensor of ``parts`` has one contiguous row for each rank.
+"""
+
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8comm import kernels
+from float8comm.distributed._dealing import Dealt, dealable
+from float8comm.distributed._link import Exchange, Link, Steps
+from float8comm.layout import Layout, Segment, batched, chunked
+
+Segments = tuple[Segment, ...]
+
+
+def all_gather(link: Link, segments: Segments, own: Tensor, parts: Tensor) -> None:
+    """1. Encode this rank's part. 2. Gather the messages. 3. Decode them all, its own too."""
+
+    def gather(span: slice, layout: Layout) -> Steps[None]:
+        messages = _empty_messages(own, link.size, layout)
+        kernels.encode(layout, own[None, span], messages[link.rank, None])
+        yield from link.gather(messages, _inflation(layout, own))
+        kernels.decode(layout, messages, parts[:, span])
+
+    link.run(itertools.starmap(gather, chunked(segments, link.part_limit)))
+
+
+def reduce_scatter(
+    link: Link, segments: Segments, parts: Tensor, out: Tensor, factor: float
+) -> None:
+    """1. Send each rank its part, encoded. 2. Decode and sum what arrives, in one pass."""
+
+    def reduce(span: slice, layout: Layout) -> Steps[None]:
+        terms = yield from _collect_terms(link, layout, parts[:, span], factor)
+        kernels.decode_sum(layout, *terms, out[None, span])
+
+    link.run(itertools.starmap(reduce, chunked(segments, link.part_limit)))
+
+
+def all_reduce(link: Link, segments: Segments, values: Tensor, factor: float) -> None:
+    """In place. Here ``segments`` describe the whole of ``values``.
+
+    1. Deal each segment evenly among the ranks, and reduce-scatter.
+    2. Encode the fp32 sum, gather it, and decode every part.
+
+    Who sums an element depends on its place in its own segment alone. So a parameter that is
+    replicated over another mesh dimension gets the same bits there, whatever lies beside it.
+    """
+
+    def reduce(span: slice, pieces: Segments) -> Steps[None]:
+        dealt = Dealt(values[span], pieces, link.size)
+        layout, parts = dealt.layout, dealt.parts
+        terms = yield from _collect_terms(link, layout, parts, factor)
+        messages = _empty_messages(values, link.size, layout)
+        kernels.decode_sum_encode(layout, *terms, messages[link.rank, None])
+        del terms
+        yield from link.gather(messages, _inflation(layout, values))
+        kernels.decode(layout, messages, parts)
+        dealt.write_back()
+
+    limit = link.part_limit * link.size
+    pieces = tuple(piece for segment in segments for piece in dealable(segment, link.size, limit))
+    link.run(itertools.starmap(reduce, batched(pieces, limit)))
+
+
+def all_to_all(link: Link, sent: Segments, values: Tensor, received: Segments, out: Tensor) -> None:
+    """Each rank has one segment. The one that stays is rounded like the rest."""
+
+    def exchange(outgoing: _Pieces, incoming: _Pieces) -> Steps[None]:
+        outbox = kernels.encode(outgoing.layout, values[None])
+        inbox = _empty_messages(out, 1, incoming.layout)
+        sends, receives = outbox[0].split(outgoing.nbytes), inbox[0].split(incoming.nbytes)
+        receives[link.rank].copy_(sends[link.rank])
+        plain = sum(outgoing.numels[peer] for peer in link.peers) * values.itemsize
+        yield Exchange(
+            [(peer, sends[peer]) for peer in link.peers],
+            [(peer, receives[peer]) for peer in link.peers],
+            plain / max(outbox.numel() - outgoing.nbytes[link.rank], 1),
+        )
+        kernels.decode(incoming.layout, inbox, out[None])
+
+    # No rank knows the largest split of all, so ranks in lockstep cannot agree to cut it.
+    limit = sys.maxsize if link.in_lockstep else link.part_limit
+    cuts = [list(segment.cut(limit)) for segment in (*sent, *received)]
+    count = max(1, *map(len, cuts))
+    outgoing = _pieces_by_round(sent, cuts[: link.size], count)
+    incoming = _pieces_by_round(received, cuts[link.size :], count)
+    link.run(map(exchange, outgoing, incoming))
+
+
+def broadcast(link: Link, segments: Segments, values: Tensor, root: int) -> None:
+    """In place, on the root too, so that all ranks hold the same bits."""
+
+    def spread(span: slice, layout: Layout) -> Steps[None]:
+        message = _empty_messages(values, 1, layout)
+        if link.rank == root:
+            kernels.encode(layout, values[None, span], message)
+        yield from link.broadcast(message[0], root, _inflation(layout, values))
+        kernels.decode(layout, message, values[None, span])
+
+    link.run(itertools.starmap(spread, chunked(segments, link.chunk_numel // 2)))
+
+
+class _Terms(NamedTuple):
+    """The arguments of ``kernels.decode_sum``."""
+
+    messages: Tensor
+    own: Tensor
+    own_at: int
+    factor: float
+
+
+def _collect_terms(link: Link, layout: Layout, parts: Tensor, factor: float) -> Steps[_Terms]:
+    """Brings this rank the terms of its part's sum: one for each rank, or for each node."""
+    topology, rank, inflation = link.topology, link.rank, _inflation(layout, parts)
+    destinations = sources = list(range(link.size))
+    if topology.has_two_levels:
+        parts = yield from _sum_within_node(link, layout, parts, factor)
+        destinations, sources, factor = topology.carried(rank), topology.carriers(rank), 1.0
+    own = destinations.index(rank)
+    outbox = kernels.encode(layout, parts, skip=own)
+    inbox = _empty_messages(parts, len(sources) - 1, layout)
+    yield Exchange(
+        list(zip(_without(destinations, rank), outbox, strict=True)),
+        list(zip(_without(sources, rank), inbox, strict=True)),
+        inflation,
+    )
+    return _Terms(inbox[:, None], parts[own, None], sources.index(rank), factor)
+
+
+def _sum_within_node(link: Link, layout: Layout, parts: Tensor, factor: float) -> Steps[Tensor]:
+    """Returns this node's fp32 sums of the parts that this rank carries."""
+    topology, rank = link.topology, link.rank
+    if not topology.compress_intra_node:
+        layout = Layout.packed([Segment.uncompressed(layout.numel, parts.dtype)])
+    neighbours = topology.neighbours(rank)
+    peers = _without(neighbours, rank)
+    own = _rows(parts, topology.carried(rank))
+    inbox = parts.new_empty((len(peers), len(own), layout.nbytes), dtype=torch.uint8)
+    yield Exchange(
+        [(peer, kernels.encode(layout, _rows(parts, topology.carried(peer)))) for peer in peers],
+        list(zip(peers, inbox, strict=True)),
+        _inflation(layout, parts),
+    )
+    sums = own.new_empty(own.shape, dtype=torch.float32)
+    kernels.decode_sum(layout, inbox, own, neighbours.index(rank), factor, sums)
+    return sums
+
+
+def _rows(parts: Tensor, ranks: list[int]) -> Tensor:
+    evenly_spaced = slice(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1)
+    if list(range(len(parts))[evenly_spaced]) == ranks:
+        return parts[evenly_spaced]
+    return torch.stack([parts[rank] for rank in ranks])
+
+
+def _without(ranks: list[int], rank: int) -> list[int]:
+    return [other for other in ranks if other != rank]
+
+
+class _Pieces(NamedTuple):
+    """One round of an all-to-all: a piece of each rank's segment."""
+
+    layout: Layout
+    numels: list[int]
+    nbytes: list[int]
+
+
+def _pieces_by_round(segments: Segments, cuts: list[list[Segment]], count: int) -> Iterator[_Pieces]:
+    *starts, total = itertools.accumulate((segment.numel for segment in segments), initial=0)
+    for index in range(count):
+        pieces = [
+            cut[index] if index < len(cut) else segment.resized(0)
+            for segment, cut in zip(segments, cuts, strict=True)
+        ]
+        numels = [piece.numel for piece in pieces]
+        yield _Pieces(Layout.scattered(pieces, starts, total), numels, [p.nbytes for p in pieces])
+        starts = [start + numel for start, numel in zip(starts, numels, strict=True)]
+
+
+def _empty_messages(like: Tensor, count: int, layout: Layout) -> Tensor:
+    return like.new_empty((count, layout.nbytes), dtype=torch.uint8)
+
+
+def _inflation(layout: Layout, values: Tensor) -> float:
+    return layout.numel * values.itemsize / layout.nbytes

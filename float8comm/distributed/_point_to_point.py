@@ -1,0 +1,226 @@
+"""``torch.distributed``'s sends and receives, with a ``format``.
+
+Both ends need the same shape and format. Every transfer is posted when it is called, so transfers
+between two ranks match in the order of the calls, as PyTorch's do.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from float8comm import _compat, kernels
+from float8comm.distributed._arguments import DEFAULT_FORMAT, group_rank, member_group, plain
+from float8comm.distributed._link import GlooLink
+from float8comm.distributed._work import DeferredWork
+from float8comm.format import WireFormat, check_format
+from float8comm.layout import Layout, Segment, chunked
+from float8comm.tracking import Meter
+
+Group = dist.ProcessGroup | None
+
+
+def send(
+    tensor: Tensor,
+    dst: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+    group_dst: int | None = None,
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+) -> None:
+    """Sends the tensor rounded once, and leaves it unchanged."""
+    if (work := isend(tensor, dst, group, tag, group_dst, format=format)) is not None:
+        work.wait()
+
+
+def recv(
+    tensor: Tensor,
+    src: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+    group_src: int | None = None,
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+) -> int:
+    """Receives in place, and returns the sender's global rank."""
+    check_format("format", format)
+    if format is None:
+        return dist.recv(tensor, src, group, tag, group_src)
+    if (group := member_group(group)) is None:
+        return -1
+    first = None
+    if src is None and group_src is None:
+        # Whoever sends the first chunk sends the rest.
+        _, layout = _chunks(plain("tensor", tensor), group, format)[0]
+        first = tensor.new_empty(layout.nbytes, dtype=torch.uint8)
+        src = dist.recv(first, group=group, tag=tag)
+    peer = _peer("src", group, src, group_src)
+    _start_receive(plain("tensor", tensor), group, peer, tag, format, first).wait()
+    return dist.get_global_rank(group, peer)
+
+
+def isend(
+    tensor: Tensor,
+    dst: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+    group_dst: int | None = None,
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+) -> dist.Work | None:
+    """Starts a ``send``. The tensor may be changed as soon as this returns."""
+    check_format("format", format)
+    if (group := member_group(group)) is None:
+        return None
+    peer = _peer("dst", group, dst, group_dst)
+    if format is None:
+        Meter("send").add(tensor.nbytes, 1.0)
+        return dist.isend(tensor, group=group, tag=tag, group_dst=peer)
+    tensor = plain("tensor", tensor)
+    values, meter = tensor.contiguous().view(1, -1), Meter("send")
+    works = [
+        group.send([encode_for_sending(layout, values[:, span], meter)], peer, tag)
+        for span, layout in _chunks(tensor, group, format)
+    ]
+    return DeferredWork(lambda: _wait_all(works), [tensor])
+
+
+def irecv(
+    tensor: Tensor,
+    src: int | None = None,
+    group: Group = None,
+    tag: int = 0,
+    group_src: int | None = None,
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+) -> dist.Work | None:
+    """Starts a ``recv`` from a given rank. The tensor is filled by the time the work is done."""
+    check_format("format", format)
+    if format is None:
+        return dist.irecv(tensor, src, group, tag, group_src)
+    if (group := member_group(group)) is None:
+        return None
+    tensor = plain("tensor", tensor)
+    if src is None and group_src is None:
+        return DeferredWork(lambda: recv(tensor, None, group, tag, format=format), [tensor]).start()
+    return _start_receive(tensor, group, _peer("src", group, src, group_src), tag, format)
+
+
+def batch_isend_irecv(
+    p2p_op_list: list[dist.P2POp], *, format: WireFormat | None = DEFAULT_FORMAT
+) -> list[dist.Work]:
+    """Starts PyTorch's own ``P2POp``s together, and returns a work for each."""
+    check_format("format", format)
+    if not p2p_op_list or not all(isinstance(op, dist.P2POp) for op in p2p_op_list):
+        raise ValueError("p2p_op_list must be a list of one or more torch.distributed.P2POp")
+    group = p2p_op_list[0].group
+    if any(op.group is not group for op in p2p_op_list):
+        raise ValueError("all of p2p_op_list must use the same group")
+    if format is None:
+        Meter("send").add(sum(op.tensor.nbytes for op in p2p_op_list if op.op is dist.isend), 1.0)
+        return dist.batch_isend_irecv(p2p_op_list)
+    tensors = [plain(f"p2p_op_list[{i}].tensor", op.tensor) for i, op in enumerate(p2p_op_list)]
+    if _is_gloo(tensors[0], group):  # which batches nothing
+        for op in p2p_op_list:
+            _peer("peer", group, None, op.group_peer)
+        starts = [isend if op.op is dist.isend else irecv for op in p2p_op_list]
+        return [
+            start(op.tensor, None, group, op.tag, op.group_peer, format=format)  # type: ignore[misc]
+            for start, op in zip(starts, p2p_op_list, strict=True)
+        ]
+    packed = [pack(op, format, Meter("send") if op.op is dist.isend else None) for op in p2p_op_list]
+    works = dist.batch_isend_irecv([item.op for item in packed])
+
+    def finisher(item: Packed) -> Callable[[], None]:
+        return lambda: (_wait_all(works), item.unpack())[1]
+
+    return [DeferredWork(finisher(item), [t]) for item, t in zip(packed, tensors, strict=True)]
+
+
+class Packed(NamedTuple):
+    op: dist.P2POp  # moves the message
+    unpack: Callable[[], None]  # to call once it has
+
+
+def pack(op: dist.P2POp, format: WireFormat, meter: Meter | None) -> Packed:
+    """The same send or receive, of the tensor's message in one piece."""
+    tensor = op.tensor.detach()
+    layout = Layout.packed([Segment.of(tensor.shape, format, tensor)])
+    if op.op is dist.isend:
+        assert meter is not None
+        message = encode_for_sending(layout, tensor.contiguous().view(1, -1), meter)
+        return Packed(_carrying(op, message), lambda: None)
+    message = tensor.new_empty(layout.nbytes, dtype=torch.uint8)
+    whole = [(slice(None), layout)]
+    return Packed(_carrying(op, message), lambda: _decode_into(tensor, whole, [message], [None]))
+
+
+def _carrying(op: dist.P2POp, message: Tensor) -> dist.P2POp:
+    return dist.P2POp(op.op, message, group=op.group, tag=op.tag, group_peer=op.group_peer)
+
+
+def encode_for_sending(layout: Layout, values: Tensor, meter: Meter) -> Tensor:
+    meter.add(layout.nbytes, values.nbytes / max(layout.nbytes, 1))
+    return kernels.encode(layout, values)[0]
+
+
+def _start_receive(
+    tensor: Tensor,
+    group: dist.ProcessGroup,
+    peer: int,
+    tag: int,
+    format: WireFormat,
+    first: Tensor | None = None,
+) -> dist.Work:
+    chunks = _chunks(tensor, group, format)
+    messages = [tensor.new_empty(layout.nbytes, dtype=torch.uint8) for _, layout in chunks]
+    if first is not None:
+        messages[0] = first
+    works = [None if m is first else group.recv([m], peer, tag) for m in messages]
+    return DeferredWork(lambda: _decode_into(tensor, chunks, messages, works), [tensor])
+
+
+def _decode_into(
+    tensor: Tensor,
+    chunks: Sequence[tuple[slice, Layout]],
+    messages: Sequence[Tensor],
+    works: Sequence[dist.Work | None],
+) -> None:
+    out = tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
+    for (span, layout), message, work in zip(chunks, messages, works, strict=True):
+        if work is not None:
+            work.wait()
+        kernels.decode(layout, message[None], out.view(1, -1)[:, span])
+    if out is not tensor:
+        tensor.copy_(out)
+
+
+def _chunks(
+    tensor: Tensor, group: dist.ProcessGroup, format: WireFormat
+) -> Sequence[tuple[slice, Layout]]:
+    segment = Segment.of(tensor.shape, format, tensor)
+    if segment.numel and _is_gloo(tensor, group):
+        return chunked((segment,), GlooLink.chunk_numel // 2)
+    return [(slice(None), Layout.packed([segment]))]
+
+
+def _is_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
+    is_gloo = _compat.backend_name(group, tensor.device) == "gloo"
+    if is_gloo and tensor.device.type != "cpu":
+        raise ValueError(f"gloo cannot send or receive {tensor.device.type} tensors; use NCCL")
+    return is_gloo
+
+
+def _peer(name: str, group: dist.ProcessGroup, rank: int | None, in_group: int | None) -> int:
+    peer = group_rank(name, group, rank, in_group)
+    if peer == group.rank():
+        raise ValueError(f"{name} is this rank itself; send to or receive from another")
+    return peer
+
+
+def _wait_all(works: Sequence[dist.Work]) -> None:
+    for work in works:
+        work.wait()

@@ -1,0 +1,147 @@
+"""Out-of-place collectives that are differentiable and compile, with a compressed backward.
+
+They take the arguments of PyTorch's functional collectives, plus ``format`` for the forward
+direction and ``grad_format`` for the backward. ``None`` leaves a direction uncompressed. A
+``Float8CommTensor`` goes forward as the bytes it holds, whatever ``format`` is.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+
+from float8comm import _compat
+from float8comm.distributed import _redistribute
+from float8comm.distributed._arguments import DEFAULT_FORMAT, reduction_factor, split_sizes
+from float8comm.distributed._routes import AllGather, AllReduce, AllToAll, ReduceScatter, follow
+from float8comm.format import WireFormat, check_compressible, check_format
+
+__all__ = [
+    "all_gather_tensor",
+    "all_reduce",
+    "all_to_all_single",
+    "redistribute",
+    "reduce_scatter_tensor",
+]
+
+
+def all_gather_tensor(
+    self: Tensor,
+    gather_dim: int,
+    group: Any,
+    tag: str = "",
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+    grad_format: WireFormat | None = DEFAULT_FORMAT,
+) -> Tensor:
+    """Joins every rank's tensor along ``gather_dim``. The backward is a reduce-scatter."""
+    _check(self, format, grad_format)
+    name, dim = _compat.group_name(group, tag), _dimension("gather_dim", gather_dim, self)
+    size = self.size(dim)
+    forward = AllGather(name, dim, size * _compat.group_size(name))
+    return follow(self, [forward], format, [ReduceScatter(name, dim, "sum")], grad_format)
+
+
+def reduce_scatter_tensor(
+    self: Tensor,
+    reduceOp: str,
+    scatter_dim: int,
+    group: Any,
+    tag: str = "",
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+    grad_format: WireFormat | None = DEFAULT_FORMAT,
+) -> Tensor:
+    """This rank's share of the ``"sum"`` or ``"avg"``. The backward is an all-gather."""
+    _check(self, format, grad_format)
+    name, dim = _compat.group_name(group, tag), _dimension("scatter_dim", scatter_dim, self)
+    ranks, size = _compat.group_size(name), self.size(dim)
+    factor = reduction_factor(reduceOp, ranks)
+    if size % ranks:
+        raise ValueError(f"dimension {dim} has size {size}, which {ranks} ranks do not divide")
+    forward = ReduceScatter(name, dim, reduceOp.lower())
+    return follow(self, [forward], format, [AllGather(name, dim, size), Scale(factor)], grad_format)
+
+
+def all_reduce(
+    self: Tensor,
+    reduceOp: str,
+    group: Any,
+    tag: str = "",
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+    grad_format: WireFormat | None = DEFAULT_FORMAT,
+) -> Tensor:
+    """The ``"sum"`` or ``"avg"`` over the ranks. The backward is the same all-reduce."""
+    _check(self, format, grad_format)
+    reduction_factor(reduceOp, 1)
+    route = [AllReduce(_compat.group_name(group, tag), reduceOp.lower())]
+    return follow(self, route, format, route, grad_format)
+
+
+def all_to_all_single(
+    self: Tensor,
+    output_split_sizes: Sequence[int] | None,
+    input_split_sizes: Sequence[int] | None,
+    group: Any,
+    tag: str = "",
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+    grad_format: WireFormat | None = DEFAULT_FORMAT,
+) -> Tensor:
+    """Exchanges runs of rows, which may be uneven or empty. The backward sends them back."""
+    _check(self, format, grad_format)
+    name = _compat.group_name(group, tag)
+    ranks = _compat.group_size(name)
+    sent = split_sizes("input_split_sizes", input_split_sizes, self.shape, ranks)
+    rows = self.shape if output_split_sizes is None else [sum(output_split_sizes)]
+    received = split_sizes("output_split_sizes", output_split_sizes, rows, ranks)
+    forward, backward = AllToAll(name, received, sent), AllToAll(name, sent, received)
+    return follow(self, [forward], format, [backward], grad_format)
+
+
+def redistribute(
+    self: DTensor,
+    device_mesh: DeviceMesh | None = None,
+    placements: Sequence[Placement] | None = None,
+    *,
+    async_op: bool = False,
+    forward_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
+    format: WireFormat | None = DEFAULT_FORMAT,
+    grad_format: WireFormat | None = DEFAULT_FORMAT,
+) -> DTensor:
+    """``DTensor.redistribute``, among ``Shard``, ``Replicate`` and ``Partial``."""
+    if not isinstance(self, DTensor):
+        raise TypeError(f"redistribute takes a DTensor, got {type(self).__name__}")
+    check_format("format", format)
+    check_format("grad_format", grad_format)
+    check_compressible("the tensor", self)
+    if device_mesh is not None and device_mesh != self.device_mesh:
+        raise ValueError("redistribute cannot move a DTensor to another mesh")
+    if placements is None or len(placements) != self.device_mesh.ndim:
+        raise ValueError(
+            f"placements={placements} must have one entry for each of the mesh's "
+            f"{self.device_mesh.ndim} dimensions"
+        )
+    return _redistribute.redistribute(
+        self, placements, format, grad_format, forward_dtype, backward_dtype
+    )
+
+
+def _check(tensor: Tensor, format: object, grad_format: object) -> None:
+    check_format("format", format)
+    check_format("grad_format", grad_format)
+    if isinstance(tensor, DTensor):
+        raise TypeError("the tensor is a DTensor; use redistribute, or pass its to_local()")
+    if format is not None or (grad_format is not None and tensor.requires_grad):
+        check_compressible("the tensor", tensor)
+
+
+def _dimension(name: str, dim: int, tensor: Tensor) -> int:
+    if not -tensor.ndim <= dim < tensor.ndim:
+        raise ValueError(f"{name}={dim} is out of range for shape {tuple(tensor.shape)}")
+    return dim % tensor.ndim

@@ -1,0 +1,114 @@
+"""How numbers are written on the wire."""
+
+from dataclasses import KW_ONLY, dataclass
+from functools import cache
+
+import torch
+from torchao.quantization import PerGroup, PerRow, PerTensor
+
+Granularity = PerTensor | PerRow | PerGroup
+
+FP8_DTYPES = (
+    torch.float8_e4m3fn,
+    torch.float8_e5m2,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2fnuz,
+)
+HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+_DEFAULT_GRANULARITY = PerGroup(128)
+
+
+@dataclass(frozen=True)
+class WireFormat:
+    """An FP8 type, and how many elements share one fp32 scale.
+
+    Args:
+        dtype: one of the four FP8 types. ``None`` is the device's own e4m3: ``float8_e4m3fnuz``
+            on MI300 and ``float8_e4m3fn`` elsewhere.
+        granularity: ``PerTensor()``, ``PerRow()`` or ``PerGroup(size)``. A row runs along the last
+            dimension. A group is ``size`` neighbours in a row, and a row's last may be short.
+            Each scale costs four bytes.
+        rounding: ``"nearest"``, with ties to even.
+        rotate: must be ``False``.
+    """
+
+    dtype: torch.dtype | None = None
+    granularity: Granularity = _DEFAULT_GRANULARITY
+    _: KW_ONLY
+    rounding: str = "nearest"
+    rotate: bool = False
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None and self.dtype not in FP8_DTYPES:
+            raise ValueError(
+                f"dtype={self.dtype!r} is not a wire type; use one of "
+                f"{', '.join(map(str, FP8_DTYPES))}, or None for the device's own e4m3"
+            )
+        _check_granularity(self.granularity)
+        if self.rounding != "nearest":
+            raise ValueError(f"rounding={self.rounding!r} is not supported; use 'nearest'")
+        if self.rotate is not False:
+            raise ValueError(f"rotate={self.rotate!r} is not supported; use rotate=False")
+
+
+def _check_granularity(granularity: object) -> None:
+    if not isinstance(granularity, Granularity):
+        raise TypeError(
+            f"unknown granularity {granularity!r}; use PerTensor(), PerRow() or PerGroup(size)"
+        )
+    if isinstance(granularity, PerRow) and granularity.dim != -1:
+        raise ValueError(
+            f"{granularity!r} is not supported: rows run along the last dimension; "
+            "use PerRow(), and transpose the tensor if you need columns"
+        )
+    if isinstance(granularity, PerGroup):
+        size = granularity.group_size
+        if type(size) is not int or size < 1:
+            raise ValueError(
+                f"group size {size!r} is not a positive integer; use, for example, PerGroup(128)"
+            )
+
+
+def name_of(format: WireFormat | None) -> str:
+    """A format as a string, which a custom operator can take."""
+    if format is None:
+        return ""
+    granularity = format.granularity
+    if isinstance(granularity, PerGroup):
+        return f"{format.dtype} {granularity.group_size}"
+    return f"{format.dtype} {'row' if isinstance(granularity, PerRow) else 'tensor'}"
+
+
+@cache
+def format_named(name: str) -> WireFormat | None:
+    if not name:
+        return None
+    dtype, per = name.split()
+    granularity = PerGroup(int(per)) if per.isdigit() else PerRow() if per == "row" else PerTensor()
+    return WireFormat({str(known): known for known in FP8_DTYPES}.get(dtype), granularity)
+
+
+def check_format(name: str, format: object) -> None:
+    """Refuses an argument that is neither a ``WireFormat`` nor ``None``."""
+    if format is not None and not isinstance(format, WireFormat):
+        raise TypeError(
+            f"{name}={format!r} is not a WireFormat; pass, for example, "
+            "WireFormat(torch.float8_e4m3fn, PerRow()), or None for no compression"
+        )
+
+
+def check_compressible(name: str, tensor: object) -> None:
+    """Refuses anything but a dense fp32, bf16 or fp16 tensor."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.dtype not in HIGH_PRECISION_DTYPES:
+        raise TypeError(
+            f"{name} has dtype {tensor.dtype}, which cannot be compressed; "
+            "cast it to float32, bfloat16 or float16, or leave it uncompressed"
+        )
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} has layout {tensor.layout}; make it dense with to_dense()")
+
+
+torch.serialization.add_safe_globals([WireFormat, PerTensor, PerRow, PerGroup])

@@ -1,0 +1,59 @@
+"""What a device supports."""
+
+from typing import NamedTuple
+
+import torch
+from torchao.quantization import PerTensor
+
+from float8comm.format import WireFormat
+
+
+class UnsupportedHardwareError(RuntimeError):
+    """The device has no hardware support for the FP8 weight format that was asked for."""
+
+
+class _Gpu(NamedTuple):
+    name: str
+    per_tensor: bool
+    per_row: bool
+    fnuz: bool = False
+
+
+def _describe(device: torch.device) -> _Gpu:
+    if device.type != "cuda":
+        return _Gpu(str(device), per_tensor=False, per_row=False)
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip is None:
+        sm = 10 * properties.major + properties.minor
+        return _Gpu(f"{properties.name} (sm{sm})", per_tensor=sm >= 89, per_row=sm >= 90)
+    arch = properties.gcnArchName.split(":")[0]
+    # gfx94x is MI300 and gfx95x MI350. The Radeon lines, gfx10 and gfx11, have no FP8.
+    generation = int(arch[3:], 16) >> 4
+    has_fp8 = 0x94 <= generation < 0x100 or generation >= 0x120
+    return _Gpu(f"{properties.name} ({arch})", has_fp8, has_fp8, fnuz=generation == 0x94)
+
+
+def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
+    """The format's own FP8 type, or else the device's e4m3."""
+    if format.dtype is not None:
+        return format.dtype
+    if device.type == "cuda" and torch.version.hip is not None and _describe(device).fnuz:
+        return torch.float8_e4m3fnuz
+    return torch.float8_e4m3fn
+
+
+def check_weight_format(format: WireFormat, device: torch.device) -> None:
+    """The hardware gate for FP8 weights."""
+    if device.type in ("cpu", "meta"):
+        return
+    gpu = _describe(device)
+    per_tensor = isinstance(format.granularity, PerTensor)
+    if gpu.per_tensor if per_tensor else gpu.per_row:
+        return
+    raise UnsupportedHardwareError(
+        f"FP8 weights with {format.granularity} need NVIDIA {'sm89' if per_tensor else 'sm90'} or "
+        f"AMD MI300 or later, but the device is {gpu.name}. In Float8CommConfig, pass emulate=True "
+        "to send the same bytes converted in software, "
+        + ("granularity=PerTensor(), which this device has, " if gpu.per_tensor else "")
+        + "or weight_format=None to compress only the gradients."
+    )

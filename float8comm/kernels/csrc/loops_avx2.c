@@ -1,0 +1,35 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define LANES 8
+#define TARGET __attribute__((target("avx2,f16c")))
+#include "vectors.h"
+
+INLINE vh load_bytes(const char *from) { return (vh)_mm_cvtepi8_epi16(_mm_loadl_epi64((void *)from)); }
+INLINE vf widen_bf16(vh v) { return (vf)((vu)_mm256_cvtepu16_epi32((__m128i)v) << 16); }
+INLINE vf widen_f16(vh v) { return _mm256_cvtph_ps((__m128i)v); }
+INLINE vh narrow_f16(vf v) { return (vh)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vu max_u32(vu a, vu b) { return (vu)_mm256_max_epu32((__m256i)a, (__m256i)b); }
+INLINE vwide max_i16(vwide a, vwide b) { return (vwide)_mm256_max_epi16((__m256i)a, (__m256i)b); }
+
+INLINE uint32_t reduce_max(vu v) {
+  __m128i m = _mm_max_epu32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  m = _mm_max_epu32(m, _mm_shuffle_epi32(m, 0x4e));
+  return _mm_cvtsi128_si32(_mm_max_epu32(m, _mm_shuffle_epi32(m, 0xb1)));
+}
+
+INLINE __m128i pack_halves(vu v) {
+  return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+}
+
+INLINE void store_high_halves(char *to, vu v) { _mm_storeu_si128((void *)to, pack_halves(v >> 16)); }
+
+INLINE void store_low_bytes(char *to, vu v) {
+  __m128i halves = pack_halves(v);
+  _mm_storel_epi64((void *)to, _mm_packus_epi16(halves, halves));
+}
+
+#include "loops.h"
+
+const Loops avx2_loops = LOOPS("avx2");
+#endif

@@ -1,0 +1,69 @@
+/* 128-bit vectors: NEON on Arm, and whatever the compiler has elsewhere. */
+#define LANES 4
+#define TARGET
+#include "vectors.h"
+
+typedef int8_t vb __attribute__((vector_size(LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+
+INLINE vh load_bytes(const char *from) {
+  vb bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(bytes, vh);
+}
+
+INLINE vf widen_bf16(vh v) { return (vf)(__builtin_convertvector(v, vu) << 16); }
+
+INLINE void store_high_halves(char *to, vu v) {
+  vh halves = __builtin_convertvector(v >> 16, vh);
+  memcpy(to, &halves, sizeof halves);
+}
+
+INLINE void store_low_bytes(char *to, vu v) {
+  vb bytes = __builtin_convertvector(__builtin_convertvector(v, vh), vb);
+  memcpy(to, &bytes, sizeof bytes);
+}
+
+#ifdef __aarch64__
+#include <arm_neon.h>
+#define NAME "neon"
+
+INLINE vf widen_f16(vh v) { return (vf)vcvt_f32_f16((float16x4_t)v); }
+INLINE vh narrow_f16(vf v) { return (vh)vcvt_f16_f32((float32x4_t)v); }
+INLINE vu max_u32(vu a, vu b) { return (vu)vmaxq_u32((uint32x4_t)a, (uint32x4_t)b); }
+INLINE vwide max_i16(vwide a, vwide b) { return (vwide)vmaxq_s16((int16x8_t)a, (int16x8_t)b); }
+INLINE uint32_t reduce_max(vu v) { return vmaxvq_u32((uint32x4_t)v); }
+
+#else
+#define NAME "portable"
+
+INLINE vu choose(vi mask, vu yes, vu no) { return ((vu)mask & yes) | (~(vu)mask & no); }
+INLINE vu max_u32(vu a, vu b) { return choose(a > b, a, b); }
+INLINE vwide max_i16(vwide a, vwide b) { return (vwide)choose((vi)(a > b), (vu)a, (vu)b); }
+
+INLINE uint32_t reduce_max(vu v) {
+  v = max_u32(v, (vu){v[2], v[3], v[0], v[1]});
+  return v[0] > v[1] ? v[0] : v[1];
+}
+
+INLINE vf widen_f16(vh v) {
+  vu bits = __builtin_convertvector(v, vu), magnitude = bits & 0x7fff;
+  vu normal = (magnitude << 13) + (112 << 23);
+  vu subnormal = (vu)(__builtin_convertvector((vi)magnitude, vf) * 0x1p-24f);
+  vu special = choose(magnitude >= 0x7c00, normal | 0x7f800000, normal);
+  return (vf)(choose(magnitude < 0x400, subnormal, special) | (bits & 0x80000000));
+}
+
+INLINE vh narrow_f16(vf v) {
+  vu bits = (vu)v, magnitude = bits & 0x7fffffff;
+  vu normal = (magnitude - (112 << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13;
+  vu subnormal = (vu)((vf)magnitude + 0.5f) - 0x3f000000;
+  vu half = choose(magnitude < (113 << 23), subnormal, normal);
+  half = choose(magnitude >= (143 << 23), 0x7c00 | ((vu)(v != v) & 0x200), half);
+  return __builtin_convertvector(half | ((bits >> 16) & 0x8000), vh);
+}
+#endif
+
+#include "loops.h"
+
+const Loops baseline_loops = LOOPS(NAME);

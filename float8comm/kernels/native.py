@@ -1,0 +1,78 @@
+"""The vectorised C kernels, for CPU tensors. ``kernels/__init__.py`` has checked every size."""
+
+from array import array
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+import float8comm.kernels._native as _native
+from float8comm.layout import Layout
+
+INSTRUCTION_SETS: tuple[str, ...] = _native.instruction_sets()  # fastest first
+instruction_set = 0
+
+_TYPE_IDS = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float8_e4m3fn: 3,
+    torch.float8_e5m2: 4,
+    torch.float8_e4m3fnuz: 5,
+    torch.float8_e5m2fnuz: 6,
+}
+
+
+def encode(layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, skip: int | None) -> None:
+    _native.encode(
+        _job(layout, codes), _values(values), _encoded(codes, scales), -1 if skip is None else skip
+    )
+
+
+def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+    _native.decode(_job(layout, out), _encoded(codes, scales), _values(out))
+
+
+def decode_sum(
+    layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
+) -> None:
+    _native.decode_sum(
+        _job(layout, out),
+        _encoded(messages, messages),
+        messages.size(0),
+        messages.stride(0),
+        _values(own),
+        own_at,
+        factor,
+        _values(out),
+    )
+
+
+def decode_sum_encode(
+    layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
+) -> None:
+    # Two passes cost little here: the transport hands over chunks that fit in the cache.
+    total = own.new_empty(own.shape, dtype=torch.float32)
+    decode_sum(layout, messages, own, own_at, factor, total)
+    encode(layout, total, out, out, None)
+
+
+def _job(layout: Layout, out: Tensor) -> tuple[int, bytes, int, int]:
+    return instruction_set, _table(layout), out.size(0), torch.get_num_threads()
+
+
+@lru_cache(maxsize=1024)
+def _table(layout: Layout) -> bytes:
+    """The layout as an array of ``Segment`` in csrc/codec.h."""
+    table = array("q")
+    for (dtype, numel, row, group), *offsets in layout.slots:
+        table.extend((_TYPE_IDS[dtype], numel, row, group, *offsets))
+    return table.tobytes()
+
+
+def _values(values: Tensor) -> tuple[int, int, int]:
+    return values.data_ptr(), values.stride(0) * values.itemsize, _TYPE_IDS[values.dtype]
+
+
+def _encoded(codes: Tensor, scales: Tensor) -> tuple[int, int, int]:
+    return codes.data_ptr(), scales.data_ptr(), codes.stride(-2)

@@ -1,0 +1,55 @@
+"""What ``quantize_`` leaves on a module: a note of how its parameters are to travel.
+
+The parameters themselves stay ordinary tensors, so optimisers, checkpoints and everything else see
+the model as it was. The note takes effect when FSDP2 or DDP first runs the module.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from float8comm.config import Float8CommConfig
+
+Owners = Iterable[tuple[nn.Module, str]]  # the modules that hold a parameter, and its name in each
+
+_ATTRIBUTE = "_float8comm"
+
+
+@dataclass(eq=False)
+class Mark:
+    config: Float8CommConfig | None = None  # for the parameters that are not among the weights
+    weights: dict[str, Float8CommConfig] = field(default_factory=dict)
+    sharded: bool = False  # whether FSDP2 has taken it up
+
+
+def mark_of(module: nn.Module) -> Mark | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def add_mark(module: nn.Module) -> Mark:
+    return vars(module).setdefault(_ATTRIBUTE, Mark())
+
+
+def marks_under(root: nn.Module) -> list[Mark]:
+    return [mark for module in root.modules() if (mark := mark_of(module))]
+
+
+def weight_config(owners: Owners) -> Float8CommConfig | None:
+    """The config of a parameter that was chosen as a weight."""
+    for module, name in owners:
+        if (mark := mark_of(module)) and name in mark.weights:
+            return mark.weights[name]
+    return None
+
+
+def gradient_config(owners: Owners, default: Float8CommConfig) -> Float8CommConfig:
+    marks = (mark_of(module) for module, _ in owners)
+    return weight_config(owners) or next((m.config for m in marks if m and m.config), default)
+
+
+def commonest_config(marks: Iterable[Mark]) -> Float8CommConfig:
+    """The config for parameters that no mark covers."""
+    configs = [c for mark in marks for c in (mark.config, *mark.weights.values()) if c]
+    distinct = {id(config): config for config in configs}.values()
+    return max(distinct, key=configs.count)

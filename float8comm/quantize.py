@@ -1,0 +1,214 @@
+"""``quantize_``, and the handler behind torchao's."""
+
+import logging
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torchao.quantization
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torchao.core.config import AOBaseConfig
+from torchao.quantization import FqnToConfig, register_quantize_module_handler
+
+from float8comm import _compat, hardware, marks, selection
+from float8comm.config import Float8CommConfig, config_or_default
+from float8comm.distributed import _ddp, _fsdp
+from float8comm.format import WireFormat, check_compressible
+from float8comm.tensor import Float8CommTensor
+
+logger = logging.getLogger("float8comm")
+
+
+class _Choice(NamedTuple):
+    module: nn.Module
+    name: str
+    config: Float8CommConfig
+
+
+def quantize_(
+    model: nn.Module,
+    config: Float8CommConfig | FqnToConfig,
+    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+) -> None:
+    """Makes a model's weights and gradients travel compressed under ``fully_shard`` or DDP.
+
+    Call it before wrapping the model. It changes only what travels: parameters and checkpoints
+    stay exact, unless the config has ``store_frozen``. A later call overrides an earlier one.
+
+    Args:
+        model: changed in place, and left as it was if there is an error.
+        config: a ``Float8CommConfig``, or torchao's ``FqnToConfig`` of them.
+        filter_fn: given a module and its name, whether to take its weights. By default: linear
+            layers, convolutions and stacked experts, but not embeddings, weights tied to them,
+            output heads, routers or LoRA adapters. The gradients of all parameters are compressed.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    _refuse_sharded(model)
+    choices: list[_Choice]
+    if isinstance(config, FqnToConfig):
+        choices, gradients = _choose_by_name(model, config, filter_fn), None
+    else:
+        if config is None:
+            raise TypeError("config=None is not a config; pass Float8CommConfig(...)")
+        gradients = config_or_default(config)
+        choices = [_Choice(*weight, gradients) for weight in _choose(model, filter_fn)]
+    paths = {module: path for path, module in model.named_modules()}
+    names = [f"{paths[choice.module]}.{choice.name}".lstrip(".") for choice in choices]
+    for choice, name in zip(choices, names, strict=True):
+        _check(choice, name)
+
+    if not choices and (gradients is None or gradients.weight_format):
+        warnings.warn(
+            f"quantize_ found no weights to compress in this {type(model).__name__}; "
+            "check the names or the filter_fn that choose them",
+            stacklevel=2,
+        )
+    if gradients is not None:
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                _mark(module).config = gradients
+    for choice in choices:
+        _apply(choice)
+    _watch_forward(model)
+    taken = [name for name, c in zip(names, choices, strict=True) if c.config.weight_format]
+    logger.info("%d weights will travel compressed: %s", len(taken), ", ".join(taken))
+
+
+@register_quantize_module_handler(Float8CommConfig)
+def _handle(
+    module: nn.Module, config: Float8CommConfig, *, parameter_name: str | None = None
+) -> nn.Module:
+    _refuse_sharded(module)
+    choices = _choices_in(module, config_or_default(config), parameter_name)
+    for choice in choices:
+        _check(choice, f"{type(choice.module).__name__}.{choice.name}")
+    for choice in choices:
+        _apply(choice)
+    if parameter_name is None:
+        _mark(module).config = config_or_default(config)
+    _watch_forward(module)
+    return module
+
+
+def _choose(
+    model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None
+) -> list[tuple[nn.Module, str]]:
+    if filter_fn is None:
+        return list(selection.default_weights(model))
+    picked = [module for path, module in model.named_modules() if filter_fn(module, path)]
+    return list(dict.fromkeys(w for module in picked for w in selection.own_weights(module)))
+
+
+def _choices_in(
+    module: nn.Module, config: Float8CommConfig, parameter_name: str | None
+) -> list[_Choice]:
+    if parameter_name is not None:
+        return [_Choice(module, parameter_name, config)]
+    return [_Choice(*weight, config) for weight in selection.own_weights(module)]
+
+
+@dataclass
+class _Recorder(AOBaseConfig):
+    """Lets torchao match names without changing the model, so that all is checked first."""
+
+    config: Float8CommConfig
+    choices: list[_Choice]
+
+
+@register_quantize_module_handler(_Recorder)
+def _record(
+    module: nn.Module, recorder: _Recorder, *, parameter_name: str | None = None
+) -> nn.Module:
+    recorder.choices.extend(_choices_in(module, recorder.config, parameter_name))
+    return module
+
+
+def _choose_by_name(model: nn.Module, config: FqnToConfig, filter_fn: object) -> list[_Choice]:
+    if filter_fn is not None:
+        raise ValueError("FqnToConfig chooses the weights itself; pass no filter_fn with it")
+    choices: list[_Choice] = []
+    recorders = OrderedDict(
+        (name, None if entry is None else _Recorder(config_or_default(entry), choices))
+        for name, entry in config.fqn_to_config.items()
+    )
+    torchao.quantization.quantize_(model, FqnToConfig(recorders), filter_fn=None)
+    return choices
+
+
+def _refuse_sharded(model: nn.Module) -> None:
+    if any(map(_compat.is_managed_by_fsdp, model.modules())):
+        raise ValueError(
+            f"fully_shard has already been applied to this {type(model).__name__}; call quantize_ "
+            "before fully_shard, or use float8comm.distributed.compress_gradients for the "
+            "gradients alone"
+        )
+
+
+def _check(choice: _Choice, name: str) -> None:
+    format = choice.config.weight_format
+    if format is None:
+        return
+    weight = choice.module.get_parameter(choice.name)
+    check_compressible(name, weight)
+    local = _compat.local_tensor(weight)
+    if hasattr(local, "fsdp_pre_all_gather") and not isinstance(local, Float8CommTensor):
+        raise ValueError(
+            f"{name} is a {type(local).__name__}, which has an all-gather of its own; turn that "
+            "off (in torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None "
+            "to compress only the gradients"
+        )
+    if not choice.config.emulate:
+        hardware.check_weight_format(format, weight.device)
+
+
+def _apply(choice: _Choice) -> None:
+    module, name, config = choice
+    _mark(module).weights[name] = config
+    weight = module.get_parameter(name)
+    if config.store_frozen and config.weight_format and not weight.requires_grad:
+        _store_compressed(weight, config.weight_format)
+
+
+def _store_compressed(weight: nn.Parameter, format: WireFormat) -> None:
+    local = _compat.local_tensor(weight)
+    if isinstance(local, Float8CommTensor):
+        return
+    stored: torch.Tensor = Float8CommTensor.from_hp(local, format)
+    if isinstance(weight, DTensor):
+        stored = DTensor.from_local(
+            stored, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+        )
+    # Swapping keeps the object, and so any tie.
+    torch.utils.swap_tensors(weight, nn.Parameter(stored, requires_grad=False))
+
+
+def _mark(module: nn.Module) -> marks.Mark:
+    mark = marks.add_mark(module)
+    _compat.on_fsdp_init(module, partial(_fsdp.take_up, mark))
+    return mark
+
+
+def _watch_forward(module: nn.Module) -> None:
+    if not _compat.has_forward_pre_hook(module, _before_forward):
+        module.register_forward_pre_hook(_before_forward)
+
+
+def _before_forward(module: nn.Module, args: Any) -> None:
+    _take_up_running_ddp()
+    if not torch.compiler.is_compiling() and _compat.is_managed_by_fsdp(module):
+        # Normally done already. If it failed then, it must fail again rather than go uncompressed.
+        mark = next(filter(None, map(marks.mark_of, module.modules())), None)
+        if mark is not None:
+            _fsdp.take_up(mark)
+
+
+@torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph
+def _take_up_running_ddp() -> None:
+    if (ddp := _compat.running_ddp()) is not None:
+        _ddp.take_up(ddp)

@@ -1,0 +1,74 @@
+"""Which weights ``quantize_`` takes by default.
+
+It takes the large matrices inside a model's blocks. It leaves those whose rounding costs most:
+embeddings, output heads and mixture-of-experts routers; and LoRA adapters, which are tiny.
+"""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+_MATRIX_LAYERS = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_HEAD_NAMES = {"lm_head", "embed_out", "output", "output_layer", "head", "classifier", "score"}
+_GATE_NAMES = {"gate", "wg", "shared_expert_gate"}
+
+
+def default_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Each chosen weight, as its module and its name there."""
+    modules = dict(model.named_modules())
+    spared = {
+        id(parameter)
+        for module in _spared_modules(modules)
+        for parameter in module.parameters()
+    }
+    for path, module in modules.items():
+        for name, parameter in module.named_parameters(recurse=False):
+            is_matrix = name == "weight" and _is_matrix_layer(module)
+            is_stack = parameter.ndim == 3 and "expert" in f"{path} {type(module).__name__} {name}".lower()
+            if (is_matrix or is_stack) and id(parameter) not in spared and "lora_" not in name:
+                yield module, name
+
+
+def own_weights(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The weights of a module that a filter picked: its own matrices, or else its children's."""
+    own = [(module, name) for name, p in module.named_parameters(recurse=False) if p.ndim >= 2]
+    return own or list(default_weights(module))
+
+
+def _is_matrix_layer(module: nn.Module) -> bool:
+    # Hugging Face's Conv1D is a Linear with its weight transposed.
+    return isinstance(module, _MATRIX_LAYERS) or type(module).__name__ == "Conv1D"
+
+
+def _spared_modules(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
+    vocabularies = {m.num_embeddings for m in modules.values() if isinstance(m, _EMBEDDINGS)}
+    linears = [module for module in modules.values() if isinstance(module, nn.Linear)]
+    if linears and linears[-1].out_features in vocabularies:
+        yield linears[-1]
+    for path, module in modules.items():
+        parent, _, name = path.rpartition(".")
+        in_a_block = any(part.isdigit() for part in path.split("."))
+        if (
+            isinstance(module, _EMBEDDINGS)
+            or (name in _HEAD_NAMES and not in_a_block and _is_matrix_layer(module))
+            or name == "router"
+            or (name in _GATE_NAMES and _has_experts(modules[parent]))
+            or name.startswith("lora_")
+        ):
+            yield module
+        if hasattr(module, "get_output_embeddings") and (head := module.get_output_embeddings()):  # type: ignore[operator]
+            yield head
+
+
+def _has_experts(module: nn.Module) -> bool:
+    members = [*module.named_children(), *module.named_parameters(recurse=False)]
+    return any("expert" in name or getattr(member, "ndim", 0) == 3 for name, member in members)
