@@ -1,0 +1,23 @@
+"""Sends the weights, gradients and activations of distributed training as FP8."""
+
+from torchao.quantization import PerGroup, PerRow, PerTensor
+
+import float8comm.dispatch  # noqa: F401  (registers the subclass's handlers)
+from float8comm.config import Float8CommConfig
+from float8comm.format import WireFormat
+from float8comm.hardware import UnsupportedHardwareError
+from float8comm.quantize import quantize_
+from float8comm.tensor import Float8CommTensor
+from float8comm.tracking import track
+
+__all__ = [
+    "Float8CommConfig",
+    "Float8CommTensor",
+    "PerGroup",
+    "PerRow",
+    "PerTensor",
+    "UnsupportedHardwareError",
+    "WireFormat",
+    "quantize_",
+    "track",
+]

@@ -46,7 +46,8 @@ class Blocks(NamedTuple):
 
     @staticmethod
     def quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> "Blocks":
-        return Blocks(*_quantize(values, block, dtype), tuple(block))
+        qdata, scale = _quantize(values, block, dtype)
+        return Blocks(qdata, scale, tuple(block))
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return _dequantize(self.qdata, self.scale, self.block, dtype)
@@ -91,7 +92,7 @@ class Blocks(NamedTuple):
     def cloned(self) -> "Blocks":
         return self._replace(qdata=self.qdata.clone(), scale=self.scale.contiguous().clone())
 
-    def permuted(self, dims: Sequence[int]) -> "Blocks":
+    def permuted(self, dims: list[int]) -> "Blocks":
         block = tuple(self.block[dim] for dim in dims)
         return Blocks(self.qdata.permute(dims), self.scale.permute(dims), block, self.regridded)
 
@@ -99,7 +100,7 @@ class Blocks(NamedTuple):
         block = (*self.block[:dim], 1, *self.block[dim:])
         return Blocks(self.qdata.unsqueeze(dim), self.scale.unsqueeze(dim), block, self.regridded)
 
-    def squeezed(self, dims: Sequence[int]) -> "Blocks":
+    def squeezed(self, dims: list[int]) -> "Blocks":
         block = tuple(size for dim, size in enumerate(self.block) if dim not in dims)
         return Blocks(self.qdata.squeeze(dims), self.scale.squeeze(dims), block, self.regridded)
 
@@ -161,7 +162,10 @@ class Blocks(NamedTuple):
             kept += 1
         lead, new_lead = len(old) - kept, shape[: len(shape) - kept]
         tail_block, tail_grid = self.block[lead:], self.scale.shape[lead:]
-        if all(b == 1 or old[dim] == 1 == self.scale.size(dim) for dim, b in enumerate(self.block[:lead])):
+        if all(
+            b == 1 or old[dim] == 1 == self.scale.size(dim)
+            for dim, b in enumerate(self.block[:lead])
+        ):
             scale = self.scale.reshape(*new_lead, *tail_grid) if shape else self.scale.reshape(())
             return Blocks(qdata, scale, (1,) * len(new_lead) + tail_block, self.regridded)
         if not qdata.numel():
@@ -225,7 +229,9 @@ def _row_segment(shape: Sequence[int], block: Sequence[int], dtype: torch.dtype)
 def _quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     grid = grid_shape(values.shape, block)
     if not values.numel():
-        return values.new_empty(values.shape, dtype=dtype), values.new_ones(grid, dtype=torch.float32)
+        return values.new_empty(values.shape, dtype=dtype), values.new_ones(
+            grid, dtype=torch.float32
+        )
     if segment := _row_segment(values.shape, block, dtype):
         codes, scales = kernels.quantize(segment, values)
         return codes, scales.view(grid)
@@ -255,7 +261,7 @@ def _dequantize(qdata: Tensor, scale: Tensor, block: Sequence[int], dtype: torch
     if not out.numel():
         return out
     # Work in the order of memory, so that a transposed tensor needs no copy.
-    order = sorted(range(out.ndim), key=lambda dim: -out.stride(dim))
+    order = sorted(range(out.ndim), key=out.stride().__getitem__, reverse=True)
     blocks = Blocks(qdata, scale, tuple(block)).permuted(order)
     for dim in range(out.ndim):
         if scale.numel() == 1:

@@ -2,11 +2,12 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
+from typing import TypeAlias
 
 import torch
 from torchao.quantization import PerGroup, PerRow, PerTensor
 
-Granularity = PerTensor | PerRow | PerGroup
+Granularity: TypeAlias = PerTensor | PerRow | PerGroup
 
 FP8_DTYPES = (
     torch.float8_e4m3fn,

@@ -35,7 +35,7 @@ def inputs(
 
 
 def assemble(outputs: Sequence[Tensor], metadata: _Metadata, out: Any) -> Blocks | None:
-    """For ``fsdp_post_all_gather``. ``out``, made from the first result, is a view of ``outputs``."""
+    """For ``fsdp_post_all_gather``. ``out``, made from the first result, views ``outputs``."""
     if out is None:
         scale = outputs[1] if metadata.scale is None else metadata.scale.clone()
         qdata = outputs[0].view(metadata.dtype)

@@ -182,7 +182,11 @@ def _store_compressed(weight: nn.Parameter, format: WireFormat) -> None:
     stored: torch.Tensor = Float8CommTensor.from_hp(local, format)
     if isinstance(weight, DTensor):
         stored = DTensor.from_local(
-            stored, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+            stored,
+            weight.device_mesh,
+            weight.placements,
+            shape=weight.shape,
+            stride=weight.stride(),
         )
     # Swapping keeps the object, and so any tie.
     torch.utils.swap_tensors(weight, nn.Parameter(stored, requires_grad=False))

@@ -26,14 +26,14 @@ def default_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """Each chosen weight, as its module and its name there."""
     modules = dict(model.named_modules())
     spared = {
-        id(parameter)
-        for module in _spared_modules(modules)
-        for parameter in module.parameters()
+        id(parameter) for module in _spared_modules(modules) for parameter in module.parameters()
     }
     for path, module in modules.items():
         for name, parameter in module.named_parameters(recurse=False):
             is_matrix = name == "weight" and _is_matrix_layer(module)
-            is_stack = parameter.ndim == 3 and "expert" in f"{path} {type(module).__name__} {name}".lower()
+            is_stack = (
+                parameter.ndim == 3 and "expert" in f"{path} {type(module).__name__} {name}".lower()
+            )
             if (is_matrix or is_stack) and id(parameter) not in spared and "lora_" not in name:
                 yield module, name
 

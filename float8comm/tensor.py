@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torchao.quantization import PerRow
 
 from float8comm import _compat, gathered
@@ -41,7 +42,7 @@ class Float8CommTensor(Tensor):
             )
         if isinstance(x, Float8CommTensor):
             x = x.dequantize()
-        elif isinstance(x, _compat.DTensor):
+        elif isinstance(x, DTensor):
             raise TypeError("x is a DTensor; convert x.to_local(), then use DTensor.from_local")
         block = block_of(format.granularity, x.ndim)
         return _Quantize.apply(x, block, wire_dtype(format, x.device))
@@ -131,7 +132,13 @@ class Float8CommTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)
-        return _rebuild, (_SAVED_VERSION, *self._blocks, self.dtype, self.requires_grad, is_parameter)
+        return _rebuild, (
+            _SAVED_VERSION,
+            *self._blocks,
+            self.dtype,
+            self.requires_grad,
+            is_parameter,
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:

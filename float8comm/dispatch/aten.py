@@ -50,7 +50,9 @@ def _wrap_view(x: Float8CommTensor, view: Blocks, cuts: int | None) -> Tensor:
 
 def _detached_from(base: Blocks, view: Blocks) -> Blocks:
     """Codes and scales must follow a write to the base together, or not at all."""
-    if _compat.shares_memory(base.scale, view.scale) == _compat.shares_memory(base.qdata, view.qdata):
+    if _compat.shares_memory(base.scale, view.scale) == _compat.shares_memory(
+        base.qdata, view.qdata
+    ):
         return view
     return view.cloned()
 
@@ -84,7 +86,7 @@ def _squeeze(x: Float8CommTensor, dims: int | Sequence[int] | None = None) -> Te
 
 
 @handles("aten::permute")
-def _permute(x: Float8CommTensor, dims: Sequence[int]) -> Tensor:
+def _permute(x: Float8CommTensor, dims: list[int]) -> Tensor:
     return _view(x, lambda blocks: blocks.permuted(dims), lambda plain: plain.permute(dims))
 
 
@@ -292,7 +294,9 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
 
 @handles("aten::stack")
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    return _cat([_unsqueeze(t, dim) for t in tensors], dim) if _are_alike(tensors) else NotImplemented
+    return (
+        _cat([_unsqueeze(t, dim) for t in tensors], dim) if _are_alike(tensors) else NotImplemented
+    )
 
 
 def _are_alike(tensors: Sequence[Any]) -> bool:

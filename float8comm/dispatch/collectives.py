@@ -151,7 +151,9 @@ def all_gather(x: Float8CommTensor, size: int, group: Any, *_: Any) -> Float8Com
 
 
 @handles("_c10d_functional::reduce_scatter_tensor")
-def reduce_scatter(x: Float8CommTensor, op: Any, size: int, group: Any, *_: Any) -> Float8CommTensor:
+def reduce_scatter(
+    x: Float8CommTensor, op: Any, size: int, group: Any, *_: Any
+) -> Float8CommTensor:
     group = _compat.group_named(group)
     factor = reduction_factor(op, group.size())
     if not x.ndim or x.size(0) % group.size():
@@ -226,7 +228,9 @@ _coalesce("all_reduce_coalesced_", _all_reduce_in_place)
 
 
 @handles("_dtensor::shard_dim_alltoall")
-def _shard_dim_all_to_all(x: Float8CommTensor, gather_dim: int, shard_dim: int, group: Any) -> Tensor:
+def _shard_dim_all_to_all(
+    x: Float8CommTensor, gather_dim: int, shard_dim: int, group: Any
+) -> Tensor:
     ranks = _compat.group_named(group).size()
     pieces = x.chunk(ranks, shard_dim) if x.size(shard_dim) else [x] * ranks
     rows = [pieces[0].size(0)] * ranks

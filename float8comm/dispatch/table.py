@@ -33,8 +33,8 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = handler(*args, **kwargs)
         if result is not NotImplemented:
             return result
-    # Inference mode skips the step that turns, say, reshape into a view.
-    elif torch.is_inference_mode_enabled() and _compat.is_composite(op):
+    # Inference mode and calls below autograd skip the step that turns, say, reshape into a view.
+    elif _compat.is_composite(op):
         return op.decompose(*args, **kwargs)
     # On a dequantized copy, these would send full precision or quietly change nothing.
     if op.namespace in _COLLECTIVE_NAMESPACES:

@@ -172,7 +172,9 @@ class _Pieces(NamedTuple):
     nbytes: list[int]
 
 
-def _pieces_by_round(segments: Segments, cuts: list[list[Segment]], count: int) -> Iterator[_Pieces]:
+def _pieces_by_round(
+    segments: Segments, cuts: list[list[Segment]], count: int
+) -> Iterator[_Pieces]:
     *starts, total = itertools.accumulate((segment.numel for segment in segments), initial=0)
     for index in range(count):
         pieces = [

@@ -59,7 +59,9 @@ def reduction_factor(op: Any, ranks: int) -> float:
     return 1 / ranks if name == "avg" else 1.0
 
 
-def split_sizes(name: str, splits: Sequence[int] | None, shape: Sequence[int], ranks: int) -> list[int]:
+def split_sizes(
+    name: str, splits: Sequence[int] | None, shape: Sequence[int], ranks: int
+) -> list[int]:
     """The rows for each rank in an all-to-all."""
     if len(shape) == 0:
         raise ValueError("all-to-all splits dimension 0, but the tensor has no dimensions")

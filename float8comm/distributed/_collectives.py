@@ -278,7 +278,7 @@ def _launch(
     outputs: list[Tensor],
     async_op: bool,
 ) -> dist.Work | None:
-    """Calls ``run`` with one flat input and output. With no ``inputs``, they are the same tensor."""
+    """Calls ``run`` with one flat input and output. With no ``inputs``, they are one tensor."""
     first = outputs[0]
     for tensor in (*(inputs or ()), *outputs):
         if (tensor.dtype, tensor.device) != (first.dtype, first.device):

@@ -5,6 +5,7 @@ between two ranks match in the order of the calls, as PyTorch's do.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from float8comm.distributed._arguments import DEFAULT_FORMAT, group_rank, member
 from float8comm.distributed._link import GlooLink
 from float8comm.distributed._work import DeferredWork
 from float8comm.format import WireFormat, check_format
-from float8comm.layout import Layout, Segment, chunked
+from float8comm.layout import ALIGNMENT, Layout, Segment, chunked
 from float8comm.tracking import Meter
 
 Group = dist.ProcessGroup | None
@@ -131,13 +132,18 @@ def batch_isend_irecv(
             start(op.tensor, None, group, op.tag, op.group_peer, format=format)  # type: ignore[misc]
             for start, op in zip(starts, p2p_op_list, strict=True)
         ]
-    packed = [pack(op, format, Meter("send") if op.op is dist.isend else None) for op in p2p_op_list]
+    packed = [
+        pack(op, format, Meter("send") if op.op is dist.isend else None) for op in p2p_op_list
+    ]
     works = dist.batch_isend_irecv([item.op for item in packed])
 
-    def finisher(item: Packed) -> Callable[[], None]:
-        return lambda: (_wait_all(works), item.unpack())[1]
+    def finish(item: Packed) -> None:
+        _wait_all(works)
+        item.unpack()
 
-    return [DeferredWork(finisher(item), [t]) for item, t in zip(packed, tensors, strict=True)]
+    return [
+        DeferredWork(partial(finish, item), [t]) for item, t in zip(packed, tensors, strict=True)
+    ]
 
 
 class Packed(NamedTuple):
@@ -145,8 +151,12 @@ class Packed(NamedTuple):
     unpack: Callable[[], None]  # to call once it has
 
 
-def pack(op: dist.P2POp, format: WireFormat, meter: Meter | None) -> Packed:
-    """The same send or receive, of the tensor's message in one piece."""
+def pack(op: dist.P2POp, format: WireFormat | None, meter: Meter | None) -> Packed:
+    """The same send or receive, of the tensor's message in one piece. Only a send has a meter."""
+    if format is None:
+        if meter is not None:
+            meter.add(op.tensor.nbytes, 1.0)
+        return Packed(op, lambda: None)
     tensor = op.tensor.detach()
     layout = Layout.packed([Segment.of(tensor.shape, format, tensor)])
     if op.op is dist.isend:
@@ -202,7 +212,9 @@ def _chunks(
     tensor: Tensor, group: dist.ProcessGroup, format: WireFormat
 ) -> Sequence[tuple[slice, Layout]]:
     segment = Segment.of(tensor.shape, format, tensor)
-    if segment.numel and _is_gloo(tensor, group):
+    if not segment.numel:  # gloo cannot receive nothing from an unnamed rank
+        return [(slice(None), Layout((), 0, ALIGNMENT))]
+    if _is_gloo(tensor, group):
         return chunked((segment,), GlooLink.chunk_numel // 2)
     return [(slice(None), Layout.packed([segment]))]
 

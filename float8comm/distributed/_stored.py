@@ -1,4 +1,4 @@
-"""Collectives on tensors that are FP8 already. They send the stored codes and scales as they are."""
+"""Collectives on tensors that are FP8 already. They send the stored codes and scales."""
 
 import json
 import math
@@ -66,7 +66,9 @@ class LinkedWire(Wire):
     def exchange(self, sends: list[Tensor], receives: list[Tensor], inflation: float) -> None:
         def steps() -> Steps[None]:
             peers = self._link.peers
-            yield Exchange([(p, sends[p]) for p in peers], [(p, receives[p]) for p in peers], inflation)
+            yield Exchange(
+                [(p, sends[p]) for p in peers], [(p, receives[p]) for p in peers], inflation
+            )
 
         receives[self.rank].copy_(sends[self.rank])
         self._link.run([steps()])
@@ -75,7 +77,9 @@ class LinkedWire(Wire):
         out = super().sum(blocks, dtype, factor)
         rows = [len(out)] * self.size
         pieces = [piece._replace(regridded=False) for piece in blocks.split(0, rows)]
-        if self._link.topology.has_two_levels or 32 * pieces[0].scale.numel() > max(out.numel(), 32):
+        if self._link.topology.has_two_levels or 32 * pieces[0].scale.numel() > max(
+            out.numel(), 32
+        ):
             # Nodes send on sums, not stored bytes; and a grid cut this fine outweighs its codes.
             parts = blocks.dequantize(dtype).contiguous().view(self.size, out.numel())
             segment = Segment.compressed(out.numel(), out.numel(), _GROUP, blocks.qdata.dtype)
@@ -130,7 +134,7 @@ def all_reduce(wire: Wire, blocks: Blocks, dtype: torch.dtype, factor: float) ->
         step = wire.size * (blocks.extent(dim) or 1)
         return ceil_div(shape[dim], step) * step
 
-    # Share out the first dimension that needs under 2% of padding, or else the one that needs least.
+    # Share out the first dimension that needs under 2% of padding, else the one that needs least.
     dims = list(range(len(shape)))
     dim = next((d for d in dims if 50 * padded_size(d) <= 51 * shape[d]), None)
     if dim is None:

@@ -105,8 +105,8 @@ class StreamWork(dist.Work):
 class DeferredWork(dist.Work):
     """Transfers that are all posted, and a job that waits for them and decodes.
 
-    The job posts nothing, so it can run whenever it is first needed. On a shared stream or worker it
-    would hold up later transfers that its peer may be waiting for.
+    The job posts nothing, so it can run whenever it is first needed. On a shared stream or worker
+    it would hold up later transfers that its peer may be waiting for.
     """
 
     def __init__(self, job: Job, outputs: Sequence[Tensor]) -> None:

@@ -5,7 +5,8 @@ direction and ``grad_format`` for the backward. ``None`` leaves a direction unco
 ``Float8CommTensor`` goes forward as the bytes it holds, whatever ``format`` is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from float8comm import _compat
-from float8comm.distributed import _redistribute
+from float8comm.distributed import _along, _redistribute
 from float8comm.distributed._arguments import DEFAULT_FORMAT, reduction_factor, split_sizes
-from float8comm.distributed._routes import AllGather, AllReduce, AllToAll, ReduceScatter, follow
-from float8comm.format import WireFormat, check_compressible, check_format
+from float8comm.format import WireFormat, check_compressible, check_format, name_of
 
 __all__ = [
     "all_gather_tensor",
@@ -40,9 +40,7 @@ def all_gather_tensor(
     """Joins every rank's tensor along ``gather_dim``. The backward is a reduce-scatter."""
     _check(self, format, grad_format)
     name, dim = _compat.group_name(group, tag), _dimension("gather_dim", gather_dim, self)
-    size = self.size(dim)
-    forward = AllGather(name, dim, size * _compat.group_size(name))
-    return follow(self, [forward], format, [ReduceScatter(name, dim, "sum")], grad_format)
+    return _all_gather(self, dim, name, name_of(format), name_of(grad_format))
 
 
 def reduce_scatter_tensor(
@@ -59,11 +57,10 @@ def reduce_scatter_tensor(
     _check(self, format, grad_format)
     name, dim = _compat.group_name(group, tag), _dimension("scatter_dim", scatter_dim, self)
     ranks, size = _compat.group_size(name), self.size(dim)
-    factor = reduction_factor(reduceOp, ranks)
+    reduction_factor(reduceOp, ranks)
     if size % ranks:
         raise ValueError(f"dimension {dim} has size {size}, which {ranks} ranks do not divide")
-    forward = ReduceScatter(name, dim, reduceOp.lower())
-    return follow(self, [forward], format, [AllGather(name, dim, size), Scale(factor)], grad_format)
+    return _reduce_scatter(self, dim, reduceOp.lower(), name, name_of(format), name_of(grad_format))
 
 
 def all_reduce(
@@ -78,8 +75,8 @@ def all_reduce(
     """The ``"sum"`` or ``"avg"`` over the ranks. The backward is the same all-reduce."""
     _check(self, format, grad_format)
     reduction_factor(reduceOp, 1)
-    route = [AllReduce(_compat.group_name(group, tag), reduceOp.lower())]
-    return follow(self, route, format, route, grad_format)
+    name = _compat.group_name(group, tag)
+    return _all_reduce(self, reduceOp.lower(), name, name_of(format), name_of(grad_format))
 
 
 def all_to_all_single(
@@ -99,8 +96,7 @@ def all_to_all_single(
     sent = split_sizes("input_split_sizes", input_split_sizes, self.shape, ranks)
     rows = self.shape if output_split_sizes is None else [sum(output_split_sizes)]
     received = split_sizes("output_split_sizes", output_split_sizes, rows, ranks)
-    forward, backward = AllToAll(name, received, sent), AllToAll(name, sent, received)
-    return follow(self, [forward], format, [backward], grad_format)
+    return _all_to_all(self, received, sent, name, name_of(format), name_of(grad_format))
 
 
 def redistribute(
@@ -127,9 +123,67 @@ def redistribute(
             f"placements={placements} must have one entry for each of the mesh's "
             f"{self.device_mesh.ndim} dimensions"
         )
-    return _redistribute.redistribute(
-        self, placements, format, grad_format, forward_dtype, backward_dtype
+    forward = _redistribute.Direction(format, format, forward_dtype)
+    backward = _redistribute.Direction(grad_format, grad_format, backward_dtype)
+    return _redistribute.redistribute(self, placements, forward, backward)
+
+
+# Dynamo passes these on whole, so they take only tensors, numbers and names.
+
+
+@torch.compiler.allow_in_graph
+def _all_gather(x: Tensor, dim: int, group: str, format: str, grad_format: str) -> Tensor:
+    size = x.size(dim) * _compat.group_size(group)
+    return _Pair.apply(
+        x,
+        partial(_along.all_gather, dim=dim, size=size, group=group, format=format),
+        partial(_along.reduce_scatter, dim=dim, op="sum", group=group, format=grad_format),
     )
+
+
+@torch.compiler.allow_in_graph
+def _reduce_scatter(
+    x: Tensor, dim: int, op: str, group: str, format: str, grad_format: str
+) -> Tensor:
+    size = x.size(dim)
+
+    def backward(grad: Tensor) -> Tensor:
+        whole = _along.all_gather(grad, dim, size, group, grad_format)
+        return whole / _compat.group_size(group) if op == "avg" else whole
+
+    forward = partial(_along.reduce_scatter, dim=dim, op=op, group=group, format=format)
+    return _Pair.apply(x, forward, backward)
+
+
+@torch.compiler.allow_in_graph
+def _all_reduce(x: Tensor, op: str, group: str, format: str, grad_format: str) -> Tensor:
+    reduce = partial(_along.all_reduce, op=op, group=group)
+    return _Pair.apply(x, partial(reduce, format=format), partial(reduce, format=grad_format))
+
+
+@torch.compiler.allow_in_graph
+def _all_to_all(
+    x: Tensor, received: list[int], sent: list[int], group: str, format: str, grad_format: str
+) -> Tensor:
+    return _Pair.apply(
+        x,
+        partial(_along.all_to_all, received=received, sent=sent, group=group, format=format),
+        partial(_along.all_to_all, received=sent, sent=received, group=group, format=grad_format),
+    )
+
+
+class _Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, forward: Callable[..., Tensor], backward: Callable[..., Tensor]
+    ) -> Tensor:
+        ctx.collective = backward
+        return forward(_compat.awaited(x))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.collective(_compat.awaited(grad)), None, None
 
 
 def _check(tensor: Tensor, format: object, grad_format: object) -> None:

@@ -1,189 +1,18 @@
-"""Every use of a private PyTorch or torchao name, and every difference between their versions."""
+"""FSDP2 and DistributedDataParallel."""
 
 import copy
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as funcol
 from torch import Tensor, nn
 from torch.distributed import _composable_state
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
-from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-__all__ = ["AllGather", "DTensor", "ReduceScatter", "tree_leaves", "tree_map_only"]
-
-# Tensors
-
-disabled_torch_function: Any = torch._C._disabled_torch_function_impl
-
-# These unwrap to a local tensor, so they handle an operator before any that they might hold.
-OUTER_SUBCLASSES = (DTensor, funcol.AsyncCollectiveTensor)
-
-
-def make_wrapper(cls: type[Any], like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
-    """An instance of a wrapper subclass, with the shape and strides of ``like``."""
-    return Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
-    )
-
-
-def is_composite(op: Any) -> bool:
-    return op._can_decompose()
-
-
-def has_own_dispatch(tensor: Tensor) -> bool:
-    """True of fake tensors and wrapper subclasses, whose memory cannot be addressed."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def shares_memory(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
-
-
-def local_tensor(tensor: Tensor) -> Any:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
-
-
-def is_being_traced(tensor: Tensor) -> bool:
-    return funcol._are_we_tracing() or has_own_dispatch(tensor)
-
-
-def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operator's schema says it changes."""
-    named = name_arguments(op, args, kwargs)
-    return [
-        named.get(argument.name)
-        for argument in op._schema.arguments
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
-
-
-def name_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {a.name: value for a, value in zip(op._schema.arguments, args, strict=False)} | kwargs
-
-
-def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if destinations:
-        torch._foreach_copy_(list(destinations), list(sources))
-
-
-def awaited(tensor: Tensor) -> Tensor:
-    """The plain result of one of PyTorch's functional collectives."""
-    return tensor.wait() if isinstance(tensor, funcol.AsyncCollectiveTensor) else tensor
-
-
-# Process groups
-
-
-def default_group() -> dist.ProcessGroup:
-    return dist.distributed_c10d._get_default_group()
-
-
-def group_named(group: Any) -> dist.ProcessGroup:
-    """The group behind an operator's argument: a name, or since 2.13 perhaps the group itself."""
-    return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
-
-
-def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
-    try:
-        return group._get_backend(device).name()
-    except RuntimeError as error:
-        raise ValueError(f"this process group has no backend for {device.type} tensors") from error
-
-
-def premultiplier(op: Any) -> float | Tensor:
-    """The factor of a ``PREMUL_SUM``."""
-    return op.__getstate__()[1]
-
-
-def all_gather_single(out: Tensor, own: Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
-    call = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    return call(out, own, group=group, async_op=async_op)
-
-
-def reduce_scatter_single(
-    out: Tensor, parts: Tensor, op: Any, group: dist.ProcessGroup, async_op: bool
-) -> Any:
-    call = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-    return call(out, parts, op=op, group=group, async_op=async_op)
-
-
-def start_all_to_all(
-    outputs: list[Tensor], inputs: list[Tensor], group: dist.ProcessGroup
-) -> Callable[[], Any]:
-    """Starts the list form of all-to-all on flat tensors, and returns its ``wait``."""
-    if backend_name(group, inputs[0].device) != "gloo":
-        return dist.all_to_all(outputs, inputs, group=group, async_op=True).wait
-    # Gloo's list form is missing on 2.11, and later it takes equal sizes only.
-    sizes = [output.numel() for output in outputs]
-    received = inputs[0].new_empty(sum(sizes))
-    work = dist.all_to_all_single(
-        received, torch.cat(inputs), sizes, [t.numel() for t in inputs], group=group, async_op=True
-    )
-
-    def wait() -> None:
-        work.wait()
-        foreach_copy(outputs, received.split(sizes))
-
-    return wait
-
-
-def unboxed_group(group: Any) -> dist.ProcessGroup:
-    return dist.ProcessGroup.unbox(group)
-
-
-def boxed_finished_work(result: Any) -> Any:
-    """What a ``c10d`` operator returns for a call that has already run."""
-    future: torch.futures.Future[Any] = torch.futures.Future()
-    future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
-
-
-def reduce_op_name(op: Any) -> str:
-    """From a string, a ``ReduceOp``, or the boxed form that operators receive."""
-    if isinstance(op, str):
-        return op.lower()
-    kind = dist.ReduceOp.RedOpType(op.op()) if isinstance(op, torch.ScriptObject) else op
-    return getattr(getattr(kind, "op", kind), "name", repr(op)).lower()
-
-
-def group_name(group: Any, tag: str = "") -> str:
-    """From anything that PyTorch's functional collectives take for a group."""
-    if isinstance(group, dist.ProcessGroup):
-        return group.group_name
-    if isinstance(group, tuple) and isinstance(group[0], DeviceMesh):
-        return group[0]._dim_group_names[group[1]]
-    if isinstance(group, DeviceMesh):
-        if group.ndim != 1:
-            raise ValueError(f"the mesh has {group.ndim} dimensions; pass (mesh, dimension)")
-        return group._dim_group_names[0]
-    if isinstance(group, str):
-        return group
-    return dist.distributed_c10d._resolve_group_name_by_ranks_and_tag(group, tag)
-
-
-@torch.compiler.assume_constant_result
-def group_size(name: str) -> int:
-    return group_named(name).size()
-
-
-def source_rank(work: dist.Work) -> int:
-    return work._source_rank()
-
-
-# FSDP2
 
 
 class ShardedParameter(NamedTuple):
@@ -374,11 +203,3 @@ def running_ddp() -> Any:
 def ddp_hook_name(ddp: Any) -> str:
     """The name of the communication hook that is registered, or an empty string."""
     return ddp._get_ddp_logging_data().get("comm_hook", "")
-
-
-# torch.compile
-
-
-def keep_in_order(op: Any) -> None:
-    """Stops the compiler from reordering, repeating or dropping calls of a custom operator."""
-    op.register_effect(torch.library.EffectType.ORDERED)

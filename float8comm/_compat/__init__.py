@@ -1,0 +1,6 @@
+"""Every use of a private PyTorch or torchao name, and every difference between their versions."""
+
+from float8comm._compat.data_parallel import *  # noqa: F403
+from float8comm._compat.groups import *  # noqa: F403
+from float8comm._compat.pipelining import *  # noqa: F403
+from float8comm._compat.tensors import *  # noqa: F403

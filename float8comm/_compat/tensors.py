@@ -1,0 +1,100 @@
+"""Tensors, operators and DTensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed._functional_collectives as funcol
+from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
+from torch.distributed.tensor import DTensor, Partial, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+
+# These unwrap to a local tensor, so they handle an operator before any that they might hold.
+OUTER_SUBCLASSES = (DTensor, funcol.AsyncCollectiveTensor)
+
+
+def make_wrapper(cls: type[Any], like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a wrapper subclass, with the shape and strides of ``like``."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
+    )
+
+
+def is_composite(op: Any) -> bool:
+    return op._can_decompose()
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """True of fake tensors and wrapper subclasses, whose memory cannot be addressed."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def local_tensor(tensor: Tensor) -> Any:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_being_traced(tensor: Tensor) -> bool:
+    return funcol._are_we_tracing() or has_own_dispatch(tensor)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator's schema says it changes."""
+    named = name_arguments(op, args, kwargs)
+    return [
+        named.get(argument.name)
+        for argument in op._schema.arguments
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def name_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {a.name: value for a, value in zip(op._schema.arguments, args, strict=False)} | kwargs
+
+
+def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if destinations:
+        torch._foreach_copy_(list(destinations), list(sources))
+
+
+def awaited(tensor: Tensor) -> Tensor:
+    """The plain result of one of PyTorch's functional collectives."""
+    return tensor.wait() if isinstance(tensor, funcol.AsyncCollectiveTensor) else tensor
+
+
+def keep_in_order(op: Any) -> None:
+    """Stops the compiler from reordering, repeating or dropping calls of a custom operator."""
+    op.register_effect(torch.library.EffectType.ORDERED)
+
+
+def dtensor_like(x: DTensor, local: Tensor, placements: tuple[Placement, ...]) -> DTensor:
+    """Unlike ``from_local``, for use inside an autograd function."""
+    stride = x.stride() if local.shape == x._local_tensor.shape else None
+    if stride is None or local.stride() != x._local_tensor.stride():
+        local, stride = local.contiguous(), make_contiguous_strides_for(x.shape)
+    spec = DTensorSpec(x.device_mesh, placements, TensorMeta(x.shape, stride, local.dtype))
+    return DTensor(local, spec, requires_grad=x.requires_grad)
+
+
+def partial_op(placement: Partial) -> str:
+    return "norm" if hasattr(placement, "norm_type") else placement.reduce_op
+
+
+def settled(placement: Placement, local: Tensor) -> Tensor:
+    """A row-wise embedding's output holds junk for other ranks' tokens until this zeroes it."""
+    if (mask := getattr(placement, "mask_buffer", None)) is not None:
+        mask.apply_mask(local)
+        mask.release_mask()
+    return local

@@ -1,0 +1,53 @@
+"""Compressed forms of ``torch.distributed``'s collectives and parallel styles."""
+
+from float8comm.distributed import functional
+from float8comm.distributed._collectives import (
+    all_gather,
+    all_gather_into_tensor,
+    all_reduce,
+    all_to_all,
+    all_to_all_single,
+    broadcast,
+    reduce_scatter,
+    reduce_scatter_tensor,
+)
+from float8comm.distributed._ddp import DDPHookState, ddp_hook
+from float8comm.distributed._gradients import compress_gradients
+from float8comm.distributed._pipeline import Float8CommPipelineStage
+from float8comm.distributed._point_to_point import batch_isend_irecv, irecv, isend, recv, send
+from float8comm.distributed._tensor_parallel import (
+    Float8CommColwiseParallel,
+    Float8CommPrepareModuleInput,
+    Float8CommRowwiseParallel,
+)
+from float8comm.distributed._topology import set_topology
+
+all_gather_single = all_gather_into_tensor
+reduce_scatter_single = reduce_scatter_tensor
+
+__all__ = [
+    "DDPHookState",
+    "Float8CommColwiseParallel",
+    "Float8CommPipelineStage",
+    "Float8CommPrepareModuleInput",
+    "Float8CommRowwiseParallel",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_single",
+    "batch_isend_irecv",
+    "broadcast",
+    "compress_gradients",
+    "ddp_hook",
+    "functional",
+    "irecv",
+    "isend",
+    "recv",
+    "reduce_scatter",
+    "reduce_scatter_single",
+    "reduce_scatter_tensor",
+    "send",
+    "set_topology",
+]

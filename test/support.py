@@ -1,0 +1,45 @@
+"""Inputs and comparisons that many tests share."""
+
+import torch
+
+from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat
+
+FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+GRANULARITIES = [PerTensor(), PerRow(), PerGroup(16)]
+PER_ROW = WireFormat(granularity=PerRow())
+
+
+def each(*values):
+    return [(value,) for value in values]
+
+
+def randn(*shape, seed, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def rounded(x, format=PER_ROW):
+    return Float8CommTensor.from_hp(x.detach(), format).dequantize()
+
+
+def rounded_flat(x):
+    """As the drop-in calls round one rank's part by default."""
+    return rounded(x.reshape(-1), WireFormat()).view(x.shape)
+
+
+def error(actual, expected):
+    actual, expected = actual.detach().double(), expected.detach().double()
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+
+
+def assert_near(actual, expected, limit=0.045):
+    assert actual.shape == expected.shape, f"{actual.shape} is not {expected.shape}"
+    assert error(actual, expected) <= limit, f"relative error {error(actual, expected)} > {limit}"
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_between(value, low, high):
+    assert low <= value <= high, f"{value} is not between {low} and {high}"

@@ -1,0 +1,121 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from llama import Llama
+from parameterized import parameterized
+from ranks import assert_same_on_all_ranks, measured, on_ranks
+from support import assert_between, assert_equal, each, randn
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel as DDP
+from training import assert_same_gradients, step, tokens, twins
+
+from float8comm import Float8CommConfig, Float8CommTensor, quantize_
+from float8comm.distributed import DDPHookState, compress_gradients, ddp_hook
+
+
+def assert_replicas_agree(model, group=None):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            assert_same_on_all_ranks(parameter.grad, group)
+
+
+@parameterized.expand(each("quantize_", "compress_gradients", "hook"))
+@on_ranks(2, 3)
+def test_bytes_and_gradients(way):
+    plain = Llama(128, 2).bfloat16()
+    ours = copy.deepcopy(plain)
+    if way == "quantize_":
+        quantize_(ours, Float8CommConfig())
+    plain, ours = DDP(plain), DDP(ours)
+    if way == "compress_gradients":
+        compress_gradients(ours)
+    elif way == "hook":
+        ours.register_comm_hook(DDPHookState(), ddp_hook)
+    wire = []
+    for model in plain, ours:
+        with measured() as sent:
+            step(model)
+        wire.append(sent.wire)
+    assert_between(wire[1] / wire[0], 0.5, 0.53)
+    assert_same_gradients(ours, plain, 0.05)
+    assert_replicas_agree(ours)
+
+
+@parameterized.expand(
+    each(
+        {},
+        {"gradient_as_bucket_view": True},
+        {"static_graph": True},
+        {"find_unused_parameters": True},
+    )
+)
+@on_ranks(3)
+def test_many_buckets_rebuilt(options):
+    model = Llama(64, 2)
+    if "static_graph" in options or "find_unused_parameters" in options:
+        model.unused = nn.Linear(7, 3)
+    plain, ours = (DDP(m, bucket_cap_mb=0.02, **options) for m in twins(model))
+    for seed in range(4):
+        for model in plain, ours:
+            model.zero_grad()
+            with measured() as sent:
+                step(model, batch=tokens(seed + dist.get_rank()))
+        assert_same_gradients(ours, plain, 0.05)
+        assert_replicas_agree(ours)
+    assert sent.traffic.operations["ddp all_reduce"].calls > 5
+
+
+@on_ranks(2)
+def test_no_sync():
+    plain, ours = map(DDP, twins(Llama(64, 1)))
+    for model in plain, ours:
+        with measured() as sent, model.no_sync():
+            for seed in range(3):
+                step(model, batch=tokens(10 * seed + dist.get_rank()))
+        assert sent.traffic.bytes_sent == 0
+        step(model)
+    assert_same_gradients(ours, plain, 0.05)
+
+
+@on_ranks(4)
+def test_subgroups():
+    group, _ = dist.new_subgroups(2)
+    plain, ours = (DDP(model, process_group=group) for model in twins(Llama(64, 1)))
+    step(plain), step(ours)
+    assert_same_gradients(ours, plain, 0.05)
+    assert_replicas_agree(ours, group)
+
+
+@on_ranks(2)
+def test_channels_last_convolutions():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 4, 3, bias=False))
+    model[0].bias = None
+    plain, ours = map(DDP, twins(model.to(memory_format=torch.channels_last)))
+    for model in plain, ours:
+        model(randn(2, 3, 8, 8, seed=dist.get_rank())).square().sum().backward()
+    assert_same_gradients(ours, plain, 0.06)
+
+
+@on_ranks(2)
+def test_frozen_weights_are_broadcast_as_fp8():
+    torch.manual_seed(dist.get_rank())
+    model = Llama(64, 1).requires_grad_(False)
+    model.embedding.requires_grad_()
+    quantize_(model, Float8CommConfig(store_frozen=True))
+    weight = model.layers[0].attention.wq.weight
+    dist.broadcast(expected := weight.dequantize().detach(), 0)
+    step(DDP(model))
+    assert isinstance(weight, Float8CommTensor)
+    assert_equal(weight.dequantize(), expected)
+    assert_replicas_agree(model)
+
+
+@on_ranks(2)
+def test_another_hook_is_not_replaced():
+    model = DDP(twins(Llama(32, 1))[1])
+    model.register_comm_hook(None, fp16_compress_hook)
+    with pytest.raises(ValueError, match="fp16_compress_hook"):
+        step(model)

@@ -1,0 +1,152 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from parameterized import parameterized
+from ranks import measured, on_ranks
+from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, randn
+from torch import nn
+from torch.distributed import pipelining
+from training import assert_same_gradients
+
+from float8comm import WireFormat
+from float8comm.distributed import Float8CommPipelineStage
+
+CPU = torch.device("cpu")
+IS_OLD = torch.__version__ < "2.13"  # 2.11 cannot train with integer tensors or V schedules
+SCHEDULES = {
+    "GPipe": [[0], [1]],
+    "1F1B": [[0], [1]],
+    "Interleaved1F1B": [[0, 2], [1, 3]],
+    "LoopedBFS": [[0, 2], [1, 3]],
+    "InterleavedZeroBubble": [[0, 2], [1, 3]],
+    "ZBVZeroBubble": [[0, 3], [1, 2]],
+    "DualPipeV": [[0, 3], [1, 2]],
+}
+
+
+def layers(count, width=256):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(count)))
+
+
+def run(schedule, is_first, is_last, x, target, method="step"):
+    return getattr(schedule, method)(*[x][:is_first], **({"target": target} if is_last else {}))
+
+
+@parameterized.expand(each(*SCHEDULES))
+@on_ranks(2)
+def test_every_schedule(name):
+    own, count = SCHEDULES[name][dist.get_rank()], 2 * len(SCHEDULES[name][0])
+    plain = layers(count).bfloat16()
+    ours = copy.deepcopy(plain)
+    x, target = (randn(2048, 256, seed=seed, dtype=torch.bfloat16) for seed in range(2))
+    wire, outputs = [], []
+    for model, kind in (plain, pipelining.PipelineStage), (ours, Float8CommPipelineStage):
+        stages = [kind(model[index], index, count, CPU) for index in own]
+        schedule = getattr(pipelining, f"Schedule{name}")(
+            stages if count > 2 else stages[0], 4, F.mse_loss
+        )
+        for _ in range(2):
+            model.zero_grad()
+            with measured() as sent:
+                output = run(schedule, 0 in own, count - 1 in own, x, target)
+        wire.append(sent.wire), outputs.append(output)
+    assert_between(wire[1] / wire[0], 0.5, 0.53)  # on each rank, so in each direction
+    assert_same_gradients(ours, plain, 0.08)
+    if count - 1 in own:
+        assert_near(outputs[1], outputs[0])
+
+
+@parameterized.expand(each(*GRANULARITIES))
+@on_ranks(2)
+def test_formats_and_evaluation(granularity):
+    rank, model = dist.get_rank(), layers(2, 100)
+    x, format = randn(64, 100, seed=0), WireFormat(torch.float8_e5m2, granularity)
+    stage = Float8CommPipelineStage(model[rank], rank, 2, CPU, format=format, grad_format=None)
+    schedule = pipelining.ScheduleGPipe(stage, 2, F.mse_loss)
+    for method in "step", "eval", "step":
+        with measured() as sent:
+            output = run(schedule, rank == 0, rank == 1, x, x, method)
+        if rank == 0:
+            assert_between(sent.traffic.bytes_sent / x.nbytes, 0.25, 0.32)
+        else:
+            assert_near(output, model(x), 0.07)
+            assert sent.traffic.bytes_sent == (x.nbytes if method == "step" else 0)
+
+
+@on_ranks(2)
+def test_a_model_split_by_the_tracer():
+    rank, plain, x = dist.get_rank(), layers(2), randn(1024, 256, seed=0)
+    split = {"1": pipelining.SplitPoint.BEGINNING}
+    pipe = pipelining.pipeline(copy.deepcopy(plain), (x[:512],), split_spec=split)
+    stage = Float8CommPipelineStage.from_pipe(pipe, rank, CPU)
+    schedule = pipelining.Schedule1F1B(stage, 2, F.mse_loss)
+    with measured() as sent:
+        run(schedule, rank == 0, rank == 1, x, x)
+    assert_between(sent.wire / x.nbytes, 0.25, 0.27)
+    F.mse_loss(plain(x), x).backward()
+    assert_same_gradients(stage.submod, plain[rank], 0.08)
+
+
+class Mixed(nn.Module):
+    """Passes on a mask, two activations of odd widths, and perhaps integers and booleans."""
+
+    def __init__(self, index, with_integers):
+        super().__init__()
+        self.index, self.with_integers, self.seen = index, with_integers, None
+        self.wide, self.narrow = nn.Linear(130, 130), nn.Linear(3, 3)
+
+    def forward(self, *inputs):
+        if self.index == 0:
+            inputs = self.sent(*inputs)
+        self.seen = [x.detach().clone() for x in inputs]
+        mask, wide, narrow, *rest = inputs
+        wide, narrow = self.wide(wide), self.narrow(narrow)
+        if self.index == 2:
+            return (wide + mask).softmax(-1) + narrow.sum(-1, keepdim=True)
+        return mask * 1, wide, narrow, *rest
+
+    def sent(self, x):
+        mask = torch.zeros_like(x)
+        mask[:, 3], mask[:, 4], mask[:, 5] = -torch.inf, torch.finfo(x.dtype).min, 0
+        extras = [(x * 1e6).long(), x > 0] if self.with_integers else []
+        return mask, x, x[:, :3].contiguous(), *extras
+
+
+@on_ranks(3)
+def test_only_tensors_that_carry_a_gradient_are_compressed():
+    rank, x = dist.get_rank(), randn(64, 130, seed=0)
+    for trains, options, compressed in [
+        (True, {}, 133),
+        (False, {}, 130),
+        (True, {"outputs": [2]}, 3),
+        (False, {"inputs": [1, 2]}, 133),
+    ]:
+        module = Mixed(rank, with_integers=not (IS_OLD and trains))
+        stage = Float8CommPipelineStage(module, rank, 3, CPU, **options)
+        schedule = pipelining.ScheduleGPipe(stage, 1, F.mse_loss if trains else None)
+        with measured() as sent:
+            run(schedule, rank == 0, rank == 2 and trains, x, x)
+        for position, expected in enumerate(module.sent(x)):
+            if position not in (1, 2):
+                assert_equal(module.seen[position], expected)
+        for name, row in sent.traffic.operations.items():
+            saved = row.bytes_uncompressed - row.bytes_sent
+            assert_between(saved / (64 * compressed), 2.8, 3), name
+        assert len(sent.traffic.operations) == (rank < 2) + (trains and rank > 0)
+
+
+@on_ranks(2)
+def test_bad_positions_raise_at_both_ends():
+    rank, x = dist.get_rank(), randn(4, 8, seed=0)
+    with pytest.raises(ValueError, match="list of positions"):
+        Float8CommPipelineStage(nn.Linear(8, 8), rank, 2, CPU, inputs=0)
+    for options, message in [
+        ({"outputs": [1]}, "out of range"),
+        ({"outputs": [0], "inputs": []}, "make them agree"),
+    ]:
+        stage = Float8CommPipelineStage(nn.Linear(8, 8), rank, 2, CPU, **options)
+        with pytest.raises(ValueError, match=message):
+            run(pipelining.ScheduleGPipe(stage, 1), rank == 0, False, x, None)

@@ -1,0 +1,171 @@
+import copy
+import json
+import logging
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torchao.quantization
+from llama import Llama
+from parameterized import parameterized
+from support import assert_equal, each, rounded
+from torch import nn
+from torchao.core.config import config_from_dict, config_to_dict
+from torchao.quantization import FqnToConfig
+
+from float8comm import (
+    Float8CommConfig,
+    Float8CommTensor,
+    PerGroup,
+    PerRow,
+    PerTensor,
+    UnsupportedHardwareError,
+    WireFormat,
+    hardware,
+    marks,
+    quantize_,
+)
+
+GPU = torch.device("cuda", 0)
+
+
+def chosen(model):
+    return {
+        f"{path}.{name}": config
+        for path, module in model.named_modules()
+        if (mark := marks.mark_of(module))
+        for name, config in mark.weights.items()
+    }
+
+
+def test_default_choice(caplog):
+    model = Llama(32, 1)
+    with caplog.at_level(logging.INFO, "float8comm"):
+        quantize_(model, Float8CommConfig())
+    names = {name.split(".")[-2] for name in chosen(model)}
+    assert names == {"wq", "wk", "wv", "wo", "w1", "w2", "w3"}
+    assert "layers.0.attention.wq.weight" in caplog.text
+
+
+def test_hugging_face_models():
+    import transformers
+
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=24, n_head=2))
+    quantize_(gpt2, Float8CommConfig())
+    assert {name.split(".")[-2] for name in chosen(gpt2)} == {"c_attn", "c_proj", "c_fc"}
+    assert gpt2.lm_head.weight is gpt2.transformer.wte.weight
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "vocab_size": 50, "num_hidden_layers": 1}
+    mixtral = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes))
+    quantize_(mixtral, Float8CommConfig())
+    left = {name for name, p in mixtral.named_parameters() if p.ndim > 1} - set(chosen(mixtral))
+    assert {name.split(".")[-2] for name in left} == {"embed_tokens", "gate", "lm_head"}
+
+
+def test_warns_if_it_takes_nothing():
+    with pytest.warns(UserWarning, match="no weights"):
+        quantize_(nn.Embedding(4, 4), Float8CommConfig())
+
+
+def test_parameters_stay_as_they_were():
+    model = Llama(32, 1)
+    before = copy.deepcopy(model.state_dict())
+    for _ in range(2):
+        quantize_(model, Float8CommConfig())
+    assert all(type(p) is nn.Parameter for p in model.parameters())
+    assert len(model._forward_pre_hooks) == 1
+    assert_equal(model.state_dict(), before)
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert chosen(twin) == chosen(model)
+
+
+@parameterized.expand(each(quantize_, torchao.quantization.quantize_))
+def test_filters_and_names(quantize):
+    rows, tensors = Float8CommConfig(), Float8CommConfig(granularity=PerTensor())
+    quantize(model := Llama(32, 1), rows, lambda _, name: name.endswith("wq"))
+    assert chosen(model) == {"layers.0.attention.wq.weight": rows}
+    by_name = FqnToConfig({"output.weight": rows, r"re:.*\.w2": tensors})
+    quantize(model := Llama(32, 1), by_name, filter_fn=None)
+    assert chosen(model) == {"output.weight": rows, "layers.0.feed_forward.w2.weight": tensors}
+
+
+@parameterized.expand(
+    each(
+        Float8CommConfig(),
+        Float8CommConfig(granularity=PerGroup(32), grad_format=None, emulate=True),
+        Float8CommConfig(
+            weight_format=None, grad_format=WireFormat(torch.float8_e5m2, PerTensor())
+        ),
+    )
+)
+def test_config_serialisation(config):
+    assert config_from_dict(json.loads(json.dumps(config_to_dict(config)))) == config
+
+
+def test_bad_input_leaves_the_model_alone():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).double())
+    with pytest.raises(TypeError, match=r"1\.weight has dtype torch\.float64"):
+        quantize_(model, Float8CommConfig())
+    with pytest.raises(TypeError, match="not a config"):
+        quantize_(model, Float8CommConfig)
+    assert not marks.marks_under(model) and not model._forward_pre_hooks
+    with pytest.raises(TypeError, match="'rowwise'"):
+        Float8CommConfig(granularity="rowwise")
+    with pytest.raises(TypeError, match="grad_format"):
+        Float8CommConfig(grad_format=torch.float8_e5m2)
+
+
+def test_store_frozen_halves_the_memory():
+    model = Llama(256, 1).bfloat16().requires_grad_(False)
+    trained = model.layers[0].attention.wo.requires_grad_()
+    weight = model.layers[0].feed_forward.w1.weight
+    expected = rounded(weight)
+    quantize_(model, Float8CommConfig(store_frozen=True))
+    assert isinstance(weight, Float8CommTensor) and type(trained.weight) is nn.Parameter
+    assert_equal(weight.dequantize(), expected)
+    assert weight.qdata.nbytes + weight.scale.nbytes < 0.51 * expected.nbytes
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        model(torch.zeros(1, 4, dtype=torch.long)).sum().backward()
+    assert trained.weight.grad.any()
+    copies = [x for x in saved if x.numel() == weight.numel()]
+    assert copies and all(isinstance(x, Float8CommTensor) for x in copies)
+
+
+def pretend(patch, arch):
+    is_amd = arch.startswith("gfx")
+    sm = 0 if is_amd else int(arch[2:])
+    gpu = SimpleNamespace(name="Card", major=sm // 10, minor=sm % 10, gcnArchName=f"{arch}:xnack-")
+    patch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    patch.setattr(torch.version, "hip", "7.0" if is_amd else None)
+
+
+@parameterized.expand(
+    [
+        ("sm80", False, False),
+        ("sm86", False, False),
+        ("sm89", True, False),
+        ("sm90", True, True),
+        ("sm100", True, True),
+        ("gfx90a", False, False),
+        ("gfx1100", False, False),
+        ("gfx942", True, True),
+        ("gfx950", True, True),
+    ]
+)
+def test_hardware_gate(arch, per_tensor, per_row):
+    with pytest.MonkeyPatch.context() as patch:
+        pretend(patch, arch)
+        model = nn.Linear(4, 4)
+        patch.setattr(nn.Parameter, "device", GPU, raising=False)
+        for granularity in PerTensor(), PerRow(), PerGroup(128):
+            config = Float8CommConfig(granularity=granularity)
+            if per_tensor if granularity == PerTensor() else per_row:
+                quantize_(model, config)
+            else:
+                with pytest.raises(UnsupportedHardwareError, match=f"{arch}.*emulate=True"):
+                    quantize_(model, config)
+            quantize_(model, Float8CommConfig(granularity=granularity, emulate=True))
+        quantize_(model, Float8CommConfig(weight_format=None))
+        expected = torch.float8_e4m3fnuz if arch == "gfx942" else torch.float8_e4m3fn
+        assert hardware.wire_dtype(WireFormat(), GPU) == expected

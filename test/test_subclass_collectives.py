@@ -1,0 +1,177 @@
+"""PyTorch's own collectives, and DTensor, on a Float8CommTensor."""
+
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from parameterized import parameterized
+from ranks import assert_same_on_all_ranks, measured, on_ranks, topology
+from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, randn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat
+
+ops = torch.ops._c10d_functional
+
+
+def inputs(*shape, granularity=None):
+    format = WireFormat(None, granularity or PerRow())
+    every = [
+        Float8CommTensor.from_hp(randn(*shape, seed=rank, dtype=torch.bfloat16), format)
+        for rank in range(dist.get_world_size())
+    ]
+    return [t.dequantize() for t in every], every[dist.get_rank()]
+
+
+def values(result):
+    assert isinstance(result, Float8CommTensor), type(result)
+    return result.dequantize()
+
+
+def gather(x, dim, group):
+    return getattr(funcol, "all_gather_single", funcol.all_gather_tensor)(x, dim, group)
+
+
+def scatter(x, op, dim, group):
+    return getattr(funcol, "reduce_scatter_single", funcol.reduce_scatter_tensor)(x, op, dim, group)
+
+
+@parameterized.expand(each(*GRANULARITIES))
+@on_ranks(1, 3)
+def test_moving_data_rounds_nothing(granularity):
+    rank, world, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+    every, own = inputs(6, 3, 40, granularity=granularity)
+    for dim in range(3):
+        assert_equal(values(gather(own, dim, group)), torch.cat(every, dim))
+    assert_equal(values(funcol.broadcast(own, world - 1, group)), every[-1])
+    exchanged = funcol.all_to_all_single(own, None, None, group)
+    assert_equal(values(exchanged), torch.cat([x.chunk(world)[rank] for x in every]))
+    for result in funcol.all_gather_into_tensor_coalesced([own, own[:2]], group):
+        assert_equal(values(result), torch.cat([x[: len(result) // world] for x in every]))
+    if world == 3:
+        rows = [[2, 0, 4], [6, 0, 0], [1, 0, 5]]
+        exchanged = funcol.all_to_all_single(own, [r[rank] for r in rows], rows[rank], group)
+        expected = [x.split(r)[rank] for x, r in zip(every, rows, strict=True)]
+        assert_equal(values(exchanged), torch.cat(expected))
+
+
+@parameterized.expand(each(*GRANULARITIES))
+@on_ranks(1, 3, 4)
+def test_reductions(granularity):
+    rank, world, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+    every, own = inputs(12, 96, granularity=granularity)
+    total = sum(x.float() for x in every)
+    for nodes in None, [0, 0, 1, 1][:world]:
+        with topology(nodes):
+            for dim in 0, 1:
+                part = values(scatter(own, "avg", dim, group))
+                assert_near(part, total.chunk(world, dim)[rank] / world, 0.05)
+            for x, expected in (own, total), (own[:7], total[:7]), (own[0], total[0]):
+                assert_near(result := values(funcol.all_reduce(x, "sum", group)), expected, 0.05)
+                assert_same_on_all_ranks(result)
+    (result,) = funcol.all_reduce_coalesced([own], "sum", group)
+    assert_near(values(result), total)
+    (result,) = funcol.reduce_scatter_tensor_coalesced([own], "sum", [0], group)
+    assert_near(values(result), total.chunk(world)[rank])
+
+
+@on_ranks(2)
+def test_in_place_and_plain_calls():
+    every, own = inputs(4, 64)
+    name = dist.group.WORLD.group_name
+    for reduce in (
+        lambda x: ops.wait_tensor(ops.all_reduce_(x, "sum", name)),
+        lambda x: ops.all_reduce_coalesced_([x], "sum", name),
+        dist.all_reduce,
+        lambda x: dist.all_reduce(x, async_op=True).wait(),
+    ):
+        reduce(x := own.clone())
+        assert_near(values(x), sum(every))
+    for spread in lambda x: ops.broadcast_(x, 1, name), lambda x: dist.broadcast(x, 1):
+        spread(x := own.clone())
+        assert_equal(values(x), every[1])
+    out = torch.empty_like(torch.cat([own, own]))
+    ops.all_gather_into_tensor_out(own, 2, name, out=out)
+    assert_equal(values(out), torch.cat(every))
+    with pytest.raises(NotImplementedError, match="functional"):
+        dist.all_gather([own.clone(), own.clone()], own)
+    with pytest.raises(NotImplementedError, match="functional"):
+        dist.isend(own, 1 - dist.get_rank())
+    with pytest.raises(ValueError, match="MAX"):
+        funcol.all_reduce(own, "max", name)
+
+
+@on_ranks(2)
+def test_calls_stay_asynchronous_until_the_result_is_used():
+    every, own = inputs(4, 64)
+    if dist.get_rank() == 1:
+        dist.barrier()
+    result = gather(own, 0, dist.group.WORLD).view(2, 4, 64)[1].T
+    if dist.get_rank() == 0:
+        dist.barrier()  # rank 1 has not started yet, so waiting above would hang
+    assert_equal(values(result), every[1].T)
+
+
+@parameterized.expand(each(PerTensor(), PerRow(), PerGroup(128)))
+@on_ranks(2)
+def test_bytes(granularity):
+    _, own = inputs(512, 1024, granularity=granularity)
+    mesh = init_device_mesh("cpu", (2,))
+    for source, target, share in [
+        (Shard(0), Replicate(), 1),
+        (Shard(1), Replicate(), 1),
+        (Partial(), Replicate(), 1),
+        (Partial(), Shard(0), 0.5),
+        (Partial(), Shard(1), 0.5),
+    ]:
+        with measured() as sent:
+            values(DTensor.from_local(own, mesh, [source]).redistribute(mesh, [target]).to_local())
+        assert_between(sent.wire / (share * 2 * own.numel()), 0.5, 0.53)
+
+
+def check_redistributions(mesh, shape, granularity):
+    format, choices = WireFormat(None, granularity), [Shard(0), Shard(1), Replicate(), Partial()]
+    whole = randn(*shape, seed=0)
+    for source in itertools.product(choices, repeat=mesh.ndim):
+        laid_out = [Replicate() if p.is_partial() else p for p in source]
+        local = distribute_tensor(whole, mesh, laid_out, src_data_rank=None).to_local()
+        local = Float8CommTensor.from_hp(local, format)
+        options = {"shape": whole.shape, "stride": whole.stride()}
+        ours = DTensor.from_local(local, mesh, source, **options)
+        plain = DTensor.from_local(local.dequantize(), mesh, source, **options)
+        for target in itertools.product(choices[:3], repeat=mesh.ndim):
+            actual = ours.redistribute(mesh, target).to_local()
+            expected = plain.redistribute(mesh, target).to_local()
+            assert isinstance(actual, Float8CommTensor), (source, target)
+            limit = 0.1 if Partial() in source else 0
+            assert_near(actual.dequantize(), expected, limit)
+
+
+@parameterized.expand(each(*GRANULARITIES))
+@on_ranks(3)
+def test_dtensor_on_one_dimension(granularity):
+    for shape in (6, 96), (7, 50), (2, 32):
+        check_redistributions(init_device_mesh("cpu", (3,)), shape, granularity)
+
+
+@parameterized.expand(each(*GRANULARITIES))
+@on_ranks(4)
+def test_dtensor_on_two_dimensions(granularity):
+    mesh = init_device_mesh("cpu", (2, 2))
+    for shape in (8, 64), (7, 50):
+        check_redistributions(mesh, shape, granularity)
+
+
+@on_ranks(2)
+def test_dtensor_construction_and_the_gpu_route_between_shards():
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    every, own = inputs(4, 64)
+    checked = DTensor.from_local(own.clone(), mesh, [Replicate()], run_check=True)
+    assert_equal(values(checked.to_local()), every[0])
+    scattered = distribute_tensor(own.clone(), mesh, [Shard(0)])
+    assert_equal(values(scattered.to_local()), every[0].chunk(2)[rank])
+    moved = torch.ops._dtensor.shard_dim_alltoall(own, 0, 1, mesh.get_group().group_name)
+    assert_equal(values(moved), torch.cat(every).chunk(2, 1)[rank])
