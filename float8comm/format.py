@@ -15,23 +15,29 @@ FP8_DTYPES = (
     torch.float8_e4m3fnuz,
     torch.float8_e5m2fnuz,
 )
+_LARGEST_INTEGERS = {torch.int8: 127.0, torch.int4: 7.0}
+WIRE_DTYPES = (*FP8_DTYPES, *_LARGEST_INTEGERS)
 HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+LARGEST_ROTATION = 4096  # as in kernels/csrc/codec.h
 
 _DEFAULT_GRANULARITY = PerGroup(128)
 
 
 @dataclass(frozen=True)
 class WireFormat:
-    """An FP8 type, and how many elements share one fp32 scale.
+    """A narrow type, and how many elements share one fp32 scale.
 
     Args:
-        dtype: one of the four FP8 types. ``None`` is the device's own e4m3: ``float8_e4m3fnuz``
-            on MI300 and ``float8_e4m3fn`` elsewhere.
+        dtype: one of the four FP8 types, ``torch.int8`` or ``torch.int4``. ``None`` is the device's
+            own e4m3: ``float8_e4m3fnuz`` on MI300 and ``float8_e4m3fn`` elsewhere.
         granularity: ``PerTensor()``, ``PerRow()`` or ``PerGroup(size)``. A row runs along the last
             dimension. A group is ``size`` neighbours in a row, and a row's last may be short.
             Each scale costs four bytes.
-        rounding: ``"nearest"``, with ties to even.
-        rotate: must be ``False``.
+        rounding: ``"nearest"``, with ties to even, or ``"stochastic"``, which is unbiased and has
+            twice the squared error.
+        rotate: spread each group's outliers with a Hadamard rotation before rounding, which helps
+            the integer types. It needs ``PerGroup`` of a power of two, pads a short group, and
+            keeps zeros exact only in an all-zero group.
     """
 
     dtype: torch.dtype | None = None
@@ -41,16 +47,33 @@ class WireFormat:
     rotate: bool = False
 
     def __post_init__(self) -> None:
-        if self.dtype is not None and self.dtype not in FP8_DTYPES:
+        if self.dtype is not None and self.dtype not in WIRE_DTYPES:
             raise ValueError(
                 f"dtype={self.dtype!r} is not a wire type; use one of "
-                f"{', '.join(map(str, FP8_DTYPES))}, or None for the device's own e4m3"
+                f"{', '.join(map(str, WIRE_DTYPES))}, or None for the device's own e4m3"
             )
         _check_granularity(self.granularity)
-        if self.rounding != "nearest":
-            raise ValueError(f"rounding={self.rounding!r} is not supported; use 'nearest'")
-        if self.rotate is not False:
-            raise ValueError(f"rotate={self.rotate!r} is not supported; use rotate=False")
+        if self.rounding not in ("nearest", "stochastic"):
+            raise ValueError(f"unknown rounding {self.rounding!r}; use 'nearest' or 'stochastic'")
+        if not isinstance(self.rotate, bool):
+            raise TypeError(f"rotate={self.rotate!r} must be True or False")
+        size = getattr(self.granularity, "group_size", 0)
+        if self.rotate and (not 0 < size <= LARGEST_ROTATION or size & (size - 1)):
+            raise ValueError(
+                f"rotate=True cannot work with {self.granularity!r}; use PerGroup of a power of "
+                f"two up to {LARGEST_ROTATION}, such as PerGroup(128)"
+            )
+
+
+def largest_code(dtype: torch.dtype) -> float:
+    return _LARGEST_INTEGERS.get(dtype) or torch.finfo(dtype).max
+
+
+def is_storable(format: WireFormat) -> bool:
+    """Whether a ``Float8CommTensor`` can hold it."""
+    return (
+        format.dtype in (None, *FP8_DTYPES) and format.rounding == "nearest" and not format.rotate
+    )
 
 
 def _check_granularity(granularity: object) -> None:
@@ -76,18 +99,20 @@ def name_of(format: WireFormat | None) -> str:
     if format is None:
         return ""
     granularity = format.granularity
+    per = "row" if isinstance(granularity, PerRow) else "tensor"
     if isinstance(granularity, PerGroup):
-        return f"{format.dtype} {granularity.group_size}"
-    return f"{format.dtype} {'row' if isinstance(granularity, PerRow) else 'tensor'}"
+        per = f"{granularity.group_size}"
+    return f"{format.dtype} {per} {format.rounding} {format.rotate}"
 
 
 @cache
 def format_named(name: str) -> WireFormat | None:
     if not name:
         return None
-    dtype, per = name.split()
+    dtype, per, rounding, rotate = name.split()
     granularity = PerGroup(int(per)) if per.isdigit() else PerRow() if per == "row" else PerTensor()
-    return WireFormat({str(known): known for known in FP8_DTYPES}.get(dtype), granularity)
+    dtypes = {str(known): known for known in WIRE_DTYPES}
+    return WireFormat(dtypes.get(dtype), granularity, rounding=rounding, rotate=rotate == "True")
 
 
 def check_format(name: str, format: object) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torchao.quantization import PerTensor
 
-from float8comm.format import WireFormat
+from float8comm.format import FP8_DTYPES, WireFormat
 
 
 class UnsupportedHardwareError(RuntimeError):
@@ -34,7 +34,7 @@ def _describe(device: torch.device) -> _Gpu:
 
 
 def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
-    """The format's own FP8 type, or else the device's e4m3."""
+    """The format's own type, or else the device's e4m3."""
     if format.dtype is not None:
         return format.dtype
     if device.type == "cuda" and torch.version.hip is not None and _describe(device).fnuz:
@@ -44,7 +44,7 @@ def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
 
 def check_weight_format(format: WireFormat, device: torch.device) -> None:
     """The hardware gate for FP8 weights."""
-    if device.type in ("cpu", "meta"):
+    if device.type in ("cpu", "meta") or format.dtype not in (None, *FP8_DTYPES):
         return
     gpu = _describe(device)
     per_tensor = isinstance(format.granularity, PerTensor)

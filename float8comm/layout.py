@@ -26,16 +26,22 @@ class Segment(NamedTuple):
     numel: int
     row: int
     group: int  # elements to a scale; 0 if uncompressed
+    rotate: bool = False
+    stochastic: bool = False
+    key: int = 0  # which tensor it is: selects its noise, and its entry in a table of limits
+    offset: int = 0  # of a piece in the tensor, so that its noise is not every other piece's
 
     @staticmethod
     def uncompressed(numel: int, dtype: torch.dtype) -> "Segment":
         return Segment(dtype, numel, numel, 0)
 
     @staticmethod
-    def compressed(numel: int, row: int, group: int, dtype: torch.dtype) -> "Segment":
-        group = max(min(group, row), 1)
+    def compressed(
+        numel: int, row: int, group: int, dtype: torch.dtype, rotate: bool = False
+    ) -> "Segment":
+        group = max(min(group, 1 << (row - 1).bit_length() if rotate else row), 1)
         # Where groups tile the rows exactly, rows make no difference.
-        return Segment(dtype, numel, row if numel and row % group else numel, group)
+        return Segment(dtype, numel, row if numel and row % group else numel, group, rotate)
 
     @staticmethod
     def of(
@@ -44,6 +50,7 @@ class Segment(NamedTuple):
         like: torch.Tensor,
         *,
         groups_cross_rows: bool = True,
+        key: int = 0,
     ) -> "Segment":
         """The segment for a tensor of ``shape`` with the dtype and device of ``like``."""
         numel = math.prod(shape)
@@ -56,7 +63,9 @@ class Segment(NamedTuple):
                 row = shape[-1]
         elif isinstance(format.granularity, PerRow) and shape:
             group = shape[-1]
-        return Segment.compressed(numel, row, group, wire_dtype(format, like.device))
+        dtype = wire_dtype(format, like.device)
+        segment = Segment.compressed(numel, row, group, dtype, format.rotate)
+        return Segment(*segment[:5], format.rounding == "stochastic", key)
 
     @property
     def scale_count(self) -> int:
@@ -65,25 +74,42 @@ class Segment(NamedTuple):
         return self.numel // self.row * ceil_div(self.row, self.group)
 
     @property
+    def row_bytes(self) -> int:
+        """Each group's codes start on a byte. A rotated group has all its codes, even if short."""
+        if not self.group:
+            return self.row * self.dtype.itemsize
+        whole, rest = divmod(self.row, self.group)
+        if self.rotate and rest:
+            whole, rest = whole + 1, 0
+        per_byte = 2 if self.dtype == torch.int4 else 1
+        return whole * ceil_div(self.group, per_byte) + ceil_div(rest, per_byte)
+
+    @property
+    def code_bytes(self) -> int:
+        return self.numel and self.numel // self.row * self.row_bytes
+
+    @property
     def nbytes(self) -> int:
-        return _aligned(self.numel * self.dtype.itemsize) + _aligned(4 * self.scale_count)
+        return _aligned(self.code_bytes) + _aligned(4 * self.scale_count)
 
     @property
     def grain(self) -> int:
         """The segment can be cut at multiples of this without changing any scale."""
         return self.row if self.row < self.numel else self.group or 1
 
-    def resized(self, numel: int) -> "Segment":
+    def resized(self, numel: int, start: int = 0) -> "Segment":
         """A piece that starts at a multiple of ``grain``."""
         if not self.group:
             return Segment.uncompressed(numel, self.dtype)
-        return Segment.compressed(numel, min(self.row, numel), self.group, self.dtype)
+        piece = Segment.compressed(numel, min(self.row, numel), self.group, self.dtype, self.rotate)
+        offset = self.offset + start if self.stochastic else 0
+        return Segment(*piece[:5], self.stochastic, self.key, offset)
 
     def cut(self, limit: int) -> Iterator["Segment"]:
         """Pieces of at most ``limit`` elements, or of one grain if that is more."""
         step = max(limit // self.grain, 1) * self.grain
         for start in range(0, self.numel, step):
-            yield self.resized(min(step, self.numel - start))
+            yield self.resized(min(step, self.numel - start), start)
 
 
 class Slot(NamedTuple):
@@ -112,7 +138,7 @@ class Layout(NamedTuple):
         slots, at = [], 0
         for segment, start in zip(segments, starts, strict=True):
             if segment.numel:
-                scales_at = at + _aligned(segment.numel * segment.dtype.itemsize)
+                scales_at = at + _aligned(segment.code_bytes)
                 slots.append(Slot(segment, start, at, scales_at))
                 at += segment.nbytes
         return Layout(tuple(slots), numel, at)

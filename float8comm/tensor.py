@@ -10,7 +10,13 @@ from torchao.quantization import PerRow
 
 from float8comm import _compat, gathered
 from float8comm.blocks import EVEN, Blocks, block_of, grid_shape
-from float8comm.format import FP8_DTYPES, HIGH_PRECISION_DTYPES, WireFormat, check_compressible
+from float8comm.format import (
+    FP8_DTYPES,
+    HIGH_PRECISION_DTYPES,
+    WireFormat,
+    check_compressible,
+    is_storable,
+)
 from float8comm.hardware import wire_dtype
 
 _SAVED_VERSION = 1
@@ -39,6 +45,11 @@ class Float8CommTensor(Tensor):
             raise TypeError(
                 f"format={format!r} is not a WireFormat; "
                 "pass, for example, WireFormat(granularity=PerRow())"
+            )
+        if not is_storable(format):
+            raise ValueError(
+                f"a Float8CommTensor holds unrotated FP8 with nearest rounding, not {format}; "
+                "pass that format to float8comm.distributed or Float8CommConfig"
             )
         if isinstance(x, Float8CommTensor):
             x = x.dequantize()

@@ -15,7 +15,7 @@ def dealable(segment: Segment, ranks: int, limit: int) -> Iterator[Segment]:
     yield from segment.resized(even).cut(max(limit // round_of_grains, 1) * round_of_grains)
     if even < segment.numel:
         # Fewer grains than ranks are left. Pad short ones; deal a long one, such as a row, alone.
-        rest = segment.resized(segment.numel - even)
+        rest = segment.resized(segment.numel - even, even)
         yield from rest.cut(1) if segment.grain > max(2 * ALIGNMENT * ranks, 128) else [rest]
 
 

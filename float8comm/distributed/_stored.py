@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from float8comm.blocks import Blocks, concatenated, grid_shape
+from float8comm.blocks import EVEN, Blocks, concatenated, grid_shape
 from float8comm.distributed import _algorithms
 from float8comm.distributed._link import Exchange, Link, Steps
 from float8comm.distributed._store import share
@@ -38,7 +38,7 @@ class Wire:
 
     def sum(self, blocks: Blocks, dtype: torch.dtype, factor: float) -> Tensor:
         """This rank's share of dimension 0, summed over the ranks in fp32."""
-        return blocks.scale.new_empty((len(blocks.qdata) // self.size, *blocks.qdata.shape[1:]))
+        return blocks.scale.new_empty((blocks.qdata.size(0) // self.size, *blocks.qdata.shape[1:]))
 
 
 class LinkedWire(Wire):
@@ -142,8 +142,11 @@ def all_reduce(wire: Wire, blocks: Blocks, dtype: torch.dtype, factor: float) ->
     dims[0], dims[dim] = dim, 0
     agreed = blocks.padded(dim, padded_size(dim)).permuted(dims)._replace(regridded=False)
     part = reduce_scatter(wire, agreed, dtype, factor)._replace(regridded=False)
-    total = all_gather(wire, part, dtype).permuted(dims).sliced(dim, 0, shape[dim])
-    regridded = blocks.regridded or total.block != blocks.block
+    total = all_gather(wire, part, dtype).permuted(dims)
+    if total.qdata.size(dim) != shape[dim]:
+        total = total.sliced(dim, 0, shape[dim])
+    # Which dimension was shared out depends on the shape, which may differ on other groups.
+    regridded = blocks.regridded or EVEN in blocks.block
     return Blocks(total.qdata.contiguous(), total.scale.contiguous(), total.block, regridded)
 
 

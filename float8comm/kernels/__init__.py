@@ -16,6 +16,7 @@ from torch import Tensor
 from float8comm import _compat
 from float8comm.format import HIGH_PRECISION_DTYPES
 from float8comm.kernels import reference
+from float8comm.kernels.rounding import PLAIN, Rounding
 from float8comm.layout import Layout, Segment
 
 _DEVICE_TYPES = {"native": "cpu", "triton": "cuda"}
@@ -26,7 +27,12 @@ _REMEDIES = {
 
 
 def encode(
-    layout: Layout, values: Tensor, out: Tensor | None = None, *, skip: int | None = None
+    layout: Layout,
+    values: Tensor,
+    out: Tensor | None = None,
+    *,
+    skip: int | None = None,
+    rounding: Rounding = PLAIN,
 ) -> Tensor:
     """Returns one message for each part of ``values`` but part ``skip``."""
     _check_values(layout, values, values.size(0))
@@ -36,8 +42,9 @@ def encode(
     if out is None:
         out = values.new_empty((parts, layout.nbytes), dtype=torch.uint8)
     _check_messages(layout, out, parts)
+    _check_limits(layout, rounding, out)
     if parts:
-        select(values, out).encode(layout, values, out, out, skip)
+        select(values, out).encode(layout, values, out, out, skip, rounding)
     return out
 
 
@@ -61,21 +68,36 @@ def decode_sum(
 
 
 def decode_sum_encode(
-    layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
+    layout: Layout,
+    messages: Tensor,
+    own: Tensor,
+    own_at: int,
+    factor: float,
+    out: Tensor,
+    rounding: Rounding = PLAIN,
 ) -> None:
     """As ``decode_sum``, but encodes the fp32 sums as the messages ``out``."""
     _check_terms(layout, messages, own, own_at)
     _check_messages(layout, out, own.size(0))
-    select(messages, own, out).decode_sum_encode(layout, messages, own, own_at, factor, out)
+    _check_limits(layout, rounding, out)
+    chosen = select(messages, own, out)
+    if hasattr(chosen, "decode_sum_encode"):
+        chosen.decode_sum_encode(layout, messages, own, own_at, factor, out, rounding)
+        return
+    # Two passes cost little on a CPU: the transport hands over chunks that fit in the cache.
+    total = own.new_empty(own.shape, dtype=torch.float32)
+    chosen.decode_sum(layout, messages, own, own_at, factor, total)
+    chosen.encode(layout, total, out, out, None, rounding)
 
 
-def quantize(segment: Segment, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the codes of one tensor, in its shape, and its scales, flat."""
+def quantize(segment: Segment, values: Tensor, rounding: Rounding = PLAIN) -> tuple[Tensor, Tensor]:
+    """Returns the FP8 codes of one tensor, in its shape, and its scales, flat."""
     layout, flat = Layout.unpacked(segment), values.contiguous().view(1, -1)
     _check_values(layout, flat, 1)
     codes = flat.new_empty(values.shape, dtype=segment.dtype)
     scales = flat.new_empty(segment.scale_count, dtype=torch.float32)
-    select(flat).encode(layout, flat, _bytes(codes), _bytes(scales), None)
+    _check_limits(layout, rounding, flat)
+    select(flat).encode(layout, flat, _bytes(codes), _bytes(scales), None, rounding)
     return codes, scales
 
 
@@ -146,6 +168,16 @@ def _check_terms(layout: Layout, messages: Tensor, own: Tensor, own_at: int) -> 
     _check_messages(layout, messages, messages.size(0), own.size(0))
     if not 0 <= own_at <= messages.size(0):
         raise ValueError(f"cannot insert a term at {own_at} among {messages.size(0)}")
+
+
+def _check_limits(layout: Layout, rounding: Rounding, like: Tensor) -> None:
+    if rounding.limits is None:
+        return
+    limits = rounding.limits
+    count = max([len(limits.limit), *(slot.segment.key + 1 for slot in layout.slots)])
+    for column, dtype in zip(limits, (torch.float32, torch.float32, torch.int64), strict=True):
+        _check("limits", column, (count,), (dtype,))
+    select(like, *limits)
 
 
 def _check(

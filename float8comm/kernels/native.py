@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import float8comm.kernels._native as _native
+from float8comm.kernels.rounding import Rounding
 from float8comm.layout import Layout
 
 INSTRUCTION_SETS: tuple[str, ...] = _native.instruction_sets()  # fastest first
@@ -20,12 +21,26 @@ _TYPE_IDS = {
     torch.float8_e5m2: 4,
     torch.float8_e4m3fnuz: 5,
     torch.float8_e5m2fnuz: 6,
+    torch.int8: 7,
+    torch.int4: 8,
 }
 
 
-def encode(layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, skip: int | None) -> None:
+def encode(
+    layout: Layout,
+    values: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    skip: int | None,
+    rounding: Rounding,
+) -> None:
+    limits = (0, 0, 0) if rounding.limits is None else map(Tensor.data_ptr, rounding.limits)
     _native.encode(
-        _job(layout, codes), _values(values), _encoded(codes, scales), -1 if skip is None else skip
+        _job(layout, codes),
+        _values(values),
+        _encoded(codes, scales),
+        -1 if skip is None else skip,
+        (rounding.seed, *limits),
     )
 
 
@@ -48,15 +63,6 @@ def decode_sum(
     )
 
 
-def decode_sum_encode(
-    layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
-) -> None:
-    # Two passes cost little here: the transport hands over chunks that fit in the cache.
-    total = own.new_empty(own.shape, dtype=torch.float32)
-    decode_sum(layout, messages, own, own_at, factor, total)
-    encode(layout, total, out, out, None)
-
-
 def _job(layout: Layout, out: Tensor) -> tuple[int, bytes, int, int]:
     return instruction_set, _table(layout), out.size(0), torch.get_num_threads()
 
@@ -65,8 +71,8 @@ def _job(layout: Layout, out: Tensor) -> tuple[int, bytes, int, int]:
 def _table(layout: Layout) -> bytes:
     """The layout as an array of ``Segment`` in csrc/codec.h."""
     table = array("q")
-    for (dtype, numel, row, group), *offsets in layout.slots:
-        table.extend((_TYPE_IDS[dtype], numel, row, group, *offsets))
+    for segment, *offsets in layout.slots:
+        table.extend((_TYPE_IDS[segment.dtype], *segment[1:], segment.row_bytes, *offsets))
     return table.tobytes()
 
 

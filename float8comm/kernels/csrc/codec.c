@@ -17,6 +17,12 @@
     if (first < last) body                                                     \
   }
 
+float rotation_signs[LARGEST_ROTATION];
+
+void fill_rotation_signs(void) {
+  for (int i = 0; i < LARGEST_ROTATION; i++) rotation_signs[i] = __builtin_parity(i & i >> 1) ? -1 : 1;
+}
+
 static int threads_for(const Job *job, int64_t elements) {
   return (int)min64(job->threads, elements / ELEMENTS_PER_THREAD + 1);
 }
@@ -37,7 +43,8 @@ static void decode_segment(const Job *job, const Segment *segment, Encoded from,
     if (segment->type == type && !segment->group)
       memcpy(out + first * size, from.codes + first * size, (last - first) * size);
     else
-      job->loops->decode(segment, from.codes, from.scales, first, last, 1.f, out + first * size, type);
+      job->loops->decode(segment, from.codes, from.scales, first, last, 1.f, out + first * size,
+                         type, type);
   })
 }
 
@@ -58,7 +65,8 @@ static void encode_shared_group(const Job *job, const char *values, int type, in
   })
 }
 
-static void encode_segment(const Job *job, const Segment *segment, char *values, int type, Encoded to) {
+static void encode_segment(const Job *job, const Segment *segment, char *values, int type,
+                           Encoded to, Rounding *rounding) {
   if (!segment->group) {
     const Segment plain = {.type = type, .numel = segment->numel};
     decode_segment(job, &plain, (Encoded){values, NULL, 0}, to.codes, segment->type);
@@ -66,10 +74,18 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
   }
   const int threads = threads_for(job, segment->numel);
   const int64_t per_row = groups_per_row(segment), groups = segment->numel / segment->row * per_row;
-  if (groups >= threads) {
-    SHARE(threads, groups, , {
-      job->loops->encode(segment, values, type, to.codes, to.scales, first, last);
+  const int can_split_groups =
+      !segment->rotate && !segment->stochastic && !rounding->has_limits && segment->type != INT4;
+  if (groups >= threads || !can_split_groups) {
+    uint32_t largest = 0;
+    int64_t saturated = 0;
+    SHARE(threads, groups, reduction(max : largest) reduction(+ : saturated), {
+      Rounding own = *rounding;
+      job->loops->encode(segment, values, type, to.codes, to.scales, first, last, &own);
+      if (own.amax > largest) largest = own.amax;
+      saturated += own.saturated;
     })
+    rounding->amax = largest, rounding->saturated = saturated;
     return;
   }
   for (int64_t index = 0; index < groups; index++) {
@@ -89,30 +105,40 @@ static void sum_tile(const Job *job, const Segment *segment, const Terms *terms,
     if (term == terms->own_at) {
       const Segment own = {.type = terms->own.type};
       job->loops->decode(&own, values_of(terms->own, part, segment), NULL, first, last,
-                         terms->factor, sums, into);
+                         terms->factor, sums, into, F32);
       into = ACCUMULATE;
     }
     if (term < terms->count) {
       const Encoded from =
           encoded_of(terms->first, term * terms->pitch + part * terms->first.pitch, segment);
-      job->loops->decode(segment, from.codes, from.scales, first, last, terms->factor, sums, into);
+      job->loops->decode(segment, from.codes, from.scales, first, last, terms->factor, sums, into,
+                         terms->own.type);
       into = ACCUMULATE;
     }
   }
   const Segment total = {.type = F32};
   job->loops->decode(&total, sums, NULL, 0, last - first, 1.f,
-                     values_of(out, part, segment) + first * type_size(out.type), out.type);
+                     values_of(out, part, segment) + first * type_size(out.type), out.type, F32);
 }
 
 #define FOR_EACH_SEGMENT(job)                   \
   for (int64_t part = 0; part < job->parts; part++) \
     for (const Segment *segment = job->segments; segment < job->segments + job->segment_count; segment++)
 
-void encode_parts(const Job *job, Values values, Encoded out, int64_t skip) {
+void encode_parts(const Job *job, Values values, Encoded out, int64_t skip, uint32_t seed,
+                  Limits limits) {
   FOR_EACH_SEGMENT(job) {
     const int64_t source = skip >= 0 && part >= skip ? part + 1 : part;
+    const int64_t key = segment->key;
+    const uint32_t of_segment = SCRAMBLE((uint32_t)(seed + key));
+    Rounding rounding = {.stream = SCRAMBLE((uint32_t)(of_segment + part))};
+    if (limits.limit) rounding.has_limits = 1, rounding.limit = limits.limit[key];
     encode_segment(job, segment, values_of(values, source, segment), values.type,
-                   encoded_of(out, part * out.pitch, segment));
+                   encoded_of(out, part * out.pitch, segment), &rounding);
+    if (limits.limit) {
+      if (rounding.amax > limits.amax[key]) limits.amax[key] = rounding.amax;
+      limits.saturated[key] += rounding.saturated;
+    }
   }
 }
 

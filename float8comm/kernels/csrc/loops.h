@@ -1,100 +1,14 @@
-/* The inner loops, written once over the primitives that each loops_*.c defines:
- *
- *   vf, vu        LANES floats, and as many uint32
- *   vh, vwide     LANES int16, and twice as many
- *   load_bytes    LANES bytes, sign-extended to vh
- *   widen_bf16, widen_f16, narrow_f16, store_high_halves, store_low_bytes
- *   max_u32, max_i16, reduce_max
- *
- * Type arguments of INLINE functions are constants, so each switch on them folds away.
- */
+/* The loops over scale groups, compiled once for each instruction set. */
+#include <float.h>
 #include <math.h>
+
+#include "conversions.h"
+#include "rotation.h"
 
 #define PREFETCH_BYTES 4096
 #define SMALLEST_NORMAL 0x1p-126f
-
-typedef struct {
-  int mantissa, bias, fnuz;
-  float max;
-} Float8;
-
-INLINE Float8 float8(int type) {
-  switch (type) {
-    case E4M3: return (Float8){3, 7, 0, 448.f};
-    case E5M2: return (Float8){2, 15, 0, 57344.f};
-    case E4M3_FNUZ: return (Float8){3, 8, 1, 240.f};
-    default: return (Float8){2, 16, 1, 57344.f};
-  }
-}
-
-#define LOAD(vector, from) ({ vector v_; memcpy(&v_, from, sizeof v_); v_; })
-#define STORE(to, value) ({ __typeof__(value) v_ = value; memcpy(to, &v_, sizeof v_); })
-#define SELECT(mask, yes, no) (((vu)(mask) & (vu)(yes)) | (~(vu)(mask) & (vu)(no)))
-
-#define FOR_VALUE_TYPE(type, call) \
-  switch (type) {                  \
-    case F32: call(F32); break;    \
-    case BF16: call(BF16); break;  \
-    default: call(F16); break;     \
-  }
-
-#define FOR_CODE_TYPE(type, call)           \
-  switch (type) {                           \
-    case E4M3: call(E4M3); break;           \
-    case E5M2: call(E5M2); break;           \
-    case E4M3_FNUZ: call(E4M3_FNUZ); break; \
-    default: call(E5M2_FNUZ); break;        \
-  }
-
-/* FP8 is read through fp16, whose bias differs: `load` gives the value divided by this. */
-INLINE float load_divisor(int type) { return type == E4M3 ? 256.f : type == E4M3_FNUZ ? 128.f : 1.f; }
-
-INLINE vf load(const char *from, int type) {
-  if (type == F32) return LOAD(vf, from);
-  if (type == BF16) return widen_bf16(LOAD(vh, from));
-  if (type == F16) return widen_f16(LOAD(vh, from));
-  vh codes = load_bytes(from);
-  if (type == E5M2) return widen_f16(codes * 256);
-  if (type == E5M2_FNUZ) {
-    /* Its top exponent is finite, unlike fp16's: take that one down a step first. */
-    vh top = (codes & 0x7c) == 0x7c;
-    vh half = ((codes + top * 4) * 256) | ((codes == -128) & 0x7e00);
-    return widen_f16(half) * widen_f16(0x3800 - top * 0x400);
-  }
-  vh half = (codes * 128) & (int16_t)0xbfff;
-  if (type == E4M3) return widen_f16(half | ((half + 0x80) & 0x4000)); /* 0x7f carries to NaN */
-  return widen_f16(half | ((codes == -128) & 0x7e00));
-}
-
-/* Rounding would carry out of a NaN whose payload is all ones. Only fp32 input can hold one. */
-INLINE void store(char *to, int type, vf values, int any_payload) {
-  if (type == F32) {
-    STORE(to, values);
-  } else if (type == ACCUMULATE) {
-    STORE(to, LOAD(vf, to) + values);
-  } else if (type == F16) {
-    STORE(to, narrow_f16(values));
-  } else {
-    vu bits = (vu)values;
-    bits += 0x7fff + ((bits >> 16) & 1);
-    store_high_halves(to, any_payload ? SELECT(values != values, (vu){} + 0x7fc00000, bits) : bits);
-  }
-}
-
-/* The nearest code, in each lane's low byte. Adding a power of two whose last place is the code's
- * lets the FPU round, ties to even, and treats subnormal codes like the rest. */
-INLINE vu nearest_code(vf values, int type) {
-  const Float8 format = float8(type);
-  const int dropped = 23 - format.mantissa;
-  const uint32_t lowest = 128 - format.bias;
-  const uint32_t rebias = -(lowest << format.mantissa) & 0xff;
-  vu bits = (vu)values;
-  vu exponent = max_u32(bits & 0x7f800000, (vu){} + (lowest << 23));
-  vf rounder = (vf)(exponent + ((dropped << 23) + rebias));
-  vu code = ((vu)((vf)(bits & 0x7fffffff) + rounder) + (exponent >> dropped)) & 0x7f;
-  vu sign = (bits >> 24) & 0x80;
-  return code | (format.fnuz ? sign & (code + 0x7f) : sign); /* in fnuz, -0 would mean NaN */
-}
+#define LARGEST_AMAX 0x1.fffffap127f
+#define INFINITY_BITS 0x7f800000
 
 INLINE uint32_t amax_of(const char *values, int type, int64_t count) {
   const int64_t bytes = count * type_size(type), whole = bytes & -(int64_t)sizeof(vu);
@@ -115,89 +29,214 @@ INLINE uint32_t amax_of(const char *values, int type, int64_t count) {
 }
 
 INLINE float scale_of(uint32_t amax, int code_type) {
-  if (amax >= 0x7f800000) return NAN;
+  if (amax >= INFINITY_BITS) return NAN;
   if (amax == 0) return 1.f;
-  float scale = LOAD(float, &amax) / float8(code_type).max;
+  const float largest = LOAD(float, &amax);
+  const float scale = (largest < LARGEST_AMAX ? largest : LARGEST_AMAX) / code_type_of(code_type).max;
   return scale > SMALLEST_NORMAL ? scale : SMALLEST_NORMAL;
 }
 
+/* Walks the scale groups of a segment. */
+typedef struct {
+  int64_t index, column; /* of the group: among the scales, and in its row */
+  int64_t at, count;     /* its elements */
+  int64_t codes_at;
+} Cursor;
+
+INLINE Cursor cursor_at(const Segment *segment, int code_type, int64_t index) {
+  const int64_t row = index / groups_per_row(segment), in_row = index % groups_per_row(segment);
+  const int64_t column = in_row * segment->group;
+  return (Cursor){index, column, row * segment->row + column,
+                  min64(segment->group, segment->row - column),
+                  row * segment->row_bytes + in_row * bytes_of(code_type, segment->group)};
+}
+
+INLINE Cursor next_of(const Segment *segment, int code_type, int rotate, Cursor group) {
+  const int64_t column = group.column + group.count == segment->row ? 0 : group.column + group.count;
+  return (Cursor){group.index + 1, column, group.at + group.count,
+                  min64(segment->group, segment->row - column),
+                  group.codes_at + bytes_of(code_type, rotate ? segment->group : group.count)};
+}
+
+/* What a cast may do before it rounds to nearest. */
+enum { DIRECT, SATURATING, STOCHASTIC };
+
+INLINE void cast_vector(const char *from, int type, float inverse, char *to, int code_type, int mode,
+                        uint32_t counter) {
+  vf scaled = load(from, type) * inverse;
+  if (mode != DIRECT) scaled = clamp(scaled, code_type_of(code_type).max);
+  if (mode == STOCHASTIC) scaled = random_neighbour(scaled, code_type, lane_numbers() + counter);
+  store_codes(to, code_type, scaled);
+}
+
 INLINE void cast_span(const char *values, int type, int64_t count, float scale, char *codes,
-                      int code_type) {
+                      int code_type, int mode, uint32_t counter) {
   if (scale != scale) {
-    memset(codes, 0, count);
+    memset(codes, 0, bytes_of(code_type, count));
     return;
   }
   const float inverse = 1.f / scale;
   const int64_t size = type_size(type);
-  int64_t i = 0;
-#pragma GCC unroll 4
-  for (; i + LANES <= count; i += LANES) {
-    __builtin_prefetch(values + i * size + 2 * PREFETCH_BYTES);
-    __builtin_prefetch(codes + i + PREFETCH_BYTES / 2);
-    store_low_bytes(codes + i, nearest_code(load(values + i * size, type) * inverse, code_type));
+  for (; count >= LANES; count -= LANES, counter += LANES) {
+    __builtin_prefetch(values + 2 * PREFETCH_BYTES);
+    __builtin_prefetch(codes + PREFETCH_BYTES / 2);
+    cast_vector(values, type, inverse, codes, code_type, mode, counter);
+    values += LANES * size, codes += bytes_of(code_type, LANES);
   }
-  if (i < count) {
+  if (count) {
     char in[sizeof(vf)] = {}, out[LANES];
-    memcpy(in, values + i * size, (count - i) * size);
-    store_low_bytes(out, nearest_code(load(in, type) * inverse, code_type));
-    memcpy(codes + i, out, count - i);
+    memcpy(in, values, count * size);
+    cast_vector(in, type, inverse, out, code_type, mode, counter);
+    memcpy(codes, out, bytes_of(code_type, count));
   }
 }
 
-INLINE void encode_groups(const Segment *segment, const char *values, int type, char *codes,
+INLINE void encode_direct(const Segment *shared, const char *values, int type, char *codes,
                           int code_type, char *scales, int64_t first, int64_t last) {
-  const int64_t row = segment->row, group = segment->group, size = type_size(type);
-  int64_t column = first % groups_per_row(segment) * group;
-  int64_t at = first / groups_per_row(segment) * row + column;
-  int64_t count = min64(group, row - column);
-  float scale = scale_of(amax_of(values + at * size, type, count), code_type);
-  for (int64_t index = first; index < last; index++) {
+  const Segment segment = *shared; /* a copy, which the stores below cannot alias */
+  const int64_t size = type_size(type);
+  Cursor group = cursor_at(&segment, code_type, first);
+  float scale = scale_of(amax_of(values + group.at * size, type, group.count), code_type);
+  while (group.index < last) {
     /* The next scale is found first, so that its latency hides behind this group's cast. */
-    column = column + count == row ? 0 : column + count;
-    const int64_t next_count = index + 1 < last ? min64(group, row - column) : 0;
-    const float next = scale_of(amax_of(values + (at + count) * size, type, next_count), code_type);
-    STORE(scales + 4 * index, scale);
-    cast_span(values + at * size, type, count, scale, codes + at, code_type);
-    at += count, count = next_count, scale = next;
+    const Cursor next = next_of(&segment, code_type, 0, group);
+    const uint32_t amax = amax_of(values + next.at * size, type, next.index < last ? next.count : 0);
+    STORE(scales + 4 * group.index, scale);
+    cast_span(values + group.at * size, type, group.count, scale, codes + group.codes_at, code_type,
+              DIRECT, 0);
+    group = next, scale = scale_of(amax, code_type);
+  }
+}
+
+INLINE int64_t count_beyond(const char *values, int type, int64_t count, float limit) {
+  vi found = {};
+  int64_t total = 0;
+  for (int64_t i = 0; i < count; i += LANES) {
+    char in[sizeof(vf)] = {};
+    memcpy(in, values + i * type_size(type), min64(LANES, count - i) * type_size(type));
+    found -= (vf)((vu)load(in, type) & 0x7fffffff) > limit;
+  }
+  for (int lane = 0; lane < LANES; lane++) total += found[lane];
+  return total;
+}
+
+/* One group, with limits or stochastic rounding. */
+INLINE float encode_group(const Segment *segment, const char *values, int type, int64_t count,
+                          int64_t at, char *codes, int code_type, Rounding *rounding) {
+  uint32_t amax = amax_of(values, type, count);
+  if (rounding->has_limits && amax < INFINITY_BITS) {
+    const uint32_t limit = LOAD(uint32_t, &rounding->limit);
+    if (amax > rounding->amax) rounding->amax = amax;
+    if (rounding->limit > 0) {
+      if (amax > limit) rounding->saturated += count_beyond(values, type, count, rounding->limit);
+      amax = limit;
+    }
+  }
+  const float scale = scale_of(amax, code_type);
+  const uint32_t counter = rounding->stream + (uint32_t)(segment->offset + at);
+  if (segment->stochastic) cast_span(values, type, count, scale, codes, code_type, STOCHASTIC, counter);
+  else cast_span(values, type, count, scale, codes, code_type, SATURATING, 0);
+  return scale;
+}
+
+INLINE void encode_adjusted(const Segment *segment, const char *values, int type, char *codes,
+                            int code_type, char *scales, int64_t first, int64_t last,
+                            Rounding *rounding) {
+  for (Cursor group = cursor_at(segment, code_type, first); group.index < last;
+       group = next_of(segment, code_type, 0, group))
+    STORE(scales + 4 * group.index,
+          encode_group(segment, values + group.at * type_size(type), type, group.count, group.at,
+                       codes + group.codes_at, code_type, rounding));
+}
+
+INLINE void encode_rotated(const Segment *shared, const char *values, int type, char *codes,
+                           int code_type, char *scales, int64_t first, int64_t last,
+                           Rounding *rounding) {
+  const Segment segment = *shared;
+  const int is_direct = !segment.stochastic && !rounding->has_limits;
+  vf buffers[2][LARGEST_ROTATION / LANES];
+  Cursor group = cursor_at(&segment, code_type, first);
+  uint32_t amax = rotate(values + group.at * type_size(type), type, group.count, segment.group,
+                         buffers[first & 1]);
+  while (group.index < last) {
+    float scale = scale_of(amax, code_type);
+    const Cursor next = next_of(&segment, code_type, 1, group);
+    if (next.index < last)
+      amax = rotate(values + next.at * type_size(type), type, next.count, segment.group,
+                    buffers[next.index & 1]);
+    const char *rotated = (const char *)buffers[group.index & 1];
+    char *to = codes + group.codes_at;
+    if (is_direct) cast_span(rotated, F32, segment.group, scale, to, code_type, DIRECT, 0);
+    else scale = encode_group(&segment, rotated, F32, segment.group, group.at, to, code_type, rounding);
+    STORE(scales + 4 * group.index, scale);
+    group = next;
   }
 }
 
 INLINE void convert_span(const char *from, int type, int64_t count, float scale, char *to,
                          int to_type) {
-  const int64_t size = type_size(type), to_size = type_size(to_type);
+  const int64_t to_size = type_size(to_type);
   const float multiplier = scale == scale ? scale * load_divisor(type) : NAN;
-  int64_t i = 0;
-#pragma GCC unroll 4
-  for (; i + LANES <= count; i += LANES) {
-    __builtin_prefetch(from + i * size + PREFETCH_BYTES / 2);
-    if (to_type != ACCUMULATE) __builtin_prefetch(to + i * to_size + PREFETCH_BYTES);
-    store(to + i * to_size, to_type, load(from + i * size, type) * multiplier, type == F32);
+#pragma GCC unroll 2
+  for (; count >= LANES; count -= LANES, from += bytes_of(type, LANES), to += LANES * to_size) {
+    __builtin_prefetch(from + PREFETCH_BYTES / 2);
+    if (to_type != ACCUMULATE) __builtin_prefetch(to + PREFETCH_BYTES);
+    store(to, to_type, load(from, type) * multiplier, type == F32);
   }
-  if (i < count) {
+  if (count) {
     char in[sizeof(vf)] = {}, out[sizeof(vf)] = {};
-    memcpy(in, from + i * size, (count - i) * size);
-    if (to_type == ACCUMULATE) memcpy(out, to + i * to_size, (count - i) * to_size);
+    memcpy(in, from, bytes_of(type, count));
+    if (to_type == ACCUMULATE) memcpy(out, to, count * to_size);
     store(out, to_type, load(in, type) * multiplier, type == F32);
-    memcpy(to + i * to_size, out, (count - i) * to_size);
+    memcpy(to, out, count * to_size);
   }
 }
 
-INLINE void decode_range(const Segment *segment, int type, const char *codes, const char *scales,
-                         int64_t first, int64_t last, float factor, char *out, int out_type) {
-  if (type_size(type) > 1) {
-    convert_span(codes + first * type_size(type), type, last - first, factor, out, out_type);
-    return;
+INLINE Cursor cursor_holding(const Segment *segment, int code_type, int64_t element) {
+  const int64_t in_row = element % segment->row / segment->group;
+  return cursor_at(segment, code_type, element / segment->row * groups_per_row(segment) + in_row);
+}
+
+INLINE void decode_direct(const Segment *shared, int type, const char *codes, const char *scales,
+                          int64_t first, int64_t last, float factor, char *out, int out_type) {
+  const Segment segment = *shared;
+  Cursor group = cursor_holding(&segment, type, first);
+  if (type == INT4 && (first - group.at) % 2) { /* the range starts in the middle of a byte */
+    const char high = (uint8_t)codes[group.codes_at + (first - group.at) / 2] >> 4;
+    convert_span(&high, type, 1, LOAD(float, scales + 4 * group.index) * factor, out, out_type);
+    first++, out += type_size(out_type);
   }
-  const int64_t row = segment->row, group = segment->group;
-  int64_t column = first % row;
-  int64_t index = first / row * groups_per_row(segment) + column / group;
-  int64_t count = min64(group - column % group, row - column);
-  while (first < last) {
-    count = min64(count, last - first);
-    convert_span(codes + first, type, count, LOAD(float, scales + 4 * index) * factor, out, out_type);
-    first += count, out += count * type_size(out_type), index++;
-    column = column + count == row ? 0 : column + count;
-    count = min64(group, row - column);
+  for (; first < last; group = next_of(&segment, type, 0, group)) {
+    const int64_t count = min64(group.at + group.count, last) - first;
+    convert_span(codes + group.codes_at + bytes_of(type, first - group.at), type, count,
+                 LOAD(float, scales + 4 * group.index) * factor, out, out_type);
+    first += count, out += count * type_size(out_type);
+  }
+}
+
+INLINE void decode_rotated(const Segment *shared, int type, const char *codes, const char *scales,
+                           int64_t first, int64_t last, float factor, char *out, int out_type,
+                           int value_type) {
+  const Segment segment = *shared;
+  const float largest = value_type == F16 ? 65504.f : value_type == BF16 ? 0x1.fep127f : FLT_MAX;
+  vf buffer[LARGEST_ROTATION / LANES];
+  for (Cursor group = cursor_holding(&segment, type, first); first < last;
+       group = next_of(&segment, type, 1, group)) {
+    const int64_t count = min64(group.at + group.count, last) - first;
+    const float stored = LOAD(float, scales + 4 * group.index), scale = stored == stored ? stored : NAN;
+    if (count == COMMON_ROTATION && segment.group == COMMON_ROTATION) {
+      vf registers[COMMON_ROTATION / LANES];
+      rotate_back(codes + group.codes_at, type, COMMON_ROTATION, scale, largest, registers);
+      for (int i = 0; i < COMMON_ROTATION / LANES; i++) {
+        char *to = out + i * LANES * type_size(out_type);
+        if (out_type != ACCUMULATE) __builtin_prefetch(to + PREFETCH_BYTES);
+        store(to, out_type, registers[i] * factor, 0);
+      }
+    } else {
+      rotate_back(codes + group.codes_at, type, segment.group, scale, largest, buffer);
+      convert_span((const char *)buffer + 4 * (first - group.at), F32, count, factor, out, out_type);
+    }
+    first += count, out += count * type_size(out_type);
   }
 }
 
@@ -209,36 +248,53 @@ TARGET static uint32_t amax(const char *values, int type, int64_t count) {
 
 TARGET static float scale_for(uint32_t largest, int code_type) { return scale_of(largest, code_type); }
 
+#define WITH_CODES(T) { enum { C = T }; FOR_VALUE_TYPE(type, WITH_VALUES) }
+
 TARGET static void cast(const char *values, int type, int64_t count, float scale, char *codes,
                         int code_type) {
-#define WITH_VALUES(T) cast_span(values, T, count, scale, codes, C)
-#define WITH_CODES(T) { enum { C = T }; FOR_VALUE_TYPE(type, WITH_VALUES) }
+#define WITH_VALUES(T) cast_span(values, T, count, scale, codes, C, DIRECT, 0)
   FOR_CODE_TYPE(code_type, WITH_CODES)
 #undef WITH_VALUES
 }
 
 TARGET static void encode(const Segment *segment, const char *values, int type, char *codes,
-                          char *scales, int64_t first, int64_t last) {
-#define WITH_VALUES(T) encode_groups(segment, values, T, codes, C, scales, first, last)
-  FOR_CODE_TYPE(segment->type, WITH_CODES)
+                          char *scales, int64_t first, int64_t last, Rounding *rounding) {
+  if (segment->rotate) {
+#define CALL(T) encode_rotated(segment, values, type, codes, T, scales, first, last, rounding)
+    FOR_CODE_TYPE(segment->type, CALL)
+#undef CALL
+  } else if (segment->stochastic || rounding->has_limits) {
+#define WITH_VALUES(T) encode_adjusted(segment, values, T, codes, C, scales, first, last, rounding)
+    FOR_CODE_TYPE(segment->type, WITH_CODES)
 #undef WITH_VALUES
-#undef WITH_CODES
+  } else {
+#define WITH_VALUES(T) encode_direct(segment, values, T, codes, C, scales, first, last)
+    FOR_CODE_TYPE(segment->type, WITH_CODES)
+#undef WITH_VALUES
+  }
 }
 
 INLINE void decode_to(const Segment *segment, const char *codes, const char *scales, int64_t first,
-                      int64_t last, float factor, char *out, int out_type) {
-#define CALL(T) decode_range(segment, T, codes, scales, first, last, factor, out, out_type)
-  if (segment->group) {
-    FOR_CODE_TYPE(segment->type, CALL)
-  } else {
+                      int64_t last, float factor, char *out, int out_type, int value_type) {
+  if (!segment->group) {
+#define CALL(T) convert_span(codes + first * type_size(T), T, last - first, factor, out, out_type)
     FOR_VALUE_TYPE(segment->type, CALL)
-  }
 #undef CALL
+  } else if (segment->rotate) {
+#define CALL(T) decode_rotated(segment, T, codes, scales, first, last, factor, out, out_type, value_type)
+    FOR_CODE_TYPE(segment->type, CALL)
+#undef CALL
+  } else {
+#define CALL(T) decode_direct(segment, T, codes, scales, first, last, factor, out, out_type)
+    FOR_CODE_TYPE(segment->type, CALL)
+#undef CALL
+  }
 }
 
 TARGET static void decode(const Segment *segment, const char *codes, const char *scales,
-                          int64_t first, int64_t last, float factor, char *out, int out_type) {
-#define CALL(T) decode_to(segment, codes, scales, first, last, factor, out, T)
+                          int64_t first, int64_t last, float factor, char *out, int out_type,
+                          int value_type) {
+#define CALL(T) decode_to(segment, codes, scales, first, last, factor, out, T, value_type)
   if (out_type == ACCUMULATE) {
     CALL(ACCUMULATE);
   } else {

@@ -29,6 +29,26 @@ INLINE void store_low_bytes(char *to, vu v) {
   _mm_storel_epi64((void *)to, _mm_packus_epi16(halves, halves));
 }
 
+INLINE vf min_f32(vf a, vf b) { return _mm256_min_ps(a, b); }
+INLINE vf max_f32(vf a, vf b) { return _mm256_max_ps(a, b); }
+INLINE vi load_ints(const char *from) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)from)); }
+
+INLINE vi load_nibbles(const char *from) {
+  return (vi)(((vu){} + LOAD(uint32_t, from)) << (28 - 4 * lane_numbers())) >> 28;
+}
+
+INLINE void store_nibbles(char *to, vu v) {
+  __m128i pairs = _mm_madd_epi16(pack_halves(v), _mm_set1_epi32(0x100001));
+  STORE(to, _mm_cvtsi128_si32(_mm_shuffle_epi8(pairs, _mm_set1_epi32(0x0c080400))));
+}
+
+INLINE vf swap_lanes(vf v, int distance) {
+  if (distance == 1) return _mm256_permute_ps(v, 0xb1);
+  return distance == 2 ? _mm256_permute_ps(v, 0x4e) : _mm256_permute2f128_ps(v, v, 1);
+}
+
+INLINE vf add_signed(vf a, vf b, vf signs) { return a + b * signs; }
+
 #include "loops.h"
 
 const Loops avx2_loops = LOOPS("avx2");

@@ -23,6 +23,28 @@ INLINE void store_low_bytes(char *to, vu v) {
   _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)v));
 }
 
+INLINE vf min_f32(vf a, vf b) { return _mm512_min_ps(a, b); }
+INLINE vf max_f32(vf a, vf b) { return _mm512_max_ps(a, b); }
+INLINE vi load_ints(const char *from) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)from)); }
+
+INLINE vi load_nibbles(const char *from) {
+  __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadl_epi64((void *)from));
+  return (vi)_mm512_or_si512(_mm512_slli_epi64(bytes, 28), _mm512_slli_epi64(bytes, 56)) >> 28;
+}
+
+INLINE void store_nibbles(char *to, vu v) {
+  __m512i pairs = _mm512_or_si512((__m512i)v, _mm512_srli_epi64((__m512i)v, 28));
+  _mm_storel_epi64((void *)to, _mm512_cvtepi64_epi8(pairs));
+}
+
+INLINE vf swap_lanes(vf v, int distance) {
+  if (distance == 1) return _mm512_permute_ps(v, 0xb1);
+  if (distance == 2) return _mm512_permute_ps(v, 0x4e);
+  return distance == 4 ? _mm512_shuffle_f32x4(v, v, 0xb1) : _mm512_shuffle_f32x4(v, v, 0x4e);
+}
+
+INLINE vf add_signed(vf a, vf b, vf signs) { return _mm512_fmadd_ps(b, signs, a); }
+
 #include "loops.h"
 
 const Loops avx512_loops = LOOPS("avx512");

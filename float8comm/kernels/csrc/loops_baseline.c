@@ -4,7 +4,6 @@
 #include "vectors.h"
 
 typedef int8_t vb __attribute__((vector_size(LANES)));
-typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 
 INLINE vh load_bytes(const char *from) {
   vb bytes;
@@ -23,6 +22,22 @@ INLINE void store_low_bytes(char *to, vu v) {
   vb bytes = __builtin_convertvector(__builtin_convertvector(v, vh), vb);
   memcpy(to, &bytes, sizeof bytes);
 }
+
+INLINE vf min_f32(vf a, vf b) { return (vf)SELECT(a < b, a, b); }
+INLINE vf max_f32(vf a, vf b) { return (vf)SELECT(a > b, a, b); }
+INLINE vi load_ints(const char *from) { return __builtin_convertvector(load_bytes(from), vi); }
+
+INLINE vi load_nibbles(const char *from) {
+  return (vi)(((vu){} + LOAD(uint16_t, from)) << (28 - 4 * lane_numbers())) >> 28;
+}
+
+INLINE void store_nibbles(char *to, vu v) { to[0] = v[0] | v[1] << 4, to[1] = v[2] | v[3] << 4; }
+
+INLINE vf swap_lanes(vf v, int distance) {
+  return distance == 1 ? (vf){v[1], v[0], v[3], v[2]} : (vf){v[2], v[3], v[0], v[1]};
+}
+
+INLINE vf add_signed(vf a, vf b, vf signs) { return a + b * signs; }
 
 #ifdef __aarch64__
 #include <arm_neon.h>

@@ -61,11 +61,15 @@ static PyObject *encode(PyObject *module, PyObject *args) {
   Values values;
   Encoded out;
   long long skip;
-  if (!PyArg_ParseTuple(args, "O&O&O&L", parse_job, &job, parse_values, &values, parse_encoded,
-                        &out, &skip))
+  unsigned int seed;
+  unsigned long long limit, amax, saturated;
+  if (!PyArg_ParseTuple(args, "O&O&O&L(IKKK)", parse_job, &job, parse_values, &values, parse_encoded,
+                        &out, &skip, &seed, &limit, &amax, &saturated))
     return NULL;
+  const Limits limits = {(float *)(uintptr_t)limit, (uint32_t *)(uintptr_t)amax,
+                         (int64_t *)(uintptr_t)saturated};
   Py_BEGIN_ALLOW_THREADS
-  encode_parts(&job, values, out, skip);
+  encode_parts(&job, values, out, skip, seed, limits);
   Py_END_ALLOW_THREADS
   return Py_BuildValue("");
 }
@@ -118,5 +122,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 
 PyMODINIT_FUNC PyInit__native(void) {
   find_supported();
+  fill_rotation_signs();
   return PyModule_Create(&definition);
 }

@@ -1,0 +1,75 @@
+/* The Hadamard rotation of one group. `size` is a power of two, and may be less than LANES. */
+
+#define COMMON_ROTATION 128 /* compiled on its own, so that the group stays in registers */
+
+INLINE void hadamard(vf *group, int64_t size) {
+  const int64_t vectors = (size + LANES - 1) / LANES;
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < vectors; i++) {
+#pragma GCC unroll 4
+    for (int distance = 1; distance < LANES; distance *= 2) {
+      const vf signs = (vf)((vu)((vf){} + 1.f) | ((vu)((lane_numbers() & distance) != 0) << 31));
+      if (distance < size) group[i] = add_signed(swap_lanes(group[i], distance), group[i], signs);
+    }
+  }
+#pragma GCC unroll 4
+  for (int64_t distance = 1; distance < vectors; distance *= 2) {
+#pragma GCC unroll 4
+    for (int64_t pair = 0; pair < vectors / 2; pair++) {
+      const int64_t i = pair + (pair & -distance);
+      const vf a = group[i], b = group[i + distance];
+      group[i] = a + b, group[i + distance] = a - b;
+    }
+  }
+}
+
+INLINE vf load_padded(const char *from, int type, int64_t first, int64_t count) {
+  if (first + LANES <= count) return load(from + bytes_of(type, first), type);
+  char in[sizeof(vf)] = {};
+  if (first < count) memcpy(in, from + bytes_of(type, first), bytes_of(type, count - first));
+  return load(in, type);
+}
+
+INLINE uint32_t rotate_into(const char *values, int type, int64_t count, int64_t size, vf *work,
+                            vf *out) {
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < size; i += LANES) {
+    __builtin_prefetch(values + i * type_size(type) + 8192);
+    work[i / LANES] = load_padded(values, type, i, count) * (1.f / size) * LOAD(vf, rotation_signs + i);
+  }
+  hadamard(work, size);
+  vu largest = {};
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < size; i += LANES) {
+    largest = max_u32(largest, (vu)work[i / LANES] & 0x7fffffff);
+    out[i / LANES] = work[i / LANES];
+  }
+  return reduce_max(largest);
+}
+
+/* Pads `count` values to `size` and rotates them. Returns the largest magnitude, as fp32 bits. */
+TARGET __attribute__((noinline)) static uint32_t rotate(const char *values, int type, int64_t count,
+                                                        int64_t size, vf *out) {
+  if (count == COMMON_ROTATION && size == COMMON_ROTATION) {
+    vf registers[COMMON_ROTATION / LANES];
+#define CALL(T) return rotate_into(values, T, COMMON_ROTATION, COMMON_ROTATION, registers, out)
+    FOR_VALUE_TYPE(type, CALL)
+#undef CALL
+  }
+  return rotate_into(values, type, count, size, out, out);
+}
+
+TARGET __attribute__((noinline)) static void any_hadamard(vf *group, int64_t size) {
+  hadamard(group, size);
+}
+
+INLINE void rotate_back(const char *codes, int type, int64_t size, float scale, float largest, vf *out) {
+  __builtin_prefetch(codes + 2048), __builtin_prefetch(codes + 2048 + 64);
+  for (int64_t i = 0; i < size; i += LANES)
+    out[i / LANES] = load_padded(codes, type, i, size) * load_divisor(type);
+  /* Ints are the types worth rotating, and a copy for each type would slow the build. */
+  if (__builtin_constant_p(size) && (type == INT8 || type == INT4)) hadamard(out, size);
+  else any_hadamard(out, size);
+  for (int64_t i = 0; i < size; i += LANES)
+    out[i / LANES] = clamp(out[i / LANES] * LOAD(vf, rotation_signs + i) * scale, largest);
+}

@@ -1,0 +1,133 @@
+"""Compares a set of kernels with the reference, bit for bit."""
+
+import torch
+from hypothesis import strategies as st
+from support import FLOATS, FP8, assert_equal
+
+from float8comm.kernels import reference
+from float8comm.kernels.rounding import Limits, Rounding
+from float8comm.layout import Layout, Segment
+
+CODE_TYPES = [*FP8, torch.int8, torch.int4]
+ODDITIES = [0.0, -0.0, 1e-38, 1e-41, 6e4, 3e38, 3.4028234e38, torch.inf, -torch.inf, torch.nan]
+
+
+@st.composite
+def segments(draw, dtype):
+    rows, row = draw(st.integers(0, 3)), draw(st.integers(1, 300) | st.sampled_from([256, 1024]))
+    if draw(st.integers(0, 7)) == 7:
+        return Segment.uncompressed(rows * row, dtype)
+    rotate = draw(st.integers(0, 2)) == 2
+    groups = [128, 1, 2, 8, 32, 512] if rotate else [128, 1, 3, 16, 33, 2000]
+    segment = Segment.compressed(
+        rows * row, row, draw(st.sampled_from(groups)), draw(st.sampled_from(CODE_TYPES)), rotate
+    )
+    return segment._replace(
+        stochastic=draw(st.integers(0, 2)) == 2,
+        key=draw(st.integers(0, 2)),
+        offset=draw(st.sampled_from([0, 77, 2**32 - 5])),
+    )
+
+
+@st.composite
+def cases(draw):
+    """The arguments of ``check``."""
+    dtype = draw(st.sampled_from(FLOATS))
+    layout = Layout.packed(draw(st.lists(segments(dtype), min_size=1, max_size=3)))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    size = draw(st.sampled_from([1.0, 1e-3, 1e-37, 1e30, 0.0]))
+    # Parts that are not aligned, and not next to each other.
+    gap = draw(st.sampled_from([0, 1, 16]))
+    values = (torch.randn(3, layout.numel + gap, generator=generator) * size).to(dtype)[:, gap:]
+    for oddity in draw(st.lists(st.sampled_from(ODDITIES), max_size=3)) if layout.numel else ():
+        values[draw(st.integers(0, 2)), draw(st.integers(0, layout.numel - 1))] = torch.tensor(
+            oddity
+        )
+    limit = draw(st.none() | st.just([0.0, size, 100 * size]))
+    return layout, values, draw(st.integers(0, 2)), draw(st.integers(0, 2**32 - 1)), limit
+
+
+def same_bits(actual, expected):
+    actual = actual.cpu()
+    assert_equal(actual, expected)
+    if expected.is_floating_point():
+        assert_equal(actual.signbit() & ~actual.isnan(), expected.signbit() & ~expected.isnan())
+
+
+def moved(tensor, device):
+    """A copy with the same strides and alignment."""
+    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    copy = storage.to(device, copy=True)
+    return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def check(kernels, layout, values, own_at=1, seed=5, limit=None, device="cpu"):
+    """``values`` has three parts."""
+    found, expected = (
+        _results(chosen, layout, moved(values, place), own_at, seed, limit)
+        for chosen, place in ((kernels, device), (reference, "cpu"))
+    )
+    for name, result in expected.items():
+        try:
+            same_bits(found[name], result)
+        except AssertionError as error:
+            raise AssertionError(f"{name} differs for {layout}: {error}") from None
+
+
+def _results(kernels, layout, values, own_at, seed, limit):
+    rounding = Rounding(seed)
+    if limit is not None:
+        counts = values.new_zeros(3, dtype=torch.int64)
+        rounding = Rounding(
+            seed, Limits(counts + torch.tensor(limit).to(values.device), counts.float(), counts)
+        )
+    # Padding is never written, so it shows any write that strays.
+    messages = values.new_full((2, layout.nbytes), 0x55, dtype=torch.uint8)
+    again = messages[:1].clone()
+    kernels.encode(layout, values, messages, messages, own_at, rounding)
+    decoded, total = values.new_ones(2, layout.numel + 3), values.new_ones(1, layout.numel + 3)
+    kernels.decode(layout, messages, messages, decoded[:, 1:-2])
+    terms = layout, messages[:, None], values[own_at, None], own_at, 1 / 3
+    kernels.decode_sum(*terms, total[:, :-3])
+    wide = values.new_empty((1, layout.numel), dtype=torch.float32)
+    kernels.decode_sum(*terms, wide)
+    if hasattr(kernels, "decode_sum_encode"):
+        kernels.decode_sum_encode(*terms, again, rounding)
+    else:
+        kernels.encode(layout, wide, again, again, None, rounding)
+    results = {"decoded": decoded, "total": total, "wide": wide}
+    for name, data in ("messages", messages), ("sum's message", again):
+        results[name] = _with_one_nan(layout, data)
+    return results | (rounding.limits._asdict() if rounding.limits else {})
+
+
+def _with_one_nan(layout, messages):
+    """Uncompressed segments may hold any NaN."""
+    messages = messages.cpu().clone()
+    for segment, _, at, _ in layout.slots:
+        if not segment.group:
+            plain = messages[:, at : at + segment.code_bytes].view(segment.dtype)
+            plain[plain.isnan()] = torch.nan
+    return messages
+
+
+def check_every_value_and_code(kernels, code_type, device="cpu"):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    for dtype in torch.bfloat16, torch.float16:
+        values = every.view(dtype)
+        # Beside the largest code the scale is 1, so each value is rounded as it is, ties included.
+        largest = reference.largest_code(code_type)
+        beside = values.nan_to_num().clamp(-largest, largest).view(-1, 64).repeat(1, 2)
+        beside[:, -1] = largest
+        for flat in values, beside.flatten():
+            layout = Layout.packed([Segment.compressed(len(flat), len(flat), 128, code_type)])
+            check(kernels, layout, torch.stack([flat, flat.flip(0), flat]), device=device)
+    count = 512 if code_type == torch.int4 else 256
+    layout = Layout.packed([Segment.compressed(count, count, count, code_type)])
+    message = torch.cat([torch.arange(256).byte(), torch.full((4,), 0.37).view(torch.uint8)])[None]
+    for dtype in FLOATS:
+        expected = torch.empty(1, count, dtype=dtype)
+        found, data = expected.to(device, copy=True), message.to(device)
+        reference.decode(layout, message, message, expected)
+        kernels.decode(layout, data, data, found)
+        same_bits(found, expected)

@@ -1,0 +1,137 @@
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+from hypothesis import given, settings
+from kernel_cases import CODE_TYPES, cases, check, check_every_value_and_code
+from parameterized import parameterized
+from support import FLOATS, assert_between, assert_equal, each, error, randn
+
+from float8comm import PerGroup, PerRow, WireFormat, kernels
+from float8comm.kernels import native, reference
+from float8comm.kernels.rounding import Rounding
+from float8comm.layout import Layout, Segment
+
+EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", 400))
+
+
+def on_each_instruction_set(call):
+    with pytest.MonkeyPatch.context() as patch:
+        for index in range(len(native.INSTRUCTION_SETS)):
+            patch.setattr(native, "instruction_set", index)
+            call()
+
+
+def round_trip(x, format, seed=0):
+    layout = Layout.packed([Segment.of(x.shape, format, x, groups_cross_rows=False)])
+    message = kernels.encode(layout, x.reshape(1, -1), rounding=Rounding(seed))
+    kernels.decode(layout, message, out := x.new_empty(1, x.numel()))
+    return out.view(x.shape)
+
+
+@settings(deadline=None, derandomize=True, max_examples=EXAMPLES, database=None)
+@given(cases())
+def test_c_matches_the_reference(case):
+    on_each_instruction_set(lambda: check(native, *case))
+
+
+@parameterized.expand(each(*CODE_TYPES))
+def test_every_value_and_code(code_type):
+    on_each_instruction_set(lambda: check_every_value_and_code(native, code_type))
+
+
+@parameterized.expand(each(torch.float8_e4m3fn, torch.int4))
+def test_threads_change_nothing(code_type):
+    numel, before = 3 * 70_001, torch.get_num_threads()
+    torch.set_num_threads(5)
+    try:
+        for row, group, rotate in (numel, numel, False), (70_001, 127, False), (70_001, 128, True):
+            layout = Layout.packed([Segment.compressed(numel, row, group, code_type, rotate)])
+            for limit in None, [2.0, 0, 0]:
+                check(native, layout, randn(3, numel, seed=0), limit=limit)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_bytes_of_each_type():
+    x = torch.empty(1024, 1024)
+    for dtype, bytes_each in (None, 1), (torch.int8, 1), (torch.int4, 0.5):
+        assert Segment.of(x.shape, WireFormat(dtype), x).nbytes == x.numel() * (
+            bytes_each + 4 / 128
+        )
+
+
+def test_integers_of_any_length_are_exact():
+    for dtype, largest in (torch.int8, 127), (torch.int4, 7):
+        for length in 1, 2, 7, 35, 301:
+            x = torch.randint(-largest, largest + 1, (3, length)).float()
+            x[:, 0] = -largest
+            assert_equal(round_trip(x, WireFormat(dtype, PerRow())), x)
+
+
+@parameterized.expand(each(*CODE_TYPES))
+def test_finite_stays_finite_and_zero_stays_zero(code_type):
+    for options in {}, {"rotate": True}, {"rounding": "stochastic"}:
+        format = WireFormat(code_type, PerGroup(32), **options)
+        for dtype in FLOATS:
+            x = (randn(4, 50, seed=0).sign() * torch.finfo(dtype).max).to(dtype)
+            x[1], x[2, 40] = 0, torch.inf
+            y = round_trip(x, format)
+            assert not y[1].any() and not y[2, 32:].isfinite().any()
+            assert y.isfinite().sum() == x.numel() - 18
+
+
+def test_rotation_spreads_outliers_and_spares_constants():
+    rotated, plain = WireFormat(torch.int8, rotate=True), WireFormat(torch.int8)
+    spiky, level = randn(64, 128, seed=0) ** 5, 1 + randn(64, 128, seed=0) / 50
+    assert error(round_trip(spiky, rotated), spiky) < error(round_trip(spiky, plain), spiky) / 2
+    assert error(round_trip(level, rotated), level) < 0.006
+
+
+@parameterized.expand(each(*CODE_TYPES))
+def test_stochastic_rounding_is_unbiased(code_type):
+    x, format = randn(256, seed=0) ** 3, WireFormat(code_type, rounding="stochastic")
+    draws = torch.stack([round_trip(x, format, seed) for seed in range(1600)])
+    # Without bias, the mean of n draws has 1 / sqrt(n) of one draw's error.
+    assert_between(error(draws.double().mean(0), x) / error(draws, x.expand_as(draws)), 0.01, 0.04)
+    assert_equal(round_trip(x, format, 7), draws[7])
+
+
+def test_sizes_are_checked_before_any_pointer_is_passed():
+    layout = Layout.packed([Segment.compressed(256, 256, 128, torch.float8_e4m3fn)])
+    values = torch.ones(2, 256)
+    messages = kernels.encode(layout, values)
+    for call in (
+        lambda: kernels.encode(layout, values[:, :255]),
+        lambda: kernels.encode(layout, torch.ones(2, 512)[:, ::2]),
+        lambda: kernels.encode(layout, values, messages[:1]),
+        lambda: kernels.decode(layout, messages[:, :-1], values),
+        lambda: kernels.decode(layout, messages, values.long()),
+        lambda: kernels.decode_sum(layout, messages[:, None], values[:1], 3, 1.0, values[:1]),
+    ):
+        with pytest.raises(ValueError, match=r"expected|cannot"):
+            call()
+
+
+def test_choice_of_kernels(monkeypatch):
+    x = torch.ones(1)
+    monkeypatch.delenv("FLOAT8COMM_KERNELS", raising=False)
+    assert kernels.select(x) is native
+    monkeypatch.setenv("FLOAT8COMM_KERNELS", "reference")
+    assert kernels.select(x) is reference
+    monkeypatch.setenv("FLOAT8COMM_KERNELS", "fast")
+    with pytest.raises(ValueError, match="fast"):
+        kernels.select(x)
+
+
+@parameterized.expand([("native", "cpu"), ("triton", "cuda")])
+def test_missing_kernels_warn_once(name, device_type):
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patch.setitem(sys.modules, f"float8comm.kernels.{name}", None)
+        kernels._load.cache_clear()
+        assert [kernels._load("", device_type) for _ in range(2)] == [reference] * 2
+    kernels._load.cache_clear()
+    assert len(caught) == 1 and "slower" in str(caught[0].message)
