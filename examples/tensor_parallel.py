@@ -3,8 +3,11 @@
 from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
+import trainer
 from llama import Llama
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
@@ -33,3 +36,12 @@ def parallelize(
             plan[name] = tp.SequenceParallel(use_local_output=True)
         plan["output"] = colwise(input_layouts=between, output_layouts=Replicate())
     return tp.parallelize_module(model, mesh, plan)
+
+
+def build(compress: bool, device: torch.device) -> trainer.Run:
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    return trainer.run_of(parallelize(Llama().to(device), mesh, compress), data_rank=0)
+
+
+if __name__ == "__main__":
+    trainer.main(__doc__, build, ranks=2)

@@ -3,14 +3,20 @@
 from torchao.quantization import PerGroup, PerRow, PerTensor
 
 import float8comm.dispatch  # noqa: F401  (registers the subclass's handlers)
+from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
 from float8comm.format import WireFormat
 from float8comm.hardware import UnsupportedHardwareError
 from float8comm.quantize import quantize_
+from float8comm.scaling.accumulate import add_to_fp8
+from float8comm.scaling.policies import AutoScaling, DelayedScaling
 from float8comm.tensor import Float8CommTensor
 from float8comm.tracking import track
 
 __all__ = [
+    "AutoScaling",
+    "CommState",
+    "DelayedScaling",
     "Float8CommConfig",
     "Float8CommTensor",
     "PerGroup",
@@ -18,6 +24,7 @@ __all__ = [
     "PerTensor",
     "UnsupportedHardwareError",
     "WireFormat",
+    "add_to_fp8",
     "quantize_",
     "track",
 ]

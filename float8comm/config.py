@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
-from torchao.quantization import PerRow
+from torchao.quantization import PerGroup, PerRow, PerTensor
 
-from float8comm.format import Granularity, WireFormat, check_format
+from float8comm.format import Granularity, WireFormat, check_format, is_storable
+from float8comm.scaling.channel import Recipe
+from float8comm.scaling.policies import AutoScaling, DelayedScaling
 
 _DEFAULT_WEIGHT_FORMAT = WireFormat(granularity=PerRow())
 _DEFAULT_GRAD_FORMAT = WireFormat()
+_NEEDED_BY = {
+    "weight_format": ("granularity", "store_frozen", "fp8_matmul", "weight_scaling"),
+    "grad_format": ("grad_scaling", "error_feedback"),
+}
 
 
 @dataclass(kw_only=True)
@@ -25,6 +32,13 @@ class Float8CommConfig(AOBaseConfig):
         emulate: allow FP8 weights on a GPU without FP8 hardware. The bytes are the same.
         store_frozen: replace each chosen weight that does not require a gradient by a
             ``Float8CommTensor``. It takes half the memory of bf16, and its exact value is lost.
+        fp8_matmul: under FSDP2, keep gathered linear weights in FP8 and multiply by them in FP8.
+            That also rounds each layer's input and output gradient.
+        weight_scaling: a ``DelayedScaling``, which makes the weights' format per tensor.
+        grad_scaling: a ``DelayedScaling`` or ``AutoScaling``, likewise for the gradients.
+        error_feedback: add what rounding dropped from a gradient to the next one. Each rank keeps
+            a residual as large as its unsharded gradients; ``torch.int8`` keeps it in 8 bits.
+        seed: for stochastic rounding, which leaves PyTorch's random streams alone.
     """
 
     weight_format: WireFormat | None = _DEFAULT_WEIGHT_FORMAT
@@ -32,19 +46,78 @@ class Float8CommConfig(AOBaseConfig):
     granularity: Granularity | None = None
     emulate: bool = False
     store_frozen: bool = False
+    fp8_matmul: bool = False
+    weight_scaling: DelayedScaling | None = None
+    grad_scaling: DelayedScaling | AutoScaling | None = None
+    error_feedback: bool | torch.dtype = False
+    seed: int = 0
 
     def __post_init__(self) -> None:
         check_format("weight_format", self.weight_format)
         check_format("grad_format", self.grad_format)
-        if self.store_frozen and self.weight_format is None:
-            raise ValueError("store_frozen=True needs a weight_format to store the weights in")
-        if self.granularity is not None:
-            if self.weight_format is None:
-                raise ValueError(
-                    f"granularity={self.granularity!r} applies to weights, but weight_format is "
-                    "None; for gradients pass grad_format=WireFormat(granularity=...)"
-                )
+        for format, options in _NEEDED_BY.items():
+            for option in options:
+                if getattr(self, option) not in (None, False) and getattr(self, format) is None:
+                    raise ValueError(
+                        f"{option}={getattr(self, option)!r} applies to {format}, which is None; "
+                        "give that a WireFormat, or drop the option"
+                    )
+        if self.weight_format and self.granularity is not None:
             self.weight_format = replace(self.weight_format, granularity=self.granularity)
+        if self.weight_format and self.weight_scaling is not None:
+            _check_type("weight_scaling", self.weight_scaling, DelayedScaling)
+            default = None if self.granularity else PerRow()
+            self.weight_format = _per_tensor("weight", self.weight_format, default)
+        if self.grad_format and self.grad_scaling is not None:
+            _check_type("grad_scaling", self.grad_scaling, DelayedScaling, AutoScaling)
+            self.grad_format = _per_tensor("grad", self.grad_format, None)
+        if self.error_feedback not in (False, True, torch.int8):
+            raise ValueError(
+                f"error_feedback={self.error_feedback!r} must be True, False, or torch.int8 for an "
+                "8-bit residual"
+            )
+        _check_type("seed", self.seed, int)
+        self._check_weights_that_stay_in_fp8()
+
+    def _check_weights_that_stay_in_fp8(self) -> None:
+        format = self.weight_format
+        if format is None or not (self.store_frozen or self.fp8_matmul):
+            return
+        if not is_storable(format) or self.weight_scaling:
+            raise ValueError(
+                f"store_frozen and fp8_matmul cannot work with {self.weight_scaling or format}; "
+                "use unrotated FP8 with nearest rounding, and no weight_scaling"
+            )
+        if self.fp8_matmul and (
+            isinstance(format.granularity, PerGroup) or "e5" in str(format.dtype)
+        ):
+            raise ValueError(
+                f"fp8_matmul cannot multiply by {format}; use e4m3, PerRow or PerTensor"
+            )
+
+
+def _check_type(name: str, value: object, *kinds: type) -> None:
+    if not isinstance(value, kinds):
+        wanted = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"{name}={value!r} must be an instance of {wanted}")
+
+
+def _per_tensor(what: str, format: WireFormat, default: Granularity | None) -> WireFormat:
+    """A granularity that was left at its default gives way to a scaling policy."""
+    if format.rotate or format.granularity not in (PerTensor(), WireFormat().granularity, default):
+        raise ValueError(
+            f"{what}_scaling gives each tensor one scale, which cannot work with {format}; "
+            "use PerTensor() and no rotation"
+        )
+    return replace(format, granularity=PerTensor())
+
+
+def weight_recipe(config: Float8CommConfig) -> Recipe:
+    return Recipe(config.weight_format, config.weight_scaling, False, config.seed)
+
+
+def gradient_recipe(config: Float8CommConfig) -> Recipe:
+    return Recipe(config.grad_format, config.grad_scaling, config.error_feedback, config.seed)
 
 
 def config_or_default(config: object) -> Float8CommConfig:

@@ -15,7 +15,8 @@ FP8_DTYPES = (
     torch.float8_e4m3fnuz,
     torch.float8_e5m2fnuz,
 )
-_LARGEST_INTEGERS = {torch.int8: 127.0, torch.int4: 7.0}
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
+_LARGEST_INTEGERS = {torch.int8: 127.0, INT4: 7.0}
 WIRE_DTYPES = (*FP8_DTYPES, *_LARGEST_INTEGERS)
 HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LARGEST_ROTATION = 4096  # as in kernels/csrc/codec.h

@@ -42,6 +42,14 @@ def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
     return torch.float8_e4m3fn
 
 
+def native_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    """The FP8 types that the device converts in hardware."""
+    gpu = _describe(device)
+    if not gpu.per_tensor:
+        return ()
+    return tuple(dtype for dtype in FP8_DTYPES if str(dtype).endswith("fnuz") == gpu.fnuz)
+
+
 def check_weight_format(format: WireFormat, device: torch.device) -> None:
     """The hardware gate for FP8 weights."""
     if device.type in ("cpu", "meta") or format.dtype not in (None, *FP8_DTYPES):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torchao.quantization import PerGroup, PerRow
 
-from float8comm.format import WireFormat
+from float8comm.format import INT4, WireFormat
 from float8comm.hardware import wire_dtype
 
 ALIGNMENT = 16  # bytes: the widest load a GPU thread makes
@@ -81,7 +81,7 @@ class Segment(NamedTuple):
         whole, rest = divmod(self.row, self.group)
         if self.rotate and rest:
             whole, rest = whole + 1, 0
-        per_byte = 2 if self.dtype == torch.int4 else 1
+        per_byte = 2 if self.dtype == INT4 else 1
         return whole * ceil_div(self.group, per_byte) + ceil_div(rest, per_byte)
 
     @property

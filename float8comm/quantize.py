@@ -17,7 +17,7 @@ from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
 from float8comm import _compat, hardware, marks, selection
 from float8comm.config import Float8CommConfig, config_or_default
-from float8comm.distributed import _ddp, _fsdp
+from float8comm.distributed import _ddp, _fsdp_setup
 from float8comm.format import WireFormat, check_compressible
 from float8comm.tensor import Float8CommTensor
 
@@ -194,7 +194,7 @@ def _store_compressed(weight: nn.Parameter, format: WireFormat) -> None:
 
 def _mark(module: nn.Module) -> marks.Mark:
     mark = marks.add_mark(module)
-    _compat.on_fsdp_init(module, partial(_fsdp.take_up, mark))
+    _compat.on_fsdp_init(module, partial(_fsdp_setup.take_up, mark))
     return mark
 
 
@@ -209,7 +209,7 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         # Normally done already. If it failed then, it must fail again rather than go uncompressed.
         mark = next(filter(None, map(marks.mark_of, module.modules())), None)
         if mark is not None:
-            _fsdp.take_up(mark)
+            _fsdp_setup.take_up(mark)
 
 
 @torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph

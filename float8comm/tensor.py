@@ -23,6 +23,12 @@ _SAVED_VERSION = 1
 _DEFAULT_FORMAT = WireFormat(granularity=PerRow())
 
 
+class Product:
+    """How a matrix product treats the tensor. Plain numbers, which the compiler can guard on."""
+
+    DEQUANTIZED, SCALED, EMULATED = range(3)
+
+
 class Float8CommTensor(Tensor):
     """A tensor that is stored, and sent between ranks, as FP8 with fp32 scales.
 
@@ -36,6 +42,7 @@ class Float8CommTensor(Tensor):
 
     _state: Blocks | Callable[[], Blocks]  # callable while a collective is producing it
     _read_only: bool  # a view whose scales are copies, or cover more than it does
+    _product: int
 
     @staticmethod
     def from_hp(x: Tensor, format: WireFormat = _DEFAULT_FORMAT) -> "Float8CommTensor":
@@ -109,11 +116,12 @@ class Float8CommTensor(Tensor):
         _like: Tensor | None = None,
         _device: torch.device | None = None,
         _read_only: bool = False,
+        _product: int = Product.DEQUANTIZED,
     ) -> "Float8CommTensor":
         like = state.qdata if isinstance(state, Blocks) and _like is None else _like
         assert like is not None
         self = _compat.make_wrapper(cls, like, dtype, _device or like.device)
-        self._state, self._read_only = state, _read_only
+        self._state, self._read_only, self._product = state, _read_only, _product
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -131,15 +139,15 @@ class Float8CommTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         _, _, block, regridded = self._blocks
-        return ["qdata", "scale"], (block, regridded, self.dtype, self._read_only)
+        return ["qdata", "scale"], (block, regridded, self.dtype, self._read_only, self._product)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, size: Any, stride: Any
     ) -> "Float8CommTensor":
-        block, regridded, dtype, read_only = context
+        block, regridded, dtype, read_only, product = context
         blocks = Blocks(inner["qdata"], inner["scale"], block, regridded)
-        return Float8CommTensor(blocks, dtype, _read_only=read_only)
+        return Float8CommTensor(blocks, dtype, _read_only=read_only, _product=product)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)

@@ -111,8 +111,8 @@ def _with_one_nan(layout, messages):
     return messages
 
 
-def check_every_value_and_code(kernels, code_type, device="cpu"):
-    every = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+def check_every_value_and_code(kernels, code_type, device="cpu", stride=1):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16)[::stride][: 2**16 // stride // 64 * 64]
     for dtype in torch.bfloat16, torch.float16:
         values = every.view(dtype)
         # Beside the largest code the scale is 1, so each value is rounded as it is, ties included.

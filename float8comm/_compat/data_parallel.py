@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import _composable_state
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 
@@ -37,6 +39,18 @@ def _sharded_parameter(fsdp_param: Any) -> ShardedParameter:
     )
 
 
+class _HookedParam(FSDPParam):
+    all_gather_hooks: tuple[Callable[..., Any], Callable[..., Any]]
+
+    @property
+    def _sharded_local_tensor(self) -> Tensor:
+        shard, (before, after) = super()._sharded_local_tensor.detach(), self.all_gather_hooks
+        hooked = shard.detach()
+        hooked.fsdp_pre_all_gather = lambda mesh: before(shard.to(self.device), mesh)
+        hooked.fsdp_post_all_gather = after
+        return hooked
+
+
 class ParameterGroup:
     """The parameters that FSDP2 gathers and reduces together.
 
@@ -45,6 +59,44 @@ class ParameterGroup:
 
     def __init__(self, group: Any) -> None:
         self._group = group
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ParameterGroup) and other._group is self._group
+
+    def __hash__(self) -> int:
+        return id(self._group)
+
+    @property
+    def shard_ranks(self) -> int:
+        return getattr(self._group.mesh_info, "shard_mesh_size", 1)
+
+    @property
+    def replica_ranks(self) -> int:
+        return self._group.mesh_info.replicate_mesh_size
+
+    @property
+    def meshes(self) -> list[DeviceMesh]:
+        """Of each parameter, tensor-parallel dimensions included."""
+        return [fsdp_param._spmd_mesh for fsdp_param in self._group.fsdp_params]
+
+    @property
+    def reshards_to_fewer_ranks(self) -> bool:
+        return self._group._use_post_forward_mesh
+
+    @property
+    def comms(self) -> list[Any]:
+        return [self.all_gather, self.reduce_scatter, self.all_reduce if self.replicates else None]
+
+    def set_all_gather_hooks(
+        self, parameter: ShardedParameter, before: Callable[..., Any], after: Callable[..., Any]
+    ) -> None:
+        """FSDP2's extension hooks, without the tensor subclass that it expects them on.
+
+        Only FSDP2 sees them, so the optimiser and checkpoints keep a plain tensor.
+        """
+        (found,) = (p for p in self._group.fsdp_params if _sharded_parameter(p) == parameter)
+        found.__class__, found.all_gather_hooks = _HookedParam, (before, after)
+        found._init_extensions()
 
     @property
     def device(self) -> torch.device:
@@ -198,6 +250,10 @@ def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
 def running_ddp() -> Any:
     """The ``DistributedDataParallel`` whose forward is running, if any."""
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def ddp_hook_states(ddp: Any) -> list[Any]:
+    return [state for _, state in ddp._comm_hooks]
 
 
 def ddp_hook_name(ddp: Any) -> str:

@@ -98,3 +98,8 @@ def settled(placement: Placement, local: Tensor) -> Tensor:
         mask.apply_mask(local)
         mask.release_mask()
     return local
+
+
+def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    """With a scale for each row of ``a`` and column of ``b``, which gives only bf16 everywhere."""
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16)

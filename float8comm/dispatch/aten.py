@@ -45,6 +45,7 @@ def _wrap_view(x: Float8CommTensor, view: Blocks, cuts: int | None) -> Tensor:
         x.dtype,
         _like=view.qdata,
         _read_only=x._read_only or not (whole_blocks and shares_scales),
+        _product=x._product,
     )
 
 
@@ -61,7 +62,9 @@ def _detached_from(base: Blocks, view: Blocks) -> Blocks:
 def _alias(x: Float8CommTensor) -> Tensor:
     with torch.inference_mode(x.is_inference()):
         state = x._state if not callable(x._state) else lambda: x._blocks
-        return Float8CommTensor(state, x.dtype, _like=x, _read_only=x._read_only)
+        return Float8CommTensor(
+            state, x.dtype, _like=x, _read_only=x._read_only, _product=x._product
+        )
 
 
 @handles("aten::view", "aten::_unsafe_view")
@@ -189,7 +192,8 @@ def _to_copy(x: Float8CommTensor, dtype: torch.dtype | None = None, **options: A
         return NotImplemented
     qdata = torch.ops.aten._to_copy(x.qdata, **options)
     scale = torch.ops.aten._to_copy(x.scale, **options | {"memory_format": torch.contiguous_format})
-    return Float8CommTensor(x._blocks._replace(qdata=qdata, scale=scale), dtype or x.dtype)
+    blocks = x._blocks._replace(qdata=qdata, scale=scale)
+    return Float8CommTensor(blocks, dtype or x.dtype, _product=x._product)
 
 
 @handles("aten::_pin_memory")

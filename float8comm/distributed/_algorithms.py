@@ -18,13 +18,16 @@ from float8comm.layout import Layout, Segment, batched, chunked
 
 Segments = tuple[Segment, ...]
 
+_TERMS, _SUMS, _WITHIN_NODE = range(3)  # the roundings of a reduction, each with its own noise
+
 
 def all_gather(link: Link, segments: Segments, own: Tensor, parts: Tensor) -> None:
     """1. Encode this rank's part. 2. Gather the messages. 3. Decode them all, its own too."""
 
     def gather(span: slice, layout: Layout) -> Steps[None]:
         messages = _empty_messages(own, link.size, layout)
-        kernels.encode(layout, own[None, span], messages[link.rank, None])
+        rounding = link.rounding(_TERMS, link.memory.terms)
+        kernels.encode(layout, own[None, span], messages[link.rank, None], rounding=rounding)
         yield from link.gather(messages, _inflation(layout, own))
         kernels.decode(layout, messages, parts[:, span])
 
@@ -37,8 +40,14 @@ def reduce_scatter(
     """1. Send each rank its part, encoded. 2. Decode and sum what arrives, in one pass."""
 
     def reduce(span: slice, layout: Layout) -> Steps[None]:
-        terms = yield from _collect_terms(link, layout, parts[:, span], factor)
-        kernels.decode_sum(layout, *terms, out[None, span])
+        dropped = None if link.memory.dropped is None else link.memory.dropped[:, span]
+        terms = yield from _collect_terms(link, layout, parts[:, span], factor, dropped)
+        if link.memory.sums is None:
+            kernels.decode_sum(layout, *terms, out[None, span])
+        else:
+            message = _empty_messages(out, 1, layout)
+            _encode_sum(link, layout, terms, message, factor, dropped)
+            kernels.decode(layout, message, out[None, span])
 
     link.run(itertools.starmap(reduce, chunked(segments, link.part_limit)))
 
@@ -56,10 +65,15 @@ def all_reduce(link: Link, segments: Segments, values: Tensor, factor: float) ->
     def reduce(span: slice, pieces: Segments) -> Steps[None]:
         dealt = Dealt(values[span], pieces, link.size)
         layout, parts = dealt.layout, dealt.parts
-        terms = yield from _collect_terms(link, layout, parts, factor)
+        whole = link.memory.dropped
+        errors = None if whole is None else Dealt(whole[0, span], pieces, link.size)
+        dropped = None if errors is None else errors.parts
+        terms = yield from _collect_terms(link, layout, parts, factor, dropped)
         messages = _empty_messages(values, link.size, layout)
-        kernels.decode_sum_encode(layout, *terms, messages[link.rank, None])
-        del terms
+        _encode_sum(link, layout, terms, messages[link.rank, None], factor, dropped)
+        if errors is not None:
+            errors.write_back()
+        del terms, errors, dropped
         yield from link.gather(messages, _inflation(layout, values))
         kernels.decode(layout, messages, parts)
         dealt.write_back()
@@ -73,7 +87,7 @@ def all_to_all(link: Link, sent: Segments, values: Tensor, received: Segments, o
     """Each rank has one segment. The one that stays is rounded like the rest."""
 
     def exchange(outgoing: _Pieces, incoming: _Pieces) -> Steps[None]:
-        outbox = kernels.encode(outgoing.layout, values[None])
+        outbox = kernels.encode(outgoing.layout, values[None], rounding=link.rounding())
         inbox = _empty_messages(out, 1, incoming.layout)
         sends, receives = outbox[0].split(outgoing.nbytes), inbox[0].split(incoming.nbytes)
         receives[link.rank].copy_(sends[link.rank])
@@ -100,7 +114,7 @@ def broadcast(link: Link, segments: Segments, values: Tensor, root: int) -> None
     def spread(span: slice, layout: Layout) -> Steps[None]:
         message = _empty_messages(values, 1, layout)
         if link.rank == root:
-            kernels.encode(layout, values[None, span], message)
+            kernels.encode(layout, values[None, span], message, rounding=link.rounding())
         yield from link.broadcast(message[0], root, _inflation(layout, values))
         kernels.decode(layout, message, values[None, span])
 
@@ -116,15 +130,26 @@ class _Terms(NamedTuple):
     factor: float
 
 
-def _collect_terms(link: Link, layout: Layout, parts: Tensor, factor: float) -> Steps[_Terms]:
+def _collect_terms(
+    link: Link, layout: Layout, parts: Tensor, factor: float, dropped: Tensor | None
+) -> Steps[_Terms]:
     """Brings this rank the terms of its part's sum: one for each rank, or for each node."""
     topology, rank, inflation = link.topology, link.rank, _inflation(layout, parts)
     destinations = sources = list(range(link.size))
+    applied = 1.0
     if topology.has_two_levels:
-        parts = yield from _sum_within_node(link, layout, parts, factor)
-        destinations, sources, factor = topology.carried(rank), topology.carriers(rank), 1.0
+        parts = yield from _sum_within_node(link, layout, parts, factor, dropped)
+        destinations, sources = topology.carried(rank), topology.carriers(rank)
+        applied, factor = factor, 1.0
     own = destinations.index(rank)
-    outbox = kernels.encode(layout, parts, skip=own)
+    outbox = kernels.encode(
+        layout, parts, skip=own, rounding=link.rounding(_TERMS, link.memory.terms)
+    )
+    if dropped is not None:
+        _note_errors(dropped, destinations[:own], layout, parts[:own], outbox[:own], applied)
+        _note_errors(
+            dropped, destinations[own + 1 :], layout, parts[own + 1 :], outbox[own:], applied
+        )
     inbox = _empty_messages(parts, len(sources) - 1, layout)
     yield Exchange(
         list(zip(_without(destinations, rank), outbox, strict=True)),
@@ -134,7 +159,9 @@ def _collect_terms(link: Link, layout: Layout, parts: Tensor, factor: float) -> 
     return _Terms(inbox[:, None], parts[own, None], sources.index(rank), factor)
 
 
-def _sum_within_node(link: Link, layout: Layout, parts: Tensor, factor: float) -> Steps[Tensor]:
+def _sum_within_node(
+    link: Link, layout: Layout, parts: Tensor, factor: float, dropped: Tensor | None
+) -> Steps[Tensor]:
     """Returns this node's fp32 sums of the parts that this rank carries."""
     topology, rank = link.topology, link.rank
     if not topology.compress_intra_node:
@@ -143,21 +170,63 @@ def _sum_within_node(link: Link, layout: Layout, parts: Tensor, factor: float) -
     peers = _without(neighbours, rank)
     own = _rows(parts, topology.carried(rank))
     inbox = parts.new_empty((len(peers), len(own), layout.nbytes), dtype=torch.uint8)
-    yield Exchange(
-        [(peer, kernels.encode(layout, _rows(parts, topology.carried(peer)))) for peer in peers],
-        list(zip(peers, inbox, strict=True)),
-        _inflation(layout, parts),
-    )
+    sends = []
+    for peer in peers:
+        theirs = _rows(parts, topology.carried(peer))
+        sends.append((peer, kernels.encode(layout, theirs, rounding=link.rounding(_WITHIN_NODE))))
+        if dropped is not None and topology.compress_intra_node:
+            _note_errors(dropped, topology.carried(peer), layout, theirs, sends[-1][1], 1.0)
+    yield Exchange(sends, list(zip(peers, inbox, strict=True)), _inflation(layout, parts))
     sums = own.new_empty(own.shape, dtype=torch.float32)
     kernels.decode_sum(layout, inbox, own, neighbours.index(rank), factor, sums)
     return sums
 
 
+def _encode_sum(
+    link: Link, layout: Layout, terms: _Terms, out: Tensor, factor: float, dropped: Tensor | None
+) -> None:
+    if (limits := link.memory.sums) is not None:
+        limits = limits._replace(limit=limits.limit * abs(terms.factor))
+    rounding = link.rounding(_SUMS, limits)
+    if dropped is None:
+        kernels.decode_sum_encode(layout, *terms, out, rounding)
+        return
+    total = terms.own.new_empty(terms.own.shape, dtype=torch.float32)
+    kernels.decode_sum(layout, *terms, total)
+    kernels.encode(layout, total, out, rounding=rounding)
+    _note_errors(dropped, [link.rank], layout, total, out, factor)
+
+
+def _note_errors(
+    dropped: Tensor,
+    ranks: list[int],
+    layout: Layout,
+    exact: Tensor,
+    messages: Tensor,
+    factor: float,
+) -> None:
+    """``exact``, which ``messages`` stand for, is ``factor`` times the input for these ranks."""
+    if not ranks:
+        return
+    errors = exact.new_empty(exact.shape, dtype=torch.float32)
+    kernels.decode(layout, messages, errors)
+    errors.sub_(exact)
+    if (rows := _as_slice(ranks)) is not None:
+        dropped[rows].sub_(errors, alpha=1 / factor)
+    else:
+        for rank, error in zip(ranks, errors, strict=True):
+            dropped[rank].sub_(error, alpha=1 / factor)
+
+
+def _as_slice(ranks: list[int]) -> slice | None:
+    step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    is_even = list(range(ranks[0], ranks[-1] + 1, step)) == ranks
+    return slice(ranks[0], ranks[-1] + 1, step) if is_even else None
+
+
 def _rows(parts: Tensor, ranks: list[int]) -> Tensor:
-    evenly_spaced = slice(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0] if len(ranks) > 1 else 1)
-    if list(range(len(parts))[evenly_spaced]) == ranks:
-        return parts[evenly_spaced]
-    return torch.stack([parts[rank] for rank in ranks])
+    rows = _as_slice(ranks)
+    return torch.stack([parts[rank] for rank in ranks]) if rows is None else parts[rows]
 
 
 def _without(ranks: list[int], rank: int) -> list[int]:

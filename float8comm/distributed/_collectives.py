@@ -14,6 +14,7 @@ from torch import Tensor
 
 from float8comm import _compat
 from float8comm.distributed import _algorithms
+from float8comm.distributed._agreement import check_same, check_splits, is_debugging
 from float8comm.distributed._arguments import (
     DEFAULT_FORMAT,
     group_rank,
@@ -30,6 +31,7 @@ from float8comm.tracking import Meter
 
 Group = dist.ProcessGroup | None
 _SUM = dist.ReduceOp.SUM
+_op_name = _compat.reduce_op_name
 
 
 def all_gather_into_tensor(
@@ -41,7 +43,8 @@ def all_gather_into_tensor(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Every rank gets every rank's input, rounded once, its own included."""
-    if (group := _member_of(group, format)) is None:
+    group = _member_of(group, "all_gather", format, input_tensor)
+    if group is None:
         return None
     if format is None:
         _count("all_gather", input_tensor.nbytes * (group.size() - 1))
@@ -60,7 +63,8 @@ def all_gather(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """As ``all_gather_into_tensor``, into one tensor for each rank, all of the input's shape."""
-    if (group := _member_of(group, format)) is None:
+    group = _member_of(group, "all_gather", format, tensor)
+    if group is None:
         return None
     if format is None:
         _count("all_gather", tensor.nbytes * (group.size() - 1))
@@ -91,7 +95,8 @@ def reduce_scatter_tensor(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Rank i gets the fp32 sum of all ranks' i-th parts. ``op`` is SUM, AVG or PREMUL_SUM."""
-    if (group := _member_of(group, format)) is None:
+    group = _member_of(group, "reduce_scatter", format, output, op=_op_name(op))
+    if group is None:
         return None
     if format is None:
         _count("reduce_scatter", output.nbytes * (group.size() - 1))
@@ -111,7 +116,8 @@ def reduce_scatter(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """As ``reduce_scatter_tensor``, from one tensor for each rank, all of the output's shape."""
-    if (group := _member_of(group, format)) is None:
+    group = _member_of(group, "reduce_scatter", format, output, op=_op_name(op))
+    if group is None:
         return None
     if format is None:
         _count("reduce_scatter", output.nbytes * (group.size() - 1))
@@ -148,7 +154,8 @@ def all_reduce(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Every rank gets the same bits: an fp32 sum of rounded terms, rounded once more."""
-    if (group := _member_of(group, format)) is None:
+    group = _member_of(group, "all_reduce", format, tensor, op=_op_name(op))
+    if group is None:
         return None
     if format is None:
         _count("all_reduce", 2 * tensor.nbytes * (group.size() - 1) // group.size())
@@ -175,7 +182,8 @@ def all_to_all_single(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Rank i gets each rank's i-th run of rows. The run that stays is rounded too."""
-    if (group := _member_of(group, format)) is None:
+    group = _member_of(group, "all_to_all", format, input, any_shape=True)
+    if group is None:
         return None
     sent = split_sizes("input_split_sizes", input_split_sizes, input.shape, group.size())
     received = split_sizes("output_split_sizes", output_split_sizes, output.shape, group.size())
@@ -201,7 +209,8 @@ def all_to_all(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """As ``all_to_all_single``, with one tensor of any shape for each rank."""
-    if (group := _member_of(group, format)) is None:
+    group = _member_of(group, "all_to_all", format, None, any_shape=True)
+    if group is None:
         return None
     if format is None:
         staying = input_tensor_list[group.rank()].nbytes
@@ -224,6 +233,8 @@ def _all_to_all(
 ) -> dist.Work | None:
     sent = tuple(Segment.of(shape, format, inputs[0]) for shape in sent_shapes)
     received = tuple(Segment.of(shape, format, inputs[0]) for shape in received_shapes)
+    if is_debugging():
+        check_splits(group, [s.numel for s in sent], [s.numel for s in received])
     if sent[rank := group.rank()] != received[rank]:
         raise ValueError(
             f"rank {rank} sends itself {tuple(sent_shapes[rank])} but expects "
@@ -246,7 +257,8 @@ def broadcast(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Every rank gets the source's tensor rounded once. So does the source, in place."""
-    if (group := _member_of(group, format)) is None:
+    group = _member_of(group, "broadcast", format, tensor, src=(src, group_src))
+    if group is None:
         return None
     root = group_rank("src", group, src, group_src)
     if format is None:
@@ -261,9 +273,17 @@ def broadcast(
     return _launch("broadcast", group, run, None, [tensor], async_op)
 
 
-def _member_of(group: Group, format: object) -> Group:
+def _member_of(
+    group: Group, call: str, format: object, part: Any, *, any_shape: bool = False, **facts: Any
+) -> Group:
+    """The group, if this rank is in it. When debugging, compares the call with the others'."""
     check_format("format", format)
-    return member_group(group)
+    group = member_group(group)
+    if group is not None and is_debugging():
+        facts = {"the call": call, "format": format, "dtype": getattr(part, "dtype", None)} | facts
+        facts["shape"] = None if any_shape else tuple(getattr(part, "shape", ()))
+        check_same(group, "call", facts)
+    return group
 
 
 def _count(operation: str, nbytes: int) -> None:
@@ -311,7 +331,7 @@ def _flat(tensors: list[Tensor]) -> Tensor:
 
 def _weight_and_factor(op: Any, ranks: int) -> tuple[Any, float]:
     """What this rank's input is multiplied by, and what every term is."""
-    if _compat.reduce_op_name(op) != "premul_sum":
+    if _op_name(op) != "premul_sum":
         return None, reduction_factor(op, ranks)
     if not isinstance(op, dist.ReduceOp):
         raise ValueError("PREMUL_SUM needs a factor; pass ReduceOp.PREMUL_SUM(factor)")

@@ -1,20 +1,25 @@
 """DistributedDataParallel's all-reduce, compressed."""
 
-from functools import partial
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakSet, ref
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat, marks
-from float8comm.config import Float8CommConfig, config_or_default
+from float8comm.config import Float8CommConfig, config_or_default, gradient_recipe
 from float8comm.distributed import _algorithms
+from float8comm.distributed._agreement import check_channel, check_same
 from float8comm.distributed._arguments import parameter_rows
+from float8comm.distributed._link import Link
+from float8comm.distributed._steps import follow_optimizer
 from float8comm.distributed._work import launch
-from float8comm.format import WireFormat, check_compressible
+from float8comm.format import check_compressible
 from float8comm.layout import Segment
+from float8comm.scaling.channel import Channel, Member
 from float8comm.tracking import Meter
 
 _OPERATION = "ddp all_reduce"
@@ -24,8 +29,8 @@ class DDPHookState:
     """The state of ``ddp_hook``.
 
     Args:
-        process_group: the group that DDP was given; the default group if ``None``.
-        config: its ``grad_format`` is used; ``Float8CommConfig()`` if ``None``.
+        process_group: the group that DDP was given, which is also the default.
+        config: how gradients travel; ``Float8CommConfig()`` if ``None``.
     """
 
     def __init__(
@@ -35,16 +40,57 @@ class DDPHookState:
     ) -> None:
         self.process_group = process_group
         self.config = config_or_default(config)
-        # By id of parameter, where the model is known: its format, and its shape for scaling.
-        self._parameters: dict[int, tuple[WireFormat | None, tuple[int, ...]]] = {}
+        self._follows_marks = False
+        self._channel: Channel | None = None
+        self._keys: dict[int, int] = {}  # by id of parameter
+        self._find_model()
 
-    def _segment(self, parameter: Tensor, bucket: Tensor) -> Segment:
-        default = self.config.grad_format, parameter.shape
-        format, shape = self._parameters.get(id(parameter), default)
-        # A channels-last gradient lies in another order, where rows of the last dimension are not.
-        if not parameter.is_contiguous():
-            shape = (parameter.size(0), parameter.numel() // parameter.size(0))
-        return Segment.of(shape, format, bucket)
+    def __reduce__(self) -> Any:
+        return DDPHookState, (None, self.config), {"_follows_marks": self._follows_marks}
+
+    def _find_model(self) -> None:
+        """A hook is shown only buckets. The DDP that runs a forward with this state owns it."""
+        weak = ref(self)
+
+        @torch.compiler.assume_constant_result
+        def look() -> None:
+            state, ddp = weak(), _compat.running_ddp()
+            if state is not None and ddp is not None and state in _compat.ddp_hook_states(ddp):
+                channels_of(ddp)
+            if state is None or state._channel is not None:
+                handle.remove()
+
+        handle = self._search = register_module_forward_pre_hook(lambda *_: look())
+
+    def _bind(self, ddp: DistributedDataParallel) -> Channel:
+        group = self.process_group or ddp.process_group
+        members: dict[int, Member] = {}
+        for path, module in ddp.module.named_modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                config = self.config
+                if self._follows_marks:
+                    config = marks.gradient_config([(module, name)], config)
+                recipe = gradient_recipe(config)
+                if recipe.format and parameter.requires_grad:
+                    _check_gradient(f"{path}.{name}".lstrip("."), module, parameter)
+                member = Member((module, name), recipe, group.size(), parameter.numel())
+                members.setdefault(id(parameter), member)
+        self._search.remove()
+        self.process_group, self._keys = group, {found: key for key, found in enumerate(members)}
+        self._channel = Channel("replicate", list(members.values()), ddp.device)
+        follow_optimizer([self._channel], [group])
+        if not _compat.ddp_hook_name(ddp):  # a copy of DDP keeps the state but loses the hook
+            ddp.register_comm_hook(self, ddp_hook)
+        return self._channel
+
+
+def _check_gradient(name: str, module: torch.nn.Module, parameter: Tensor) -> None:
+    check_compressible(name, parameter)
+    if getattr(module, "sparse", False):
+        raise ValueError(
+            f"{name} has sparse gradients, which cannot be compressed; "
+            "construct it with sparse=False"
+        )
 
 
 def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -54,12 +100,22 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
 
         model.register_comm_hook(DDPHookState(), ddp_hook)
     """
-    group = _compat.default_group() if state.process_group is None else state.process_group
-    values, ranks = bucket.buffer(), group.size()
-    segments = tuple(state._segment(parameter, values) for parameter in bucket.parameters())
+    channel, group = state._channel, state.process_group
+    if channel is None or group is None:
+        raise RuntimeError("pass this DDPHookState to register_comm_hook before the first forward")
+    check_channel(channel, group)
+    values, ranks, parameters = bucket.buffer(), group.size(), bucket.parameters()
+    keys = [state._keys[id(parameter)] for parameter in parameters]
+    segments = tuple(
+        _segment(channel, *pair, values) for pair in zip(keys, parameters, strict=True)
+    )
+
+    def reduce(link: Link) -> None:
+        numels = [segment.numel for segment in segments]
+        with channel.reducing(keys, numels, values[None], values) as link.memory:
+            _algorithms.all_reduce(link, segments, values, 1 / ranks)
+
     if ranks > 1 and any(segment.group for segment in segments):
-        check_compressible("the gradient", values)
-        reduce = partial(_algorithms.all_reduce, segments=segments, values=values, factor=1 / ranks)
         work = launch(_OPERATION, group, reduce, [], [values], async_op=True)
     else:
         Meter(_OPERATION).add(2 * values.nbytes * (ranks - 1) // ranks, 1.0)
@@ -68,40 +124,52 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
     return work.get_future().then(lambda future: future.value()[0])
 
 
+def _segment(channel: Channel, key: int, parameter: Tensor, bucket: Tensor) -> Segment:
+    module, _ = channel.members[key].owner
+    shape = parameter_rows(module, parameter.shape)
+    # A channels-last gradient lies in another order, where rows of the last dimension are not.
+    if not parameter.is_contiguous():
+        shape = (parameter.size(0), parameter.numel() // parameter.size(0))
+    return channel.segment(key, shape, bucket)
+
+
 _seen: WeakSet[DistributedDataParallel] = WeakSet()
 
 
 def install_hook(
-    ddp: DistributedDataParallel, default: Float8CommConfig, *, follow_marks: bool
+    ddp: DistributedDataParallel, config: Float8CommConfig, *, follows_marks: bool = False
 ) -> None:
-    if registered := _compat.ddp_hook_name(ddp):
+    state = _own_state(ddp)
+    if state is None and (registered := _compat.ddp_hook_name(ddp)):
         raise ValueError(
             f"DDP already has the communication hook {registered}, and it allows only one; "
             "remove it, or keep it by passing grad_format=None to Float8CommConfig"
         )
-    state = DDPHookState(ddp.process_group, default)
-    for path, module in ddp.module.named_modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            config = marks.gradient_config([(module, name)], default) if follow_marks else default
-            if config.grad_format and parameter.requires_grad:
-                check_compressible(f"{path}.{name}".lstrip("."), parameter)
-                if getattr(module, "sparse", False):
-                    raise ValueError(
-                        f"{path} has sparse gradients, which cannot be compressed; "
-                        "construct it with sparse=False"
-                    )
-            rows = parameter_rows(module, parameter.shape)
-            state._parameters[id(parameter)] = config.grad_format, rows
-    ddp.register_comm_hook(state, ddp_hook)
+    state = state or DDPHookState()
+    state.config, state._follows_marks = config, follows_marks
+    state._bind(ddp)
     _seen.add(ddp)
 
 
 def take_up(ddp: DistributedDataParallel) -> None:
-    """Acts on the marks in a model that DDP has wrapped."""
+    """Acts on the marks in a model that DDP has wrapped, unless it has a hook of ours."""
     if ddp in _seen:
         return
-    found = marks.marks_under(ddp.module)
-    configs = [c for mark in found for c in (mark.config, *mark.weights.values()) if c]
-    if any(config.grad_format for config in configs) and _compat.ddp_hook_name(ddp) != "ddp_hook":
-        install_hook(ddp, marks.commonest_config(found), follow_marks=True)
+    if (found := marks.marks_under(ddp.module)) and _own_state(ddp) is None:
+        configs = [c for mark in found for c in (mark.config, *mark.weights.values()) if c]
+        formats = sorted({str(config.grad_format) for config in configs})
+        # A rank with no format installs no hook, so the hook's own check would wait for it.
+        check_same(ddp.process_group, "ddp", {"grad_format": ", ".join(formats)})
+        if any(config.grad_format for config in configs):
+            install_hook(ddp, marks.commonest_config(found), follows_marks=True)
     _seen.add(ddp)
+
+
+def channels_of(ddp: DistributedDataParallel) -> list[Channel]:
+    state = _own_state(ddp)
+    return [] if state is None else [state._channel or state._bind(ddp)]
+
+
+def _own_state(ddp: DistributedDataParallel) -> DDPHookState | None:
+    states = _compat.ddp_hook_states(ddp)
+    return next((state for state in states if isinstance(state, DDPHookState)), None)

@@ -3,8 +3,9 @@
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm.config import Float8CommConfig, config_or_default
-from float8comm.distributed import _ddp, _fsdp
+from float8comm.config import Float8CommConfig, config_or_default, gradient_recipe
+from float8comm.distributed import _ddp, _fsdp_setup
+from float8comm.scaling.channel import Recipe
 
 
 def compress_gradients(
@@ -25,17 +26,14 @@ def compress_gradients(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     config = config_or_default(config)
-    format = config.grad_format
-    groups = _fsdp.groups_under(model)
+    groups = _fsdp_setup.groups_under(model)
     replicas = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     if not groups and not replicas:
         raise ValueError(
             f"this {type(model).__name__} is not data parallel; call compress_gradients after "
             "fully_shard or DistributedDataParallel, or call quantize_ before them"
         )
-    _fsdp.install_gradient_comms(
-        groups, lambda _: format if shard else None, lambda _: format if replicate else None
-    )
+    on, off = gradient_recipe(config), Recipe()
+    _fsdp_setup.compress_gradients(groups, on if shard else off, on if replicate else off)
     for ddp in replicas:
-        chosen = config if replicate else Float8CommConfig(grad_format=None)
-        _ddp.install_hook(ddp, chosen, follow_marks=False)
+        _ddp.install_hook(ddp, config if replicate else Float8CommConfig(grad_format=None))

@@ -7,8 +7,10 @@ encoding, decoding and the levels of a two-level algorithm overlap.
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import count
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -16,6 +18,8 @@ from torch import Tensor
 
 from float8comm import _compat
 from float8comm.distributed._topology import Topology, topology_of
+from float8comm.kernels.rounding import Limits, Rounding, seed_from
+from float8comm.scaling.channel import Memory
 from float8comm.tracking import Meter
 
 Transfers = list[tuple[int, Tensor]]  # peers, by rank in the group, and their contiguous bytes
@@ -43,6 +47,14 @@ Step = Exchange | Collective
 Steps = Generator[Step, None, _T]
 
 
+_calls: WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = WeakKeyDictionary()
+
+
+def next_seed(group: dist.ProcessGroup) -> int:
+    """For stochastic rounding outside a model: a run repeats after ``torch.manual_seed``."""
+    return seed_from(torch.initial_seed(), next(_calls.setdefault(group, count())))
+
+
 class Link(ABC):
     chunk_numel: int  # of all ranks' parts together
     rounds_in_flight: int
@@ -50,6 +62,7 @@ class Link(ABC):
 
     def __init__(self, group: dist.ProcessGroup, meter: Meter) -> None:
         self.group, self.meter = group, meter
+        self.memory = Memory(next_seed(group))
         self.rank, self.size = group.rank(), group.size()
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
 
@@ -61,6 +74,10 @@ class Link(ABC):
     def part_limit(self) -> int:
         """The elements of one rank's part in a chunk."""
         return max(self.chunk_numel // self.size, 1 << 16)
+
+    def rounding(self, phase: int = 0, limits: Limits | None = None) -> Rounding:
+        """The noise follows the rank in this group, so replicas in other groups round alike."""
+        return Rounding(seed_from(self.memory.seed, self.rank, phase), limits)
 
     def run(self, chunks: Iterable[Steps[None]]) -> None:
         """Each round advances the chunks of the oldest round by one step, and admits a new one.

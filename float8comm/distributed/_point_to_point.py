@@ -13,10 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat, kernels
+from float8comm.distributed._agreement import announce_send, expect_send, is_debugging
 from float8comm.distributed._arguments import DEFAULT_FORMAT, group_rank, member_group, plain
-from float8comm.distributed._link import GlooLink
+from float8comm.distributed._link import GlooLink, next_seed
 from float8comm.distributed._work import DeferredWork
 from float8comm.format import WireFormat, check_format
+from float8comm.kernels.rounding import Rounding, seed_from
 from float8comm.layout import ALIGNMENT, Layout, Segment, chunked
 from float8comm.tracking import Meter
 
@@ -59,7 +61,9 @@ def recv(
         first = tensor.new_empty(layout.nbytes, dtype=torch.uint8)
         src = dist.recv(first, group=group, tag=tag)
     peer = _peer("src", group, src, group_src)
-    _start_receive(plain("tensor", tensor), group, peer, tag, format, first).wait()
+    _start_receive(
+        plain("tensor", tensor), group, peer, tag, format, first, is_blocking=True
+    ).wait()
     return dist.get_global_rank(group, peer)
 
 
@@ -81,9 +85,11 @@ def isend(
         Meter("send").add(tensor.nbytes, 1.0)
         return dist.isend(tensor, group=group, tag=tag, group_dst=peer)
     tensor = plain("tensor", tensor)
+    if is_debugging():
+        announce_send(group, peer, tag, _described(tensor, format))
     values, meter = tensor.contiguous().view(1, -1), Meter("send")
     works = [
-        group.send([encode_for_sending(layout, values[:, span], meter)], peer, tag)
+        group.send([_encode(layout, values[:, span], group, meter)], peer, tag)
         for span, layout in _chunks(tensor, group, format)
     ]
     return DeferredWork(lambda: _wait_all(works), [tensor])
@@ -161,7 +167,7 @@ def pack(op: dist.P2POp, format: WireFormat | None, meter: Meter | None) -> Pack
     layout = Layout.packed([Segment.of(tensor.shape, format, tensor)])
     if op.op is dist.isend:
         assert meter is not None
-        message = encode_for_sending(layout, tensor.contiguous().view(1, -1), meter)
+        message = _encode(layout, tensor.contiguous().view(1, -1), op.group, meter)
         return Packed(_carrying(op, message), lambda: None)
     message = tensor.new_empty(layout.nbytes, dtype=torch.uint8)
     whole = [(slice(None), layout)]
@@ -172,9 +178,10 @@ def _carrying(op: dist.P2POp, message: Tensor) -> dist.P2POp:
     return dist.P2POp(op.op, message, group=op.group, tag=op.tag, group_peer=op.group_peer)
 
 
-def encode_for_sending(layout: Layout, values: Tensor, meter: Meter) -> Tensor:
+def _encode(layout: Layout, values: Tensor, group: dist.ProcessGroup, meter: Meter) -> Tensor:
     meter.add(layout.nbytes, values.nbytes / max(layout.nbytes, 1))
-    return kernels.encode(layout, values)[0]
+    rounding = Rounding(seed_from(next_seed(group), group.rank()))
+    return kernels.encode(layout, values, rounding=rounding)[0]
 
 
 def _start_receive(
@@ -184,6 +191,29 @@ def _start_receive(
     tag: int,
     format: WireFormat,
     first: Tensor | None = None,
+    is_blocking: bool = False,
+) -> dist.Work:
+    if not is_debugging():
+        return _post_receive(tensor, group, peer, tag, format, first)
+    check = expect_send(group, peer, tag, _described(tensor, format))
+    if is_blocking:  # nothing need be posted yet, and gloo aborts on a message that is too long
+        check()
+        return _post_receive(tensor, group, peer, tag, format, first)
+    work = _post_receive(tensor, group, peer, tag, format, first)
+    return DeferredWork(lambda: check() or work.wait(), [tensor])
+
+
+def _described(tensor: Tensor, format: WireFormat) -> str:
+    return f"shape {tuple(tensor.shape)} as {format}"
+
+
+def _post_receive(
+    tensor: Tensor,
+    group: dist.ProcessGroup,
+    peer: int,
+    tag: int,
+    format: WireFormat,
+    first: Tensor | None,
 ) -> dist.Work:
     chunks = _chunks(tensor, group, format)
     messages = [tensor.new_empty(layout.nbytes, dtype=torch.uint8) for _, layout in chunks]

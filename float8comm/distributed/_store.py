@@ -20,7 +20,13 @@ def share(group: dist.ProcessGroup, topic: str, value: str) -> list[str]:
         return f"float8comm/{topic}/{call}/{rank}"
 
     store.set(key(call, group.rank()), value)
-    values = store.multi_get([key(call, rank) for rank in range(group.size())])
+    try:
+        values = store.multi_get([key(call, rank) for rank in range(group.size())])
+    except dist.DistStoreError as error:
+        raise RuntimeError(
+            f"some ranks never told this one their {topic}; check that all are running, and that "
+            "all make the same float8comm calls"
+        ) from error
     if call:  # every rank has reached this call, so none still reads the last
         store.delete_key(key(call - 1, group.rank()))
     return [found.decode() for found in values]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import float8comm.kernels._native as _native
+from float8comm.format import INT4
 from float8comm.kernels.rounding import Rounding
 from float8comm.layout import Layout
 
@@ -22,7 +23,7 @@ _TYPE_IDS = {
     torch.float8_e4m3fnuz: 5,
     torch.float8_e5m2fnuz: 6,
     torch.int8: 7,
-    torch.int4: 8,
+    INT4: 8,
 }
 
 

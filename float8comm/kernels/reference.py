@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from float8comm.format import largest_code
+from float8comm.format import INT4, largest_code
 from float8comm.kernels.rounding import Limits, Rounding, scrambled
 from float8comm.layout import Layout, Segment, Slot, ceil_div
 
@@ -131,14 +131,14 @@ def _packed(scaled: Tensor, segment: Segment) -> Tensor:
         codes = scaled.to(segment.dtype).view(torch.uint8)
     else:
         codes = scaled.round().to(torch.int8).view(torch.uint8)
-    if segment.dtype == torch.int4:
+    if segment.dtype == INT4:
         codes = F.pad(codes, (0, segment.group % 2))
         codes = (codes[..., 0::2] & 15) | (codes[..., 1::2] << 4)
     return _ungrouped(codes, segment.row_bytes)
 
 
 def _unpacked(codes: Tensor, segment: Segment) -> Tensor:
-    if segment.dtype != torch.int4:
+    if segment.dtype != INT4:
         return _grouped(codes, segment.row_bytes, segment.group).view(segment.dtype).float()
     pairs = _grouped(codes, segment.row_bytes, ceil_div(segment.group, 2))
     nibbles = torch.stack([pairs << 4, pairs], -1).view(torch.int8) >> 4

@@ -1,0 +1,39 @@
+"""Gradient accumulation in FP8."""
+
+import torch
+from torch import Tensor
+
+from float8comm import kernels
+from float8comm.format import check_compressible
+from float8comm.kernels.rounding import LIMITED_GROUP, Limits, Rounding
+from float8comm.layout import Segment
+from float8comm.tensor import Float8CommTensor
+
+
+@torch.no_grad()
+def add_to_fp8(total: Float8CommTensor, grad: Tensor, *, pre_scale: float = 1.0) -> None:
+    """Adds ``grad`` to a per-tensor ``total`` in place, as MS-AMP does.
+
+    The sum is made in fp32, and rescaled so that its maximum is ``pre_scale`` times the largest
+    code. That leaves room to add ``1 / pre_scale`` such tensors under the same scale.
+    """
+    if not isinstance(total, Float8CommTensor) or total.scale.numel() != 1 or total._read_only:
+        raise TypeError(
+            "total must be a whole Float8CommTensor with one scale; "
+            "make it with from_hp(x, WireFormat(granularity=PerTensor()))"
+        )
+    check_compressible("grad", grad)
+    if grad.shape != total.shape:
+        raise ValueError(f"grad has shape {tuple(grad.shape)}, but total {tuple(total.shape)}")
+    if not 0 < pre_scale <= 1:
+        raise ValueError(f"pre_scale={pre_scale!r} must be above 0 and at most 1")
+    if not (numel := total.numel()):
+        return
+    exact = total.dequantize(torch.float32).add_(grad)
+    amax = exact.abs().amax().view(1)
+    limit = (amax / pre_scale).clamp(max=torch.finfo(torch.float32).max)
+    limits = Limits(limit, amax, amax.new_zeros(1, dtype=torch.int64))
+    segment = Segment.compressed(numel, numel, LIMITED_GROUP, total.qdata.dtype)
+    codes, scales = kernels.quantize(segment, exact, Rounding(limits=limits))
+    total.qdata.copy_(codes)
+    total.scale.copy_(scales.amax())  # they are all equal, or one is NaN

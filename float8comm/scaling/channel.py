@@ -1,0 +1,133 @@
+"""One kind of a model's traffic, such as its weights, and what it remembers between steps."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from float8comm.format import WireFormat
+from float8comm.kernels.rounding import LIMITED_GROUP, Limits, seed_from
+from float8comm.layout import Segment
+from float8comm.scaling.feedback import Feedback
+from float8comm.scaling.policies import Policy
+from float8comm.scaling.scales import Scales
+
+Owner = tuple[nn.Module, str]  # a module, and a parameter's name in it
+
+_PASSES_BEFORE_WARNING = 1000
+
+
+class Recipe(NamedTuple):
+    """How a parameter, or its gradient, travels."""
+
+    format: WireFormat | None = None
+    scaling: Policy | None = None
+    error_feedback: bool | torch.dtype = False
+    seed: int = 0
+
+
+class Member(NamedTuple):
+    owner: Owner
+    recipe: Recipe
+    ranks: int  # in the group that carries it
+    numel: int  # of the tensor that each of them reduces
+
+
+class Memory(NamedTuple):
+    """What one collective takes from past steps, and leaves for later ones."""
+
+    seed: int = 0
+    terms: Limits | None = None
+    sums: Limits | None = None  # if given, the sum is rounded under these
+    dropped: Tensor | None = None  # zeros shaped like the input, to which rounding errors are added
+
+
+class Channel:
+    """A member's place in the list is its key."""
+
+    def __init__(self, name: str, members: Sequence[Member], device: torch.device) -> None:
+        self.name, self.members = name, members
+        self.key_of = {member.owner: key for key, member in enumerate(members)}
+        _, recipes, ranks, numels = zip(*members, strict=True) if members else [()] * 4
+        policies = [recipe.scaling for recipe in recipes]
+        self.scales = Scales(policies, ranks, numels, device) if any(policies) else None
+        self.feedback = Feedback(device) if any(r.error_feedback for r in recipes) else None
+        self.is_stochastic = any(r.format and r.format.rounding == "stochastic" for r in recipes)
+        self._seed = seed_from(*name.encode(), *sorted({recipe.seed for recipe in recipes}))
+        self.steps = self.passes = 0  # of the optimiser, and of backward
+        self._passes_in_step, self._is_used = 0, False
+        self._reduced: set[int] = set()
+        self.loss_scale = 0.0  # unknown
+        self.clock: object = None  # kept alive here
+
+    def segment(
+        self, key: int, shape: Sequence[int], like: Tensor, *, groups_cross_rows: bool = True
+    ) -> Segment:
+        format, scaling, _, _ = self.members[key].recipe
+        key = key if self.scales or self.is_stochastic else 0  # so that equal layers share layouts
+        segment = Segment.of(shape, format, like, groups_cross_rows=groups_cross_rows, key=key)
+        return segment._replace(group=min(segment.group, LIMITED_GROUP)) if scaling else segment
+
+    def gathering(self) -> Memory:
+        """It is the same all through a step, so backward gathers the bytes that forward did."""
+        self._is_used = True
+        return Memory(seed_from(self._seed, self.steps), self.scales.terms if self.scales else None)
+
+    @contextmanager
+    def reducing(
+        self, keys: Sequence[int], numels: Sequence[int], parts: Tensor, out: Tensor
+    ) -> Iterator[Memory]:
+        """Around the reduction of ``parts``, whose columns hold these gradients, into ``out``."""
+        if not self._reduced.isdisjoint(keys):
+            self.end_pass()
+        self._reduced.update(keys)
+        self._is_used = True
+        memory = Memory(seed_from(self._seed, self.passes))
+        if self.scales is not None:
+            memory = memory._replace(terms=self.scales.terms, sums=self.scales.sums)
+        if self.feedback is None:
+            yield memory
+            return
+        self.feedback.add_to(dict(zip(keys, parts.split(list(numels), 1), strict=True)))
+        self.feedback.watch([parts])
+        dropped = torch.zeros_like(parts)
+        yield memory._replace(dropped=dropped)
+        self.feedback.watch([out])
+        for key, piece in zip(keys, dropped.split(list(numels), 1), strict=True):
+            if dtype := self.members[key].recipe.error_feedback:
+                self.feedback.store(key, piece, dtype)
+
+    def end_pass(self) -> None:
+        if not self._reduced:
+            return
+        if self.feedback is not None:
+            self.feedback.end_pass([k for k in range(len(self.members)) if k not in self._reduced])
+        self._reduced.clear()
+        self.passes += 1
+        self._passes_in_step += 1
+        if self.scales is not None and self._passes_in_step == _PASSES_BEFORE_WARNING:
+            warnings.warn(
+                f"{_PASSES_BEFORE_WARNING} backward passes have had no optimiser step, so the "
+                "scales are stale; step a torch.optim.Optimizer that holds the model's own "
+                "parameters, or drop the scaling policy",
+                stacklevel=2,
+            )
+
+    def end_step(self) -> Tensor | None:
+        """Returns what this rank observed, if the ranks must now share that."""
+        if not self._is_used:
+            return None
+        self.end_pass()
+        passes, self._passes_in_step, self._is_used = self._passes_in_step, 0, False
+        self.steps += 1
+        return None if self.scales is None else self.scales.observations(passes)
+
+    def set_loss_scale(self, scale: float) -> None:
+        self.end_pass()
+        if self.loss_scale and scale != self.loss_scale:
+            for part in filter(None, (self.scales, self.feedback)):
+                part.rescale(scale / self.loss_scale)  # type: ignore[attr-defined]
+        self.loss_scale = scale

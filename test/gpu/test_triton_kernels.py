@@ -1,0 +1,69 @@
+"""On a GPU, or else in Triton's interpreter (TRITON_INTERPRET=1)."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import given, settings
+from kernel_cases import CODE_TYPES, cases, check, check_every_value_and_code
+from parameterized import parameterized
+from support import each, randn
+
+from float8comm.layout import Layout, Segment
+
+kernels = pytest.importorskip("float8comm.kernels.triton")
+
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cpu" if IS_INTERPRETED else "cuda"
+pytestmark = [
+    pytest.mark.skipif(not IS_INTERPRETED and not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning"),
+]
+
+
+# On a GPU each example compiles several kernels.
+@settings(deadline=None, derandomize=True, max_examples=80 if IS_INTERPRETED else 12, database=None)
+@given(cases())
+def test_matches_the_reference(case):
+    check(kernels, *case, device=DEVICE)
+
+
+@parameterized.expand(each(*CODE_TYPES))
+def test_every_value_and_code(code_type):
+    check_every_value_and_code(kernels, code_type, DEVICE, stride=7 if IS_INTERPRETED else 1)
+
+
+@parameterized.expand(each(torch.float8_e4m3fn, torch.int4))
+def test_groups_wider_than_a_tile(code_type):
+    shapes = [(16_400, 16_400, 16_400), (34_002, 17_001, 16_999), (6000, 3000, 3000)]
+    layout = Layout.packed([Segment.compressed(*shape, code_type) for shape in shapes])
+    values = randn(3, layout.numel, seed=0, dtype=torch.bfloat16)
+    values[0, 20_000] = torch.nan
+    check(
+        kernels,
+        layout,
+        values,
+        limit=None if code_type == torch.int4 else [2.0, 0, 0],
+        device=DEVICE,
+    )
+
+
+@parameterized.expand(each(torch.float8_e4m3fn, torch.int4))
+def test_aligned_rows_with_a_short_last_group(code_type):
+    segments = [
+        Segment.compressed(3 * 208, 208, 128, code_type, rotate) for rotate in (False, True)
+    ]
+    check(kernels, Layout.packed(segments), randn(3, 6 * 208, seed=0), device=DEVICE)
+
+
+def test_one_launch_serves_every_part_and_parameter(monkeypatch):
+    layout = Layout.packed(
+        [Segment.compressed(n, n, 128, torch.float8_e4m3fn) for n in (4096, 512, 12_288)]
+    )
+    values = torch.ones(64, layout.numel, device=DEVICE)
+    out = values.new_empty((63, layout.nbytes), dtype=torch.uint8)
+    kernels._hardware_converts(values.device, torch.float8_e4m3fn)
+    grids = []
+    monkeypatch.setattr(kernels, "_start", lambda grid, _: grids.append(grid))
+    kernels.encode(layout, values, out, out, 5, kernels.PLAIN)
+    assert grids == [(9, 63)]
