@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchao.quantization import PerGroup, PerRow
 
-from float8comm import kernels
+from float8comm import _compat, kernels
 from float8comm.format import Granularity
 from float8comm.layout import Segment, ceil_div
 
@@ -46,11 +46,14 @@ class Blocks(NamedTuple):
 
     @staticmethod
     def quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> "Blocks":
-        qdata, scale = _quantize(values, block, dtype)
+        # An operator costs more to call than a small tensor does to encode.
+        call = _quantize_operator if _compat.is_being_traced(values) else _quantize
+        qdata, scale = call(values.detach(), block, dtype)
         return Blocks(qdata, scale, tuple(block))
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return _dequantize(self.qdata, self.scale, self.block, dtype)
+        call = _dequantize_operator if _compat.is_being_traced(self.qdata) else _dequantize
+        return call(self.qdata, self.scale, self.block, dtype)
 
     def is_whole(self, dim: int) -> bool:
         """Whether one scale covers the dimension, however long it is."""
@@ -225,7 +228,6 @@ def _row_segment(shape: Sequence[int], block: Sequence[int], dtype: torch.dtype)
     return None
 
 
-@torch.library.custom_op("float8comm::quantize", mutates_args=())
 def _quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     grid = grid_shape(values.shape, block)
     if not values.numel():
@@ -249,16 +251,22 @@ def _quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> tuple
     return codes[tuple(map(slice, values.shape))].contiguous(), scales.view(grid)
 
 
-@_quantize.register_fake
+_quantize_operator = torch.library.custom_op("float8comm::quantize", _quantize, mutates_args=())
+
+
+@_quantize_operator.register_fake
 def _(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     scale = values.new_empty(grid_shape(values.shape, block), dtype=torch.float32)
     return values.new_empty(values.shape, dtype=dtype), scale
 
 
-@torch.library.custom_op("float8comm::dequantize", mutates_args=())
 def _dequantize(qdata: Tensor, scale: Tensor, block: Sequence[int], dtype: torch.dtype) -> Tensor:
     out = torch.empty_like(qdata, dtype=dtype)
     if not out.numel():
+        return out
+    segment = _row_segment(qdata.shape, block, qdata.dtype) if out.is_contiguous() else None
+    if segment and segment.scale_count == scale.numel():
+        kernels.dequantize(segment, qdata, scale, out)
         return out
     # Work in the order of memory, so that a transposed tensor needs no copy.
     order = sorted(range(out.ndim), key=out.stride().__getitem__, reverse=True)
@@ -274,6 +282,11 @@ def _dequantize(qdata: Tensor, scale: Tensor, block: Sequence[int], dtype: torch
     return out
 
 
-@_dequantize.register_fake
+_dequantize_operator = torch.library.custom_op(
+    "float8comm::dequantize", _dequantize, mutates_args=()
+)
+
+
+@_dequantize_operator.register_fake
 def _(qdata: Tensor, scale: Tensor, block: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty_like(qdata, dtype=dtype)

@@ -91,10 +91,7 @@ def _results(kernels, layout, values, own_at, seed, limit):
     kernels.decode_sum(*terms, total[:, :-3])
     wide = values.new_empty((1, layout.numel), dtype=torch.float32)
     kernels.decode_sum(*terms, wide)
-    if hasattr(kernels, "decode_sum_encode"):
-        kernels.decode_sum_encode(*terms, again, rounding)
-    else:
-        kernels.encode(layout, wide, again, again, None, rounding)
+    kernels.decode_sum_encode(*terms, again, rounding)
     results = {"decoded": decoded, "total": total, "wide": wide}
     for name, data in ("messages", messages), ("sum's message", again):
         results[name] = _with_one_nan(layout, data)

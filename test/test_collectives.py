@@ -21,7 +21,7 @@ import float8comm.distributed as dist8
 from float8comm import WireFormat
 from float8comm.distributed import _link, _work
 
-SIZES = [0, 1, 7, 35, 128, 1000, 1_100_003]  # the last takes several chunks
+SIZES = [0, 1, 7, 35, 128, 1000, 2_100_003]  # the last takes several chunks
 BF16 = torch.bfloat16
 
 
@@ -63,12 +63,11 @@ def test_any_size():
 @on_ranks(1, 3, 4)
 def test_the_route_that_nccl_takes():
     def open_link(operation, group, device):
-        link = _link.CollectiveLink(group, _link.Meter(operation), device)
-        link.chunk_numel = 1 << 18
-        return link
+        return _link.CollectiveLink(group, _link.Meter(operation), device)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_work, "open_link", open_link)
+        patch.setattr(_link.CollectiveLink, "chunk_numels", (1 << 17, 1 << 18))
         for nodes in None, [0, 0, 1, 1][: dist.get_world_size()]:
             with topology(nodes):
                 for numel in 0, 7, 300_001:

@@ -92,11 +92,11 @@ def test_delayed_scaling(wrap):
     with measured() as sent:
         assert_near(reduce(x * size, x * size * 2, x * size), x * 6, 1e-6)
     assert sent.traffic.operations["scaling maxima"].calls == 1
-    assert_equal(
-        reduce.scaling("history"), torch.tensor([4.0, 0, 0])
-    )  # one step, all ranks' maximum
-    # Half of each rank's gradient travels, and that half saturates at 4.
-    assert_near(reduce(x * 100), x * 52, 1e-6)
+    # One step, and the maximum over all ranks. DDP sends what has accumulated.
+    limit = 6.5 if wrap is DDP else 4.0
+    assert_near(reduce.scaling("history"), torch.tensor([limit, 0, 0]), 1e-6)
+    # Of each mean's two terms, the one that travels saturates.
+    assert_near(reduce(x * 100), x * (100 + limit) / 2, 1e-6)
     assert reduce.scaling("saturated") == x.numel()
     assert_near(reduce(x * 100), x * 100, 1e-6)
     x[0, 0] = x[-1, -1] = torch.inf
@@ -144,7 +144,7 @@ def test_auto_scaling(wrap):
     for seed in range(13):
         result = reduce(own_and_mean(seed)[0] ** 5)
         seen.append(reduce.scaling("pre_scale").item())
-    assert_near(torch.tensor(seen[::2]), torch.tensor([0.354, 0.5, 0.707, 1, 1, 1, 1]), 0.002)
+    assert_near(torch.tensor(seen[::2]), torch.tensor([0.25, 0.354, 0.5, 0.707, 1, 1, 1]), 0.002)
     assert len(result.unique()) <= 255  # the sum is FP8 under one scale
 
 

@@ -31,7 +31,7 @@ def all_gather(link: Link, segments: Segments, own: Tensor, parts: Tensor) -> No
         yield from link.gather(messages, _inflation(layout, own))
         kernels.decode(layout, messages, parts[:, span])
 
-    link.run(itertools.starmap(gather, chunked(segments, link.part_limit)))
+    link.run(itertools.starmap(gather, chunked(segments, link.limit(own.numel(), link.size))))
 
 
 def reduce_scatter(
@@ -49,7 +49,7 @@ def reduce_scatter(
             _encode_sum(link, layout, terms, message, factor, dropped)
             kernels.decode(layout, message, out[None, span])
 
-    link.run(itertools.starmap(reduce, chunked(segments, link.part_limit)))
+    link.run(itertools.starmap(reduce, chunked(segments, link.limit(out.numel(), link.size))))
 
 
 def all_reduce(link: Link, segments: Segments, values: Tensor, factor: float) -> None:
@@ -78,30 +78,36 @@ def all_reduce(link: Link, segments: Segments, values: Tensor, factor: float) ->
         kernels.decode(layout, messages, parts)
         dealt.write_back()
 
-    limit = link.part_limit * link.size
-    pieces = tuple(piece for segment in segments for piece in dealable(segment, link.size, limit))
-    link.run(itertools.starmap(reduce, batched(pieces, limit)))
+    def limit(numel: int) -> int:
+        return link.limit(numel // link.size, link.size) * link.size
+
+    pieces = [piece for s in segments for piece in dealable(s, link.size, limit(s.numel))]
+    link.run(itertools.starmap(reduce, batched(pieces, limit(values.numel()))))
 
 
 def all_to_all(link: Link, sent: Segments, values: Tensor, received: Segments, out: Tensor) -> None:
     """Each rank has one segment. The one that stays is rounded like the rest."""
 
     def exchange(outgoing: _Pieces, incoming: _Pieces) -> Steps[None]:
-        outbox = kernels.encode(outgoing.layout, values[None], rounding=link.rounding())
-        inbox = _empty_messages(out, 1, incoming.layout)
-        sends, receives = outbox[0].split(outgoing.nbytes), inbox[0].split(incoming.nbytes)
-        receives[link.rank].copy_(sends[link.rank])
-        plain = sum(outgoing.numels[peer] for peer in link.peers) * values.itemsize
+        outbox = kernels.encode(outgoing.layout(), values[None], rounding=link.rounding())
+        sends = outbox[0].split([piece.nbytes for piece in outgoing.pieces])
+        arriving = incoming.layout(link.peers)
+        inbox = _empty_messages(out, 1, arriving)
+        receives = inbox[0].split([incoming.pieces[peer].nbytes for peer in link.peers])
+        plain = sum(outgoing.pieces[peer].numel for peer in link.peers) * values.itemsize
         yield Exchange(
             [(peer, sends[peer]) for peer in link.peers],
-            [(peer, receives[peer]) for peer in link.peers],
-            plain / max(outbox.numel() - outgoing.nbytes[link.rank], 1),
+            list(zip(link.peers, receives, strict=False)),
+            plain / max(outbox.numel() - sends[link.rank].numel(), 1),
         )
-        kernels.decode(incoming.layout, inbox, out[None])
+        kernels.decode(incoming.layout([link.rank]), sends[link.rank][None], out[None])
+        kernels.decode(arriving, inbox, out[None])
 
     # No rank knows the largest split of all, so ranks in lockstep cannot agree to cut it.
-    limit = sys.maxsize if link.in_lockstep else link.part_limit
-    cuts = [list(segment.cut(limit)) for segment in (*sent, *received)]
+    cuts = [
+        list(segment.cut(sys.maxsize if link.in_lockstep else link.limit(segment.numel, link.size)))
+        for segment in (*sent, *received)
+    ]
     count = max(1, *map(len, cuts))
     outgoing = _pieces_by_round(sent, cuts[: link.size], count)
     incoming = _pieces_by_round(received, cuts[link.size :], count)
@@ -118,7 +124,7 @@ def broadcast(link: Link, segments: Segments, values: Tensor, root: int) -> None
         yield from link.broadcast(message[0], root, _inflation(layout, values))
         kernels.decode(layout, message, values[None, span])
 
-    link.run(itertools.starmap(spread, chunked(segments, link.chunk_numel // 2)))
+    link.run(itertools.starmap(spread, chunked(segments, link.limit(values.numel(), 1))))
 
 
 class _Terms(NamedTuple):
@@ -236,9 +242,14 @@ def _without(ranks: list[int], rank: int) -> list[int]:
 class _Pieces(NamedTuple):
     """One round of an all-to-all: a piece of each rank's segment."""
 
-    layout: Layout
-    numels: list[int]
-    nbytes: list[int]
+    pieces: list[Segment]
+    starts: list[int]
+    numel: int  # of the whole tensor
+
+    def layout(self, ranks: list[int] | None = None) -> Layout:
+        chosen = range(len(self.pieces)) if ranks is None else ranks
+        pieces, starts = [self.pieces[r] for r in chosen], [self.starts[r] for r in chosen]
+        return Layout.scattered(pieces, starts, self.numel)
 
 
 def _pieces_by_round(
@@ -250,9 +261,8 @@ def _pieces_by_round(
             cut[index] if index < len(cut) else segment.resized(0)
             for segment, cut in zip(segments, cuts, strict=True)
         ]
-        numels = [piece.numel for piece in pieces]
-        yield _Pieces(Layout.scattered(pieces, starts, total), numels, [p.nbytes for p in pieces])
-        starts = [start + numel for start, numel in zip(starts, numels, strict=True)]
+        yield _Pieces(pieces, starts, total)
+        starts = [start + piece.numel for start, piece in zip(starts, pieces, strict=True)]
 
 
 def _empty_messages(like: Tensor, count: int, layout: Layout) -> Tensor:

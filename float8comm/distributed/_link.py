@@ -19,6 +19,7 @@ from torch import Tensor
 from float8comm import _compat
 from float8comm.distributed._topology import Topology, topology_of
 from float8comm.kernels.rounding import Limits, Rounding, seed_from
+from float8comm.layout import ceil_div
 from float8comm.scaling.channel import Memory
 from float8comm.tracking import Meter
 
@@ -56,7 +57,7 @@ def next_seed(group: dist.ProcessGroup) -> int:
 
 
 class Link(ABC):
-    chunk_numel: int  # of all ranks' parts together
+    chunk_numels: tuple[int, int]  # fewest and most, of all ranks' parts together
     rounds_in_flight: int
     in_lockstep: bool  # whether all ranks must take the same number of steps
 
@@ -70,10 +71,12 @@ class Link(ABC):
     def topology(self) -> Topology:
         return topology_of(self.group)
 
-    @property
-    def part_limit(self) -> int:
-        """The elements of one rank's part in a chunk."""
-        return max(self.chunk_numel // self.size, 1 << 16)
+    @classmethod
+    def limit(cls, numel: int, parts: int) -> int:
+        """How many of the ``numel`` elements of each part go in a chunk."""
+        smallest, largest = (max(bound // parts, 1 << 16) for bound in cls.chunk_numels)
+        count = max(min(numel // smallest, cls.rounds_in_flight), ceil_div(numel, largest), 1)
+        return ceil_div(numel // count + 1, 1 << 14) << 14
 
     def rounding(self, phase: int = 0, limits: Limits | None = None) -> Rounding:
         """The noise follows the rank in this group, so replicas in other groups round alike."""
@@ -95,11 +98,15 @@ class Link(ABC):
                     waits.pop(0)()
             if admitted is not None:
                 due.append(admitted)
-            steps = {chunk: step for chunk in due if (step := next(chunk, None)) is not None}
-            for step in steps.values():
-                self.meter.add(_bytes_sent(step), step.inflation)
-            if steps:
-                rounds.append((list(steps), self.post(list(steps.values()))))
+            if (posted := self._advance(due))[0]:
+                rounds.append(posted)
+
+    def _advance(self, chunks: list[Steps[None]]) -> tuple[list[Steps[None]], list[Wait]]:
+        """Returns the chunks that are not finished, and what they wait for."""
+        steps = {chunk: step for chunk in chunks if (step := next(chunk, None)) is not None}
+        for step in steps.values():
+            self.meter.add(_bytes_sent(step), step.inflation)
+        return list(steps), self.post(list(steps.values()))
 
     @abstractmethod
     def post(self, steps: list[Step]) -> list[Wait]: ...
@@ -125,8 +132,9 @@ class GlooLink(Link):
     other threads call the group's collectives.
     """
 
-    chunk_numel = 1 << 20
-    rounds_in_flight = 4
+    # Each chunk costs gloo a handshake, and the first and last are not overlapped.
+    chunk_numels = 1 << 20, 1 << 22
+    rounds_in_flight = 3
     in_lockstep = False
     TAG = 0x0F8C0000
 
@@ -189,7 +197,7 @@ class GlooLink(Link):
 class CollectiveLink(Link):
     """The backend's own collectives, for NCCL. Waiting orders streams and never blocks the host."""
 
-    chunk_numel = 1 << 26
+    chunk_numels = 1 << 25, 1 << 26
     rounds_in_flight = 2
     in_lockstep = True
 

@@ -245,7 +245,7 @@ def _chunks(
     if not segment.numel:  # gloo cannot receive nothing from an unnamed rank
         return [(slice(None), Layout((), 0, ALIGNMENT))]
     if _is_gloo(tensor, group):
-        return chunked((segment,), GlooLink.chunk_numel // 2)
+        return chunked((segment,), GlooLink.limit(segment.numel, 1))
     return [(slice(None), Layout.packed([segment]))]
 
 

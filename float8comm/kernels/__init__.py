@@ -81,13 +81,7 @@ def decode_sum_encode(
     _check_messages(layout, out, own.size(0))
     _check_limits(layout, rounding, out)
     chosen = select(messages, own, out)
-    if hasattr(chosen, "decode_sum_encode"):
-        chosen.decode_sum_encode(layout, messages, own, own_at, factor, out, rounding)
-        return
-    # Two passes cost little on a CPU: the transport hands over chunks that fit in the cache.
-    total = own.new_empty(own.shape, dtype=torch.float32)
-    chosen.decode_sum(layout, messages, own, own_at, factor, total)
-    chosen.encode(layout, total, out, out, None, rounding)
+    chosen.decode_sum_encode(layout, messages, own, own_at, factor, out, rounding)
 
 
 def quantize(segment: Segment, values: Tensor, rounding: Rounding = PLAIN) -> tuple[Tensor, Tensor]:

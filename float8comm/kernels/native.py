@@ -35,14 +35,8 @@ def encode(
     skip: int | None,
     rounding: Rounding,
 ) -> None:
-    limits = (0, 0, 0) if rounding.limits is None else map(Tensor.data_ptr, rounding.limits)
-    _native.encode(
-        _job(layout, codes),
-        _values(values),
-        _encoded(codes, scales),
-        -1 if skip is None else skip,
-        (rounding.seed, *limits),
-    )
+    job, skip = _job(layout, codes), -1 if skip is None else skip
+    _native.encode(job, _values(values), _encoded(codes, scales), skip, _options(rounding))
 
 
 def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
@@ -52,16 +46,30 @@ def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
 def decode_sum(
     layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
 ) -> None:
-    _native.decode_sum(
-        _job(layout, out),
-        _encoded(messages, messages),
-        messages.size(0),
-        messages.stride(0),
-        _values(own),
-        own_at,
-        factor,
-        _values(out),
-    )
+    _native.decode_sum(_job(layout, out), _terms(messages, own, own_at, factor), _values(out))
+
+
+def decode_sum_encode(
+    layout: Layout,
+    messages: Tensor,
+    own: Tensor,
+    own_at: int,
+    factor: float,
+    out: Tensor,
+    rounding: Rounding,
+) -> None:
+    terms = _terms(messages, own, own_at, factor)
+    _native.decode_sum_encode(_job(layout, out), terms, _encoded(out, out), _options(rounding))
+
+
+def _terms(messages: Tensor, own: Tensor, own_at: int, factor: float) -> tuple[object, ...]:
+    first = _encoded(messages, messages)
+    return first, messages.size(0), messages.stride(0), _values(own), own_at, factor
+
+
+def _options(rounding: Rounding) -> tuple[int, ...]:
+    limits = (0, 0, 0) if rounding.limits is None else map(Tensor.data_ptr, rounding.limits)
+    return rounding.seed, *limits
 
 
 def _job(layout: Layout, out: Tensor) -> tuple[int, bytes, int, int]:

@@ -86,6 +86,20 @@ def decode_sum(
         _values(slot, out).copy_(total)
 
 
+def decode_sum_encode(
+    layout: Layout,
+    messages: Tensor,
+    own: Tensor,
+    own_at: int,
+    factor: float,
+    out: Tensor,
+    rounding: Rounding,
+) -> None:
+    total = own.new_empty(own.shape, dtype=torch.float32)
+    decode_sum(layout, messages, own, own_at, factor, total)
+    encode(layout, total, out, out, None, rounding)
+
+
 def _limited(groups: Tensor, amax: Tensor, limits: Limits, key: int) -> Tensor:
     finite, limit = amax.isfinite(), limits.limit[key]
     applies = finite & (limit > 0)

@@ -1,6 +1,7 @@
 /* Walks the parts and segments of a layout, and shares each segment among the threads. */
 #include "codec.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define ELEMENTS_PER_THREAD 32768 /* below this, waking a thread costs more than it saves */
@@ -25,6 +26,16 @@ void fill_rotation_signs(void) {
 
 static int threads_for(const Job *job, int64_t elements) {
   return (int)min64(job->threads, elements / ELEMENTS_PER_THREAD + 1);
+}
+
+static int64_t group_count(const Segment *segment) {
+  return segment->numel / segment->row * groups_per_row(segment);
+}
+
+/* The first element of a group. */
+static int64_t start_of(const Segment *segment, int64_t index) {
+  const int64_t per_row = groups_per_row(segment);
+  return index / per_row * segment->row + index % per_row * segment->group;
 }
 
 static char *values_of(Values values, int64_t part, const Segment *segment) {
@@ -73,7 +84,7 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
     return;
   }
   const int threads = threads_for(job, segment->numel);
-  const int64_t per_row = groups_per_row(segment), groups = segment->numel / segment->row * per_row;
+  const int64_t groups = group_count(segment);
   const int can_split_groups =
       !segment->rotate && !segment->stochastic && !rounding->has_limits && segment->type != INT4;
   if (groups >= threads || !can_split_groups) {
@@ -81,7 +92,8 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
     int64_t saturated = 0;
     SHARE(threads, groups, reduction(max : largest) reduction(+ : saturated), {
       Rounding own = *rounding;
-      job->loops->encode(segment, values, type, to.codes, to.scales, first, last, &own);
+      job->loops->encode(segment, values + start_of(segment, first) * type_size(type), type,
+                         to.codes, to.scales, first, last, &own);
       if (own.amax > largest) largest = own.amax;
       saturated += own.saturated;
     })
@@ -89,17 +101,14 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
     return;
   }
   for (int64_t index = 0; index < groups; index++) {
-    const int64_t column = index % per_row * segment->group;
-    const int64_t at = index / per_row * segment->row + column;
-    encode_shared_group(job, values + at * type_size(type), type,
-                        min64(segment->group, segment->row - column), to.codes + at, segment->type,
+    const int64_t at = start_of(segment, index), count = start_of(segment, index + 1) - at;
+    encode_shared_group(job, values + at * type_size(type), type, count, to.codes + at, segment->type,
                         to.scales + 4 * index);
   }
 }
 
 static void sum_tile(const Job *job, const Segment *segment, const Terms *terms, int64_t part,
-                     int64_t first, int64_t last, Values out) {
-  _Alignas(64) char sums[4 * SUM_TILE];
+                     int64_t first, int64_t last, char *sums) {
   int into = F32; /* the first term is stored, the rest are added */
   for (int64_t term = 0; term <= terms->count; term++) {
     if (term == terms->own_at) {
@@ -116,29 +125,82 @@ static void sum_tile(const Job *job, const Segment *segment, const Terms *terms,
       into = ACCUMULATE;
     }
   }
-  const Segment total = {.type = F32};
-  job->loops->decode(&total, sums, NULL, 0, last - first, 1.f,
-                     values_of(out, part, segment) + first * type_size(out.type), out.type, F32);
 }
 
-#define FOR_EACH_SEGMENT(job)                   \
+static void sum_segment(const Job *job, const Segment *segment, const Terms *terms, int64_t part,
+                        char *out, int type) {
+  const int threads = threads_for(job, segment->numel);
+  const Segment total = {.type = F32};
+  SHARE(threads, segment->numel, , {
+    _Alignas(64) char sums[4 * SUM_TILE];
+    for (int64_t at = first; at < last; at += SUM_TILE) {
+      const int64_t count = min64(SUM_TILE, last - at);
+      sum_tile(job, segment, terms, part, at, at + count, sums);
+      job->loops->decode(&total, sums, NULL, 0, count, 1.f, out + at * type_size(type), type, F32);
+    }
+  })
+}
+
+/* Sums and encodes groups [first, last), as many at a time as fit a tile. False if out of memory. */
+static int encode_sums(const Job *job, const Segment *segment, const Terms *terms, int64_t part,
+                       int64_t first, int64_t last, Encoded to, Rounding *rounding) {
+  const int64_t step = segment->group < SUM_TILE ? SUM_TILE / segment->group : 1;
+  char *sums = aligned_alloc(64, (4 * step * segment->group + 63) & -64);
+  for (int64_t index = first; sums && index < last; index += step) {
+    const int64_t end = min64(index + step, last);
+    const int64_t start = start_of(segment, index), stop = start_of(segment, end);
+    for (int64_t at = start; at < stop; at += SUM_TILE)
+      sum_tile(job, segment, terms, part, at, min64(at + SUM_TILE, stop), sums + 4 * (at - start));
+    job->loops->encode(segment, sums, F32, to.codes, to.scales, index, end, rounding);
+  }
+  const int done = sums != NULL;
+  free(sums);
+  return done;
+}
+
+static int encode_sum_of_segment(const Job *job, const Segment *segment, const Terms *terms,
+                                 int64_t part, Encoded to, Rounding *rounding) {
+  if (!segment->group) {
+    sum_segment(job, segment, terms, part, to.codes, segment->type);
+    return 1;
+  }
+  const int threads = threads_for(job, segment->numel);
+  uint32_t largest = 0;
+  int64_t saturated = 0, failures = 0;
+  SHARE(threads, group_count(segment), reduction(max : largest) reduction(+ : saturated, failures), {
+    Rounding own = *rounding;
+    failures += !encode_sums(job, segment, terms, part, first, last, to, &own);
+    if (own.amax > largest) largest = own.amax;
+    saturated += own.saturated;
+  })
+  rounding->amax = largest, rounding->saturated = saturated;
+  return !failures;
+}
+
+static Rounding rounding_of(const Options *options, const Segment *segment, int64_t part) {
+  const uint32_t of_segment = SCRAMBLE((uint32_t)(options->seed + segment->key));
+  Rounding rounding = {.stream = SCRAMBLE((uint32_t)(of_segment + part))};
+  if (options->limit) rounding.has_limits = 1, rounding.limit = options->limit[segment->key];
+  return rounding;
+}
+
+static void record(const Options *options, const Segment *segment, Rounding seen) {
+  if (!options->limit) return;
+  if (seen.amax > options->amax[segment->key]) options->amax[segment->key] = seen.amax;
+  options->saturated[segment->key] += seen.saturated;
+}
+
+#define FOR_EACH_SEGMENT(job)                       \
   for (int64_t part = 0; part < job->parts; part++) \
     for (const Segment *segment = job->segments; segment < job->segments + job->segment_count; segment++)
 
-void encode_parts(const Job *job, Values values, Encoded out, int64_t skip, uint32_t seed,
-                  Limits limits) {
+void encode_parts(const Job *job, Values values, Encoded out, int64_t skip, const Options *options) {
   FOR_EACH_SEGMENT(job) {
     const int64_t source = skip >= 0 && part >= skip ? part + 1 : part;
-    const int64_t key = segment->key;
-    const uint32_t of_segment = SCRAMBLE((uint32_t)(seed + key));
-    Rounding rounding = {.stream = SCRAMBLE((uint32_t)(of_segment + part))};
-    if (limits.limit) rounding.has_limits = 1, rounding.limit = limits.limit[key];
+    Rounding rounding = rounding_of(options, segment, part);
     encode_segment(job, segment, values_of(values, source, segment), values.type,
                    encoded_of(out, part * out.pitch, segment), &rounding);
-    if (limits.limit) {
-      if (rounding.amax > limits.amax[key]) limits.amax[key] = rounding.amax;
-      limits.saturated[key] += rounding.saturated;
-    }
+    record(options, segment, rounding);
   }
 }
 
@@ -150,11 +212,15 @@ void decode_parts(const Job *job, Encoded encoded, Values out) {
 }
 
 void sum_parts(const Job *job, const Terms *terms, Values out) {
+  FOR_EACH_SEGMENT(job) sum_segment(job, segment, terms, part, values_of(out, part, segment), out.type);
+}
+
+int sum_and_encode_parts(const Job *job, const Terms *terms, Encoded out, const Options *options) {
   FOR_EACH_SEGMENT(job) {
-    const int threads = threads_for(job, segment->numel);
-    SHARE(threads, segment->numel, , {
-      for (int64_t at = first; at < last; at += SUM_TILE)
-        sum_tile(job, segment, terms, part, at, min64(at + SUM_TILE, last), out);
-    })
+    Rounding rounding = rounding_of(options, segment, part);
+    const Encoded to = encoded_of(out, part * out.pitch, segment);
+    if (!encode_sum_of_segment(job, segment, terms, part, to, &rounding)) return 0;
+    record(options, segment, rounding);
   }
+  return 1;
 }

@@ -29,7 +29,7 @@ static inline int64_t groups_per_row(const Segment *segment) {
   return (segment->row + segment->group - 1) / segment->group;
 }
 
-/* As in kernels/rounding.py, but for one segment of one part. */
+/* The options for one segment of one part, and what its encoding saw. */
 typedef struct {
   uint32_t stream; /* of noise */
   int has_limits;
@@ -51,7 +51,7 @@ typedef struct {
   uint32_t (*amax)(const char *values, int type, int64_t count);
   float (*scale_for)(uint32_t amax, int code_type);
   void (*cast)(const char *values, int type, int64_t count, float scale, char *codes, int code_type);
-  /* Encodes scale groups [first, last). The pointers are the segment's own. */
+  /* Encodes scale groups [first, last). `values` starts at the first; the rest is the segment's. */
   void (*encode)(const Segment *, const char *values, int type, char *codes, char *scales,
                  int64_t first, int64_t last, Rounding *);
   /* Writes `factor` times elements [first, last) of a segment to the start of `out`. A rotated
@@ -91,13 +91,15 @@ typedef struct {
   float factor;
 } Terms;
 
-/* The columns of `Limits` in kernels/rounding.py, or null. */
+/* `Rounding` in kernels/rounding.py. Without limits their three columns are null. */
 typedef struct {
+  uint32_t seed;
   const float *limit;
   uint32_t *amax;
   int64_t *saturated;
-} Limits;
+} Options;
 
-void encode_parts(const Job *, Values, Encoded, int64_t skip, uint32_t seed, Limits);
+void encode_parts(const Job *, Values, Encoded, int64_t skip, const Options *);
 void decode_parts(const Job *, Encoded, Values);
 void sum_parts(const Job *, const Terms *, Values);
+int sum_and_encode_parts(const Job *, const Terms *, Encoded, const Options *); /* 0: no memory */

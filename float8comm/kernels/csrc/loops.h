@@ -96,15 +96,14 @@ INLINE void encode_direct(const Segment *shared, const char *values, int type, c
   const Segment segment = *shared; /* a copy, which the stores below cannot alias */
   const int64_t size = type_size(type);
   Cursor group = cursor_at(&segment, code_type, first);
-  float scale = scale_of(amax_of(values + group.at * size, type, group.count), code_type);
+  float scale = scale_of(amax_of(values, type, group.count), code_type);
   while (group.index < last) {
     /* The next scale is found first, so that its latency hides behind this group's cast. */
     const Cursor next = next_of(&segment, code_type, 0, group);
-    const uint32_t amax = amax_of(values + next.at * size, type, next.index < last ? next.count : 0);
+    const uint32_t amax = amax_of(values + group.count * size, type, next.index < last ? next.count : 0);
     STORE(scales + 4 * group.index, scale);
-    cast_span(values + group.at * size, type, group.count, scale, codes + group.codes_at, code_type,
-              DIRECT, 0);
-    group = next, scale = scale_of(amax, code_type);
+    cast_span(values, type, group.count, scale, codes + group.codes_at, code_type, DIRECT, 0);
+    values += group.count * size, group = next, scale = scale_of(amax, code_type);
   }
 }
 
@@ -143,10 +142,9 @@ INLINE void encode_adjusted(const Segment *segment, const char *values, int type
                             int code_type, char *scales, int64_t first, int64_t last,
                             Rounding *rounding) {
   for (Cursor group = cursor_at(segment, code_type, first); group.index < last;
-       group = next_of(segment, code_type, 0, group))
+       values += group.count * type_size(type), group = next_of(segment, code_type, 0, group))
     STORE(scales + 4 * group.index,
-          encode_group(segment, values + group.at * type_size(type), type, group.count, group.at,
-                       codes + group.codes_at, code_type, rounding));
+          encode_group(segment, values, type, group.count, group.at, codes + group.codes_at, code_type, rounding));
 }
 
 INLINE void encode_rotated(const Segment *shared, const char *values, int type, char *codes,
@@ -156,17 +154,17 @@ INLINE void encode_rotated(const Segment *shared, const char *values, int type, 
   const int is_direct = !segment.stochastic && !rounding->has_limits;
   vf buffers[2][LARGEST_ROTATION / LANES];
   Cursor group = cursor_at(&segment, code_type, first);
-  uint32_t amax = rotate(values + group.at * type_size(type), type, group.count, segment.group,
-                         buffers[first & 1]);
+  uint32_t amax = rotate(values, type, group.count, segment.group, buffers[first & 1]);
   while (group.index < last) {
     float scale = scale_of(amax, code_type);
     const Cursor next = next_of(&segment, code_type, 1, group);
-    if (next.index < last)
-      amax = rotate(values + next.at * type_size(type), type, next.count, segment.group,
-                    buffers[next.index & 1]);
+    values += group.count * type_size(type);
+    if (next.index < last) amax = rotate(values, type, next.count, segment.group, buffers[next.index & 1]);
     const char *rotated = (const char *)buffers[group.index & 1];
     char *to = codes + group.codes_at;
-    if (is_direct) cast_span(rotated, F32, segment.group, scale, to, code_type, DIRECT, 0);
+    if (is_direct && segment.group == COMMON_ROTATION)
+      cast_span(rotated, F32, COMMON_ROTATION, scale, to, code_type, DIRECT, 0);
+    else if (is_direct) cast_span(rotated, F32, segment.group, scale, to, code_type, DIRECT, 0);
     else scale = encode_group(&segment, rotated, F32, segment.group, group.at, to, code_type, rounding);
     STORE(scales + 4 * group.index, scale);
     group = next;
@@ -227,6 +225,7 @@ INLINE void decode_rotated(const Segment *shared, int type, const char *codes, c
     if (count == COMMON_ROTATION && segment.group == COMMON_ROTATION) {
       vf registers[COMMON_ROTATION / LANES];
       rotate_back(codes + group.codes_at, type, COMMON_ROTATION, scale, largest, registers);
+#pragma GCC unroll 8
       for (int i = 0; i < COMMON_ROTATION / LANES; i++) {
         char *to = out + i * LANES * type_size(out_type);
         if (out_type != ACCUMULATE) __builtin_prefetch(to + PREFETCH_BYTES);

@@ -56,20 +56,37 @@ static int parse_encoded(PyObject *tuple, Encoded *encoded) {
   return 1;
 }
 
+/* (messages, their count, their pitch, own values, own position, factor) */
+static int parse_terms(PyObject *tuple, Terms *terms) {
+  long long count, pitch, own_at;
+  if (!PyArg_ParseTuple(tuple, "O&LLO&Lf", parse_encoded, &terms->first, &count, &pitch, parse_values,
+                        &terms->own, &own_at, &terms->factor))
+    return 0;
+  terms->count = count, terms->pitch = pitch, terms->own_at = own_at;
+  return 1;
+}
+
+/* (seed, and the addresses of the limits' three columns) */
+static int parse_options(PyObject *tuple, Options *options) {
+  unsigned int seed;
+  unsigned long long limit, amax, saturated;
+  if (!PyArg_ParseTuple(tuple, "IKKK", &seed, &limit, &amax, &saturated)) return 0;
+  *options = (Options){seed, (float *)(uintptr_t)limit, (uint32_t *)(uintptr_t)amax,
+                       (int64_t *)(uintptr_t)saturated};
+  return 1;
+}
+
 static PyObject *encode(PyObject *module, PyObject *args) {
   Job job;
   Values values;
   Encoded out;
   long long skip;
-  unsigned int seed;
-  unsigned long long limit, amax, saturated;
-  if (!PyArg_ParseTuple(args, "O&O&O&L(IKKK)", parse_job, &job, parse_values, &values, parse_encoded,
-                        &out, &skip, &seed, &limit, &amax, &saturated))
+  Options options;
+  if (!PyArg_ParseTuple(args, "O&O&O&LO&", parse_job, &job, parse_values, &values, parse_encoded,
+                        &out, &skip, parse_options, &options))
     return NULL;
-  const Limits limits = {(float *)(uintptr_t)limit, (uint32_t *)(uintptr_t)amax,
-                         (int64_t *)(uintptr_t)saturated};
   Py_BEGIN_ALLOW_THREADS
-  encode_parts(&job, values, out, skip, seed, limits);
+  encode_parts(&job, values, out, skip, &options);
   Py_END_ALLOW_THREADS
   return Py_BuildValue("");
 }
@@ -90,15 +107,27 @@ static PyObject *decode_sum(PyObject *module, PyObject *args) {
   Job job;
   Terms terms;
   Values out;
-  long long count, pitch, own_at;
-  if (!PyArg_ParseTuple(args, "O&O&LLO&LfO&", parse_job, &job, parse_encoded, &terms.first, &count,
-                        &pitch, parse_values, &terms.own, &own_at, &terms.factor, parse_values, &out))
+  if (!PyArg_ParseTuple(args, "O&O&O&", parse_job, &job, parse_terms, &terms, parse_values, &out))
     return NULL;
-  terms.count = count, terms.pitch = pitch, terms.own_at = own_at;
   Py_BEGIN_ALLOW_THREADS
   sum_parts(&job, &terms, out);
   Py_END_ALLOW_THREADS
   return Py_BuildValue("");
+}
+
+static PyObject *decode_sum_encode(PyObject *module, PyObject *args) {
+  Job job;
+  Terms terms;
+  Encoded out;
+  Options options;
+  int done;
+  if (!PyArg_ParseTuple(args, "O&O&O&O&", parse_job, &job, parse_terms, &terms, parse_encoded, &out,
+                        parse_options, &options))
+    return NULL;
+  Py_BEGIN_ALLOW_THREADS
+  done = sum_and_encode_parts(&job, &terms, out, &options);
+  Py_END_ALLOW_THREADS
+  return done ? Py_BuildValue("") : PyErr_NoMemory();
 }
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
@@ -114,6 +143,7 @@ static PyMethodDef methods[] = {
     {"encode", encode, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
     {"decode_sum", decode_sum, METH_VARARGS, NULL},
+    {"decode_sum_encode", decode_sum_encode, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -4,13 +4,13 @@
 
 INLINE void hadamard(vf *group, int64_t size) {
   const int64_t vectors = (size + LANES - 1) / LANES;
-#pragma GCC unroll 8
-  for (int64_t i = 0; i < vectors; i++) {
 #pragma GCC unroll 4
-    for (int distance = 1; distance < LANES; distance *= 2) {
-      const vf signs = (vf)((vu)((vf){} + 1.f) | ((vu)((lane_numbers() & distance) != 0) << 31));
-      if (distance < size) group[i] = add_signed(swap_lanes(group[i], distance), group[i], signs);
-    }
+  for (int distance = 1; distance < LANES; distance *= 2) {
+    if (distance >= size) break;
+    const vf signs = (vf)((vu)((vf){} + 1.f) | ((vu)((lane_numbers() & distance) != 0) << 31));
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < vectors; i++)
+      group[i] = add_signed(swap_lanes(group[i], distance), group[i], signs);
   }
 #pragma GCC unroll 4
   for (int64_t distance = 1; distance < vectors; distance *= 2) {
@@ -65,11 +65,16 @@ TARGET __attribute__((noinline)) static void any_hadamard(vf *group, int64_t siz
 
 INLINE void rotate_back(const char *codes, int type, int64_t size, float scale, float largest, vf *out) {
   __builtin_prefetch(codes + 2048), __builtin_prefetch(codes + 2048 + 64);
+#pragma GCC unroll 8
   for (int64_t i = 0; i < size; i += LANES)
     out[i / LANES] = load_padded(codes, type, i, size) * load_divisor(type);
   /* Ints are the types worth rotating, and a copy for each type would slow the build. */
   if (__builtin_constant_p(size) && (type == INT8 || type == INT4)) hadamard(out, size);
   else any_hadamard(out, size);
-  for (int64_t i = 0; i < size; i += LANES)
-    out[i / LANES] = clamp(out[i / LANES] * LOAD(vf, rotation_signs + i) * scale, largest);
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < size; i += LANES) out[i / LANES] *= LOAD(vf, rotation_signs + i) * scale;
+  /* No integer code can come near the limit under any usual scale. */
+  if ((type == INT8 || type == INT4) && __builtin_fabsf(scale) * (128 * size) < largest) return;
+#pragma GCC unroll 8
+  for (int64_t i = 0; i < size; i += LANES) out[i / LANES] = clamp(out[i / LANES], largest);
 }

@@ -113,7 +113,7 @@ def transcode(
     columns = tl.arange(0, WIDTH)[None, :]
     mask = columns < count
     at += first_column
-    code_count = count if ROTATION < 0 else tl.where(exists, 1 << ROTATION, 0)
+    code_count = count if ROTATION < 0 else exists.to(tl.int32) * 2**ROTATION
     code_columns = tl.arange(0, WIDTH // PER_BYTE)[None, :]
     code_mask = code_columns < (code_count if PER_BYTE == 1 else _halved(code_count, UNIT))
     code_at += codes_at + first_column // PER_BYTE

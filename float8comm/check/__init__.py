@@ -1,0 +1,1 @@
+"""``python -m float8comm``: whether compression works here, and whether it pays."""

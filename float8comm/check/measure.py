@@ -1,0 +1,82 @@
+"""Timing, the calls to time, and tables. The benchmarks use these too."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import float8comm.distributed as dist8
+from float8comm.format import WireFormat
+
+Row = dict[str, Any]
+COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "send/recv")
+
+
+def alternate(
+    calls: Mapping[str, Callable[[], object]], repeats: int, device: torch.device | None = None
+) -> dict[str, float]:
+    """Median seconds of each call, on the slowest rank. Taking turns shares out the noise."""
+    device = device or torch.device("cpu")
+    times = torch.zeros(repeats + 1, len(calls), dtype=torch.float64)
+    for repeat in range(repeats + 1):  # the first warms up
+        for index, call in enumerate(calls.values()):
+            if dist.is_initialized():
+                dist.all_reduce(torch.zeros(1, device=device))
+            _synchronize(device)
+            started = time.perf_counter()
+            call()
+            _synchronize(device)
+            times[repeat, index] = time.perf_counter() - started
+    if dist.is_initialized():
+        dist.all_reduce(times := times.to(device), dist.ReduceOp.MAX)
+    return dict(zip(calls, map(statistics.median, times[1:].T.tolist()), strict=True))
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def collective(name: str, whole: Tensor, format: WireFormat | None) -> Callable[[], object]:
+    """A call whose larger side, input or output, is ``whole``. No format means PyTorch's own."""
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    part = whole[: len(whole) // (last + 1)].clone()
+    out = torch.zeros_like(whole) if name in ("all_gather", "all_to_all") else whole
+
+    def send_or_receive() -> None:
+        if rank in (0, last):
+            (dist8.recv if rank else dist8.send)(whole, last - rank, format=format)
+
+    calls: dict[str, Callable[[], object]] = {
+        "all_gather": lambda: dist8.all_gather_into_tensor(out, part, format=format),
+        "reduce_scatter": lambda: dist8.reduce_scatter_tensor(part, whole, format=format),
+        "all_reduce": lambda: dist8.all_reduce(whole, format=format),
+        "all_to_all": lambda: dist8.all_to_all_single(out, whole, format=format),
+        "broadcast": lambda: dist8.broadcast(whole, 0, format=format),
+        "send/recv": send_or_receive,
+    }
+    return calls[name]
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [names, *([_cell(row.get(name)) for name in names] for row in rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    is_text = [any(isinstance(row.get(name), str) for row in rows) for name in names]
+    columns = list(zip(widths, is_text, strict=True))
+    cells.insert(1, ["-" * (width - 1) + ("-" if text else ":") for width, text in columns])
+    lines = (
+        [c.ljust(w) if text else c.rjust(w) for c, (w, text) in zip(line, columns, strict=True)]
+        for line in cells
+    )
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}" if value else "0"
+    return "" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
