@@ -17,6 +17,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from float8comm import Float8CommConfig, quantize_
 
+FINE_TUNING = {"rate": 1e-4, "batch": 2}
+
 
 def build(
     model: nn.Module, config: Float8CommConfig | None, device: torch.device, dtype: torch.dtype
@@ -47,7 +49,7 @@ def main() -> None:
     text, device = trainer.read_text(args.text), trainer.start()
     if args.model:
         make, tokens = from_hugging_face(args.model, text)
-        steps, settings = args.steps or 20, {"rate": 1e-4, "batch": 2}
+        steps, settings = args.steps or 20, FINE_TUNING
     else:
         make, tokens, steps, settings = Llama, trainer.bytes_of(text), args.steps or 300, {}
     config = Float8CommConfig(emulate=True)  # so that it runs on any GPU
