@@ -54,7 +54,7 @@ def by_format(steps: int) -> list[Row]:
             torch.manual_seed(seed)
             run = train_fsdp2.build(Llama(64, 2), config, CPU, torch.float32)
             with track() as traffic:
-                losses.append(trainer.train(run, text(), steps, seed=seed, rate=1e-2).loss)
+                losses.append(trainer.train(run, text(), steps, seed=seed).loss)
             harness.progress(f"{name}, seed {seed}: {losses[-1]:.4f}")
         plain = plain or losses
         sent = traffic.operations.get("fsdp reduce_scatter")

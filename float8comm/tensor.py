@@ -213,6 +213,7 @@ def _rebuild(version: int, *saved: Any) -> Tensor:
         and scale.dtype == torch.float32
         and dtype in HIGH_PRECISION_DTYPES
         and scale.device == qdata.device
+        and isinstance(block, tuple)
         and len(block) == qdata.ndim == scale.ndim
         and all(map(_fits, qdata.shape, scale.shape, block))
     ):

@@ -11,6 +11,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -24,14 +25,15 @@ import float8comm
 
 TIMEOUT = int(os.environ.get("RANKS_TIMEOUT", 300))  # seconds; compiling can take a minute
 
-context = multiprocessing.get_context("forkserver")
+# Forking from a server that has imported PyTorch is quick, but CUDA does not survive a fork.
+context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 context.set_forkserver_preload(["float8comm.distributed", "torch._inductor.compile_fx", "pytest"])
 
 _bodies = {}
 _pools = {}
 
 
-def on_ranks(*sizes):
+def on_ranks(*sizes, backend="gloo"):
     """The decorated test runs on every rank of a world of each size."""
 
     def decorate(body):
@@ -39,9 +41,9 @@ def on_ranks(*sizes):
 
         def test(*args):
             for size in sizes:
-                if size not in _pools:
-                    _pools[size] = Pool(size)
-                _pools[size].run(body.__module__, body.__name__, args)
+                if (size, backend) not in _pools:
+                    _pools[size, backend] = Pool(size, backend)
+                _pools[size, backend].run(body.__module__, body.__name__, args)
 
         test.__name__, test.__module__ = body.__name__, body.__module__
         return test
@@ -50,12 +52,13 @@ def on_ranks(*sizes):
 
 
 class Pool:
-    def __init__(self, size):
-        self.directory = tempfile.TemporaryDirectory()
+    def __init__(self, size, backend):
+        self.key, self.directory = (size, backend), tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, size, self.directory.name, theirs))
+            place = rank, size, self.directory.name, TIMEOUT, backend
+            process = context.Process(target=_serve, args=(theirs, *place))
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -79,7 +82,7 @@ class Pool:
                     failures.append(f"rank {self.pipes.index(pipe)}: {failure}")
                     deadline = time.monotonic() + 1  # the others may be waiting for this one
         if failures or waiting:
-            del _pools[len(self.pipes)]
+            del _pools[self.key]
             self.close()
             reason = failures[0] if failures else f"ranks still running after {TIMEOUT} s"
             pytest.fail(f"world of {len(self.pipes)}, {reason}", pytrace=False)
@@ -91,17 +94,24 @@ class Pool:
         self.directory.cleanup()
 
 
-def join_world(rank, size, directory, timeout=TIMEOUT):
+def join_world(rank, size, directory, timeout, backend="gloo"):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if Path("/proc").exists() else "lo0")
     torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
     store = dist.FileStore(f"{directory}/store", size)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
     )
 
 
-def _serve(rank, size, directory, pipe):
-    join_world(rank, size, directory)
+def in_new_process(function, *args):
+    with ProcessPoolExecutor(1, context) as executor:
+        return executor.submit(function, *args).result(TIMEOUT)
+
+
+def _serve(pipe, *place):
+    join_world(*place)
     for category in DeprecationWarning, FutureWarning:
         warnings.filterwarnings("error", category=category, module="float8comm")
     while True:

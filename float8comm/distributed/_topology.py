@@ -106,10 +106,13 @@ def topology_of(group: dist.ProcessGroup) -> Topology:
     return _topologies[group]
 
 
+def node_label() -> str:
+    return os.environ.get("GROUP_RANK") or socket.gethostname()
+
+
 def _discover(group: dist.ProcessGroup) -> tuple[Hashable, ...]:
     if group.size() <= 2:
         return (0,) * group.size()  # two ranks have one level wherever they are
     if group not in _discovered:
-        label = os.environ.get("GROUP_RANK") or socket.gethostname()
-        _discovered[group] = tuple(share(group, "node", label))
+        _discovered[group] = tuple(share(group, "node", node_label()))
     return _discovered[group]

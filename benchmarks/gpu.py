@@ -1,0 +1,95 @@
+"""The GPU kernels at 64 MiB of bf16, beside torchao's casts and a device-to-device copy."""
+
+import sys
+from collections.abc import Callable
+
+import harness
+import torch
+from report import Plot, Table, report
+from torch import Tensor
+from torchao.quantization import Float8Tensor
+
+from float8comm import PerRow, WireFormat, kernels
+from float8comm.check.measure import Row, alternate
+from float8comm.layout import Layout, Segment
+
+BURST = 20  # calls for each timing, so that the host keeps ahead of the device
+
+
+def torchao_cast(x: Tensor) -> tuple[Tensor, Tensor]:
+    cast = Float8Tensor.from_hp(x, granularity=PerRow(), kernel_preference="torch")
+    return cast.qdata, cast.scale
+
+
+def torchao_uncast(codes: Tensor, scale: Tensor) -> Tensor:
+    return (codes.float() * scale).bfloat16()
+
+
+def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
+    """Each call, and the bytes that it must read and write for each element."""
+    out, flat, cast = torch.empty_like(x), x.view(1, -1), torchao_cast(x)
+    compiled_cast, compiled_uncast = torch.compile(torchao_cast), torch.compile(torchao_uncast)
+    calls = {
+        "copy": (lambda: out.copy_(x), 4.0),
+        "encode: torchao": (lambda: torchao_cast(x), 3),
+        "encode: torchao, compiled": (lambda: compiled_cast(x), 3),
+        "decode: torchao": (lambda: torchao_uncast(*cast), 3),
+        "decode: torchao, compiled": (lambda: compiled_uncast(*cast), 3),
+    }
+
+    def add(name: str, format: WireFormat) -> None:
+        layout = Layout.packed([Segment.of(x.shape, format, x)])
+        message, each = kernels.encode(layout, flat), layout.nbytes / x.numel()
+        terms, again = (layout, message[None], flat, 0, 0.5), torch.empty_like(message)
+        calls[f"encode: {name}"] = lambda: kernels.encode(layout, flat, again), 2 + each
+        calls[f"decode: {name}"] = (
+            lambda: kernels.decode(layout, message, out.view(1, -1)),
+            2 + each,
+        )
+        calls[f"sum: {name}"] = lambda: kernels.decode_sum(*terms, out.view(1, -1)), 4 + each
+        calls[f"sum and encode: {name}"] = (
+            lambda: kernels.decode_sum_encode(*terms, again),
+            2 + 2 * each,
+        )
+
+    add("per row", WireFormat(None, PerRow()))
+    add("per 128", WireFormat())
+    add("int8, rotated", WireFormat(torch.int8, rotate=True))
+    return calls
+
+
+def in_bursts(call: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    if device.type == "cpu":
+        return lambda: [call() for _ in range(BURST)][-1]
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(BURST):
+            call()
+    return graph.replay
+
+
+def measure(x: Tensor, repeats: int) -> list[Row]:
+    calls = calls_on(x)
+    bursts = {name: in_bursts(call, x.device) for name, (call, _) in calls.items()}
+    times = {name: t / BURST for name, t in alternate(bursts, repeats, x.device).items()}
+    rates = {name: each * x.numel() / times[name] for name, (_, each) in calls.items()}
+    rows = []
+    for name, rate in rates.items():
+        row = {"kernel": name, "µs": times[name] * 1e6, "GB/s": rate / 1e9}
+        row["share of the copy's"] = rate / rates["copy"]
+        peer = times.get(f"{name.split(':')[0]}: torchao, compiled")
+        row["speed-up over compiled"] = peer and peer / times[name]
+        if ": per " in name:
+            is_met = rate >= 0.85 * rates["copy"] and (peer is None or peer > times[name])
+            row["target"] = "met" if is_met else "MISSED"
+        rows.append(row)
+    return rows
+
+
+if __name__ == "__main__":
+    args = harness.options(__doc__).parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("this benchmark needs a GPU")
+    rows = measure(torch.randn(8192, 4096, device="cuda").bfloat16(), 5 if args.quick else 25)
+    title = f"Kernels on {torch.cuda.get_device_name()}; the target is 0.85, and ahead of compiled"
+    report(args, [Table("gpu", title, rows, Plot("kernel", "GB/s"))])

@@ -1,0 +1,66 @@
+"""Projects the time of a collective on a cluster, from its bytes and a few rates.
+
+A collective takes its slowest resource's time, plus a share of the others' that its chunks cannot
+hide, plus a latency for each step. Uncompressed, it is taken to be NCCL's ring.
+"""
+
+from typing import NamedTuple
+
+FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
+
+
+class Cluster(NamedTuple):
+    nodes: int
+    ranks_per_node: int
+    network: float  # bytes a second, out of one node
+    local: float  # bytes a second, out of one rank to its node's others
+    codec: float  # bytes of bf16 that one rank encodes, or decodes, a second
+    latency: float = 0.0  # seconds
+    chunks: int = 3
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+def plain_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
+    """``nbytes`` is the larger of a rank's input and output, in bf16."""
+    if collective == "all_reduce":
+        return 2 * plain_seconds(cluster, "all_gather", nbytes)
+    return max(_moving(cluster, collective, nbytes)) + cluster.latency
+
+
+def compressed_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
+    phases = ["reduce_scatter", "all_gather"] if collective == "all_reduce" else [collective]
+    costs = [_compressed_phase(cluster, phase, nbytes) for phase in phases]
+    totals = [sum(resource) for resource in zip(*costs, strict=True)]
+    exposed = (sum(totals) - max(totals)) / cluster.chunks
+    steps = len(phases) + (_has_two_levels(cluster) and "reduce_scatter" in phases)
+    return max(totals) + exposed + steps * cluster.latency
+
+
+def _has_two_levels(cluster: Cluster) -> bool:
+    return cluster.nodes > 1 and cluster.ranks_per_node > 1
+
+
+def _moving(cluster: Cluster, collective: str, nbytes: float) -> tuple[float, float]:
+    """Seconds on the network and inside a node."""
+    nodes, ranks, per_node = cluster.nodes, cluster.ranks, cluster.ranks_per_node
+    leaving = inside = nbytes * (ranks - 1) / ranks  # a ring crosses every link with all of this
+    if collective == "all_to_all":
+        leaving, inside = nbytes * per_node * (nodes - 1) / nodes, nbytes * (per_node - 1) / ranks
+    elif collective in ("broadcast", "send/recv"):
+        leaving = inside = nbytes
+    return (nodes > 1) * leaving / cluster.network, (per_node > 1) * inside / cluster.local
+
+
+def _compressed_phase(cluster: Cluster, collective: str, nbytes: float) -> tuple[float, ...]:
+    """Seconds on the network, inside a node, and in the kernels."""
+    nodes, ranks, per_node = cluster.nodes, cluster.ranks, cluster.ranks_per_node
+    if collective == "reduce_scatter" and _has_two_levels(cluster):
+        network = nbytes * (nodes - 1) / nodes * FP8_SHARE / cluster.network
+        local = nbytes * (per_node - 1) / per_node / cluster.local
+        # Packing and summing inside the node, then fp32 sums encoded, and summed across nodes.
+        return network, local, nbytes * (2.0 + 4 / per_node) / cluster.codec
+    coded = {"all_gather": 1 + 1 / ranks, "reduce_scatter": 2 - 1 / ranks}.get(collective, 2)
+    return *_moving(cluster, collective, nbytes * FP8_SHARE), nbytes * coded / cluster.codec

@@ -1,0 +1,43 @@
+"""Joins the ranks that torchrun started."""
+
+import os
+import sys
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from float8comm import _compat
+from float8comm.distributed._store import share
+from float8comm.distributed._topology import Topology, node_label
+
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def is_launched() -> bool:
+    # A cluster may set the address for every job, but only a launcher sets a rank.
+    return "RANK" in os.environ or "WORLD_SIZE" in os.environ
+
+
+def join() -> torch.device:
+    """On NCCL if each rank has a GPU, else on gloo. Exits with one line if it cannot."""
+    if missing := [name for name in _VARIABLES if not os.environ.get(name)]:
+        sys.exit(f"{missing[0]} is not set; start this with torchrun, or unset RANK and WORLD_SIZE")
+    try:
+        device, local_ranks = torch.device("cpu"), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if not 0 <= int(os.environ["RANK"]) < int(os.environ["WORLD_SIZE"]):
+            raise ValueError("RANK must be below WORLD_SIZE")
+        if torch.cuda.device_count() >= local_ranks:
+            torch.cuda.set_device(
+                device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+            )
+        backend = "gloo" if device.type == "cpu" else "nccl"
+        dist.init_process_group(backend, timeout=timedelta(minutes=5))
+    except (ValueError, dist.DistError) as error:
+        sys.exit(f"cannot join the other ranks: {str(error).splitlines()[0]}")
+    return device
+
+
+def nodes() -> list[list[int]]:
+    """The ranks on each node."""
+    return Topology(share(_compat.default_group(), "node", node_label())).nodes

@@ -1,0 +1,72 @@
+"""What one process can tell: versions, the device, and whether its kernels are right and fast."""
+
+from importlib import metadata
+
+import torch
+from torchao.quantization import PerRow, PerTensor
+
+from float8comm import hardware, kernels
+from float8comm.check.measure import alternate
+from float8comm.format import WIRE_DTYPES, WireFormat
+from float8comm.kernels import reference
+from float8comm.kernels.rounding import PLAIN
+from float8comm.layout import Layout, Segment
+
+
+def versions() -> str:
+    found = []
+    for package in "float8comm", "torch", "torchao", "triton":
+        try:
+            found.append(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            found.append(f"no {package}")
+    return ", ".join(found)
+
+
+def gate(device: torch.device) -> str:
+    answers = []
+    for name, granularity in ("per tensor", PerTensor()), ("per row or group", PerRow()):
+        try:
+            hardware.check_weight_format(WireFormat(None, granularity), device)
+            answers.append(f"{name}: yes")
+        except hardware.UnsupportedHardwareError:
+            answers.append(f"{name}: only with emulate=True")
+    return "; ".join(answers)
+
+
+def kernels_in_use(device: torch.device) -> str:
+    chosen = kernels.select(torch.empty(0, device=device))
+    name = chosen.__name__.rpartition(".")[2]
+    if name == "native":
+        return f"native ({chosen.INSTRUCTION_SETS[chosen.instruction_set]})"
+    return f"{name} (slow)" if chosen is reference else name
+
+
+def self_test(device: torch.device) -> list[str]:
+    """The formats in which the kernels differ from the reference."""
+    values = torch.randn(2, 5008, generator=torch.Generator().manual_seed(0)).bfloat16()
+    values[0, :128], values[1, 300] = 0, torch.inf
+    formats = [WireFormat(dtype) for dtype in WIRE_DTYPES] + [WireFormat(torch.int8, rotate=True)]
+    failed = []
+    for format in formats:
+        layout = Layout.packed([Segment.of(values.shape[1:], format, values)])
+        results: list[torch.Tensor] = []
+        for x in values.to(device), values:
+            chosen = reference if results else kernels.select(x)
+            messages, out = x.new_zeros((2, layout.nbytes), dtype=torch.uint8), torch.zeros_like(x)
+            chosen.encode(layout, x, messages, messages, None, PLAIN)
+            chosen.decode(layout, messages[:1], messages[:1], out[:1])
+            chosen.decode_sum(layout, messages[:, None], x[:1], 1, 0.5, out[1:])
+            results.append(torch.cat([messages, out.float().nan_to_num(-1)], 1).cpu())
+        if not torch.equal(*results):
+            failed.append(f"{format.dtype}{' rotated' * format.rotate}")
+    return failed
+
+
+def codec_rate(device: torch.device) -> float:
+    """Bytes of bf16 a second, in one direction."""
+    x = torch.randn(1, 1 << (23 if device.type == "cpu" else 26), device=device).bfloat16()
+    layout = Layout.packed([Segment.of(x.shape, WireFormat(), x)])
+    message = kernels.encode(layout, x)
+    calls = {"both": lambda: kernels.decode(layout, kernels.encode(layout, x, message), x)}
+    return 2 * x.nbytes / alternate(calls, 7, device)["both"]

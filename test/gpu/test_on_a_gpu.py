@@ -1,0 +1,104 @@
+"""NCCL, streams, CUDA graphs and FP8 products. One GPU is enough; up to four are used."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from llama import Llama
+from parameterized import parameterized
+from ranks import assert_same_on_all_ranks, on_ranks
+from support import assert_equal, assert_near, each, randn, rounded_flat
+from torch.nn.parallel import DistributedDataParallel as DDP
+from training import BF16, assert_same_gradients, shard, step, tokens, twins
+
+import float8comm.distributed as dist8
+from float8comm import AutoScaling, Float8CommConfig, Float8CommTensor, WireFormat, hardware
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+on_gpus = on_ranks(min(max(torch.cuda.device_count(), 1), 4), backend="nccl")
+
+
+def inputs(*shape):
+    every = [
+        randn(*shape, seed=rank, dtype=torch.bfloat16) for rank in range(dist.get_world_size())
+    ]
+    return every, every[dist.get_rank()].cuda()
+
+
+def every_collective(own, **options):
+    """``own`` has a row for each rank."""
+    outputs = own.new_empty(len(own), *own.shape), torch.empty_like(own[0]), own.clone()
+    outputs += torch.empty_like(own), own.clone()
+    works = [
+        dist8.all_gather_into_tensor(outputs[0], own, **options),
+        dist8.reduce_scatter_tensor(outputs[1], own, **options),
+        dist8.all_reduce(outputs[2], **options),
+        dist8.all_to_all_single(outputs[3], own, **options),
+        dist8.broadcast(outputs[4], 0, **options),
+    ]
+    for work in filter(None, works):
+        work.wait()
+    return outputs
+
+
+def check_outputs(outputs, every):
+    rank, total = dist.get_rank(), sum(x.float() for x in every)
+    assert_same_on_all_ranks(outputs[2])
+    gathered, part, summed, exchanged, spread = (output.cpu() for output in outputs)
+    assert_equal(gathered, torch.stack([rounded_flat(x) for x in every]))
+    assert_near(part, total[rank]), assert_near(summed, total)
+    assert_equal(exchanged, torch.stack([rounded_flat(x[rank]) for x in every]))
+    assert_equal(spread, rounded_flat(every[0]))
+
+
+@parameterized.expand(each(False, True))
+@on_gpus
+def test_collectives_never_make_the_host_wait(async_op):
+    every, own = inputs(dist.get_world_size(), 1 << 20)
+    every_collective(own)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        torch.cuda._sleep(10**8)  # the input is not ready when the calls are made
+        outputs = every_collective(own * 1, async_op=async_op)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    check_outputs(outputs, every)
+
+
+@on_gpus
+def test_a_cuda_graph_replays_on_new_values():
+    every, own = inputs(dist.get_world_size(), 4096)
+    every_collective(static := torch.ones_like(own), async_op=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        outputs = every_collective(static, async_op=True)
+    static.copy_(own)
+    graph.replay()
+    check_outputs(outputs, every)
+
+
+@parameterized.expand(
+    each(
+        {},
+        {"fp8_matmul": True},
+        {"grad_scaling": AutoScaling(), "error_feedback": True},
+        {"grad_format": WireFormat(torch.int8, rotate=True)},
+    )
+)
+@on_gpus
+def test_training(options):
+    has_fp8 = bool(hardware.native_dtypes(torch.device("cuda")))
+    config = Float8CommConfig(
+        emulate=not has_fp8 or torch.cuda.get_device_capability() < (9, 0), **options
+    )
+    for wrap in lambda model: shard(model, mp_policy=BF16), DDP:
+        plain, ours = map(wrap, twins(Llama(128, 1).cuda(), config))
+        batch, optimizer = tokens().cuda(), torch.optim.SGD(ours.parameters(), 0.0)
+        step(ours, optimizer, batch), step(ours, optimizer, batch)
+        step(plain, batch=batch), step(ours, batch=batch)
+        assert_same_gradients(ours, plain, 0.15)
+
+
+def test_the_subclass_has_the_same_bytes_as_on_a_cpu():
+    x, format = randn(33, 200, seed=0), WireFormat(torch.float8_e4m3fn)
+    there, here = Float8CommTensor.from_hp(x.cuda(), format), Float8CommTensor.from_hp(x, format)
+    assert_equal(there.T.dequantize().cpu(), here.T.dequantize())
+    assert_equal(there.cpu().scale, here.scale)

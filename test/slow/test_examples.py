@@ -1,0 +1,34 @@
+import re
+
+import gpu
+import torch
+from commands import output_of
+from parameterized import parameterized
+from support import each
+
+
+@parameterized.expand(
+    [
+        ("data_parallel", 2),
+        ("hybrid_sharded", 4),
+        ("tensor_parallel", 2),
+        ("pipeline_parallel", 2),
+        ("expert_parallel", 4),
+        ("three_dimensions", 8),
+    ]
+)
+def test_each_kind_of_parallelism(name, ranks):
+    out = output_of(f"examples/{name}.py", "--steps", 5, ranks=ranks)
+    change, share = re.search(r"Loss (\S+)%, with (\S+) of the bytes", out).groups()
+    assert abs(float(change)) < 1 and float(share) < 0.35
+
+
+@parameterized.expand(each("with_hugging_face", "with_lightning"))
+def test_recipes(name):
+    out = output_of(f"examples/{name}.py", "--steps", 5, ranks=2)
+    assert 0.25 < float(re.search(r"^total .* (\S+)$", out, re.MULTILINE)[1]) < 0.35
+
+
+def test_the_gpu_benchmark_as_far_as_a_cpu_goes():
+    rows = gpu.measure(torch.randn(64, 256).bfloat16(), 1)
+    assert sum("target" in row for row in rows) == 8

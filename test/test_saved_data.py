@@ -1,0 +1,91 @@
+"""The files in samples/ stay as they are: every later version must open them."""
+
+import io
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from parameterized import parameterized
+from ranks import on_ranks
+from support import assert_equal, each
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torchao.core.config import config_from_dict
+
+from float8comm import (
+    AutoScaling,
+    CommState,
+    Float8CommConfig,
+    Float8CommTensor,
+    WireFormat,
+    quantize_,
+)
+
+SAMPLES = Path(__file__).parent / "samples"
+CONFIG = Float8CommConfig(
+    grad_format=WireFormat(torch.int4), grad_scaling=AutoScaling(interval=1), error_feedback=True
+)
+
+
+def test_tensors_of_version_1():
+    for tensor, values in torch.load(SAMPLES / "tensors-1.pt", weights_only=True):
+        assert isinstance(tensor, Float8CommTensor)
+        assert_equal(tensor.dequantize().detach(), values)
+
+
+def test_a_config_of_version_1():
+    assert config_from_dict(json.loads((SAMPLES / "config-1.json").read_text())) == CONFIG
+
+
+def replica():
+    quantize_(layer := nn.Linear(32, 2), CONFIG)
+    return DDP(layer)
+
+
+def gradient(model):
+    model.zero_grad()
+    model(torch.arange(32.0) ** (1 + dist.get_rank())).sum().backward()
+    return model.module.weight.grad.clone()
+
+
+@on_ranks(2)
+def test_state_of_version_1():
+    state, next_gradient = torch.load(SAMPLES / "state-1.pt", weights_only=True)[dist.get_rank()]
+    CommState(model := replica()).load_state_dict(state)
+    assert_equal(gradient(model), next_gradient)
+    assert not torch.equal(gradient(replica()), next_gradient)
+
+
+@parameterized.expand(
+    each(
+        {0: 2},
+        {1: torch.zeros(4, 32)},
+        {1: torch.zeros(5, 32, dtype=torch.float8_e4m3fn)},
+        {2: torch.ones(3, 1)},
+        {2: torch.ones(4)},
+        {2: None},
+        {3: (1, 8)},
+        {3: (1, -1)},
+        {3: None},
+        {5: torch.int64},
+    )
+)
+def test_an_inconsistent_tensor_gets_an_error(damage):
+    rebuild, fields = Float8CommTensor.from_hp(torch.ones(4, 32)).__reduce_ex__(2)
+
+    class Damaged:
+        def __reduce__(self):
+            return rebuild, tuple(damage.get(i, field) for i, field in enumerate(fields))
+
+    torch.save(Damaged(), file := io.BytesIO())
+    with pytest.raises(ValueError, match=r"damaged|upgrade"):
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def test_a_truncated_file_gets_an_error():
+    data = (SAMPLES / "tensors-1.pt").read_bytes()
+    for length in range(100, len(data), 997):
+        with pytest.raises((RuntimeError, OSError, ValueError)):
+            torch.load(io.BytesIO(data[:length]), weights_only=True)
