@@ -43,7 +43,7 @@ def sharded(side: str) -> nn.Module:
         config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
         convert_to_float8_training(model.layers, config=config)
     for module in (*model.layers, model):
-        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16))
     return model
 
 

@@ -26,10 +26,10 @@ def parallelize(
     plan = {}
     for name in "attention", "feed_forward":
         plan[f"layers.*.{name}"] = prepare(input_layouts=between, desired_input_layouts=Replicate())
-    for name in "wq", "wk", "wv", "w1", "w3":
-        plan[f"layers.*.*.{name}"] = colwise()
-    for name in "wo", "w2":
-        plan[f"layers.*.*.{name}"] = rowwise(output_layouts=between)
+    for name in "attention.w[qkv]", "feed_forward.w[13]":
+        plan[f"layers.*.{name}"] = colwise()
+    for name in "attention.wo", "feed_forward.w2":
+        plan[f"layers.*.{name}"] = rowwise(output_layouts=between)
     if sequence:
         plan["embedding"] = rowwise(input_layouts=Replicate(), output_layouts=between)
         for name in "layers.*.attention_norm", "layers.*.ffn_norm", "norm":

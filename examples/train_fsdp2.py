@@ -28,7 +28,7 @@ def build(
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     lists = (m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
     for module in (*next(lists, ()), model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, dtype))
     return trainer.run_of(model, dist.get_rank())
 
 

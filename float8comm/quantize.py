@@ -205,6 +205,9 @@ def _watch_forward(module: nn.Module) -> None:
 
 def _before_forward(module: nn.Module, args: Any) -> None:
     _take_up_running_ddp()
+    # Reading this makes compiled code, which skips the call above, recompile under another DDP.
+    if (ddp := _compat.running_ddp()) is not None and not ddp._float8comm_has_looked:
+        raise AssertionError
     if not torch.compiler.is_compiling() and _compat.is_managed_by_fsdp(module):
         # Normally done already. If it failed then, it must fail again rather than go uncompressed.
         mark = next(filter(None, map(marks.mark_of, module.modules())), None)
@@ -216,3 +219,4 @@ def _before_forward(module: nn.Module, args: Any) -> None:
 def _take_up_running_ddp() -> None:
     if (ddp := _compat.running_ddp()) is not None:
         _ddp.take_up(ddp)
+        ddp._float8comm_has_looked = True

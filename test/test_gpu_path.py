@@ -18,14 +18,19 @@ from float8comm import AutoScaling, WireFormat, track
 from float8comm.distributed import _algorithms, _work
 from float8comm.scaling.channel import Channel, Member, Recipe
 
+# A CPU build cannot index even a fake CUDA tensor. The fake backend takes NCCL's route either way.
+DEVICE = "cuda:0" if torch.backends.cuda.is_built() else "cpu"
+
 
 @contextmanager
 def fake_cluster(nodes):
     """Rank 1 of 8, whose tensors have no values for the host to read."""
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=8)
     dist8.set_topology(nodes=[rank * nodes // 8 for rank in range(8)])
+    # PyTorch has no fake form of its own broadcast, and would look for a real GPU.
+    dist.broadcast = lambda tensor, **_: _work.finished([tensor])
     with FakeTensorMode():
-        yield torch.empty(8, 4096, dtype=torch.bfloat16, device="cuda:0")
+        yield torch.empty(8, 4096, dtype=torch.bfloat16, device=DEVICE)
 
 
 def every_collective(nodes, format):

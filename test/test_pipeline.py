@@ -38,6 +38,8 @@ def run(schedule, is_first, is_last, x, target, method="step"):
 @parameterized.expand(each(*SCHEDULES))
 @on_ranks(2)
 def test_every_schedule(name):
+    if IS_OLD and "V" in name:
+        return
     own, count = SCHEDULES[name][dist.get_rank()], 2 * len(SCHEDULES[name][0])
     plain = layers(count).bfloat16()
     ours = copy.deepcopy(plain)

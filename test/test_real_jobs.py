@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from training import assert_same_gradients, full, shard, step, tokens, twins
 
 from float8comm import Float8CommConfig, quantize_
+from float8comm.distributed import DDPHookState, ddp_hook
 
 MATMUL = Float8CommConfig(fp8_matmul=True)
 WRAPS = each(shard, DDP)
@@ -77,16 +78,21 @@ def test_compiled_blocks(wrap, config):
             step(ours, optimizer)
 
 
-@parameterized.expand(each("inside", "outside"))
+@parameterized.expand(each("inside", "outside", "hook"))
 @on_ranks(2)
 def test_a_whole_compiled_model_under_ddp(where):
     torch.compiler.reset()
-    plain, ours = small()
-    if where == "inside":
-        ours = DDP(torch.compile(ours, backend="aot_eager", fullgraph=True))
-    else:
-        ours = torch.compile(DDP(ours), backend="aot_eager")
-    check([DDP(plain), ours])
+    for _ in range(2):  # the second model finds the first one's compiled code
+        plain, ours = small()
+        if where == "outside":
+            ours = torch.compile(DDP(ours), backend="aot_eager")
+        elif where == "hook":
+            ours = torch.compile(DDP(copy.deepcopy(plain)), backend="aot_eager")
+            ours.register_comm_hook(DDPHookState(), ddp_hook)
+        else:
+            (ours := torch.compile(ours, backend="aot_eager", fullgraph=True))(tokens())
+            ours = DDP(ours)
+        check([DDP(plain), ours])
 
 
 @parameterized.expand(each(None, MATMUL))

@@ -77,7 +77,10 @@ def compiled(arguments, target):
         ):
             divisible[index,] = [["tt.divisibility", 16]]
     source = triton.compiler.ASTSource(kernels.transcode, signature, constants, divisible)
-    options = {"num_warps": arguments["num_warps"], "enable_fp_fusion": False}
+    options = {
+        "num_warps": arguments["num_warps"],
+        **kernels._compiler_options(arguments, target[0]),
+    }
     return triton.compile(source, triton.backends.compiler.GPUTarget(*target), options)
 
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from float8comm import Float8CommConfig, quantize_
 
-BF16 = MixedPrecisionPolicy(torch.bfloat16)
+BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.bfloat16)
 
 
 def twins(model, config=None):

@@ -247,9 +247,12 @@ def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
 # DistributedDataParallel
 
 
+_DDP_ATTRIBUTES = vars(nn.parallel.DistributedDataParallel)  # 2.11 guards on this, not on the class
+
+
 def running_ddp() -> Any:
     """The ``DistributedDataParallel`` whose forward is running, if any."""
-    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return _DDP_ATTRIBUTES["_active_ddp_module"]
 
 
 def ddp_hook_states(ddp: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """Tensors, operators and DTensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.tensor import DTensor, Partial, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -74,9 +76,21 @@ def awaited(tensor: Tensor) -> Tensor:
     return tensor.wait() if isinstance(tensor, funcol.AsyncCollectiveTensor) else tensor
 
 
-def keep_in_order(op: Any) -> None:
+def in_order(op: Any) -> Callable[..., Any]:
     """Stops the compiler from reordering, repeating or dropping calls of a custom operator."""
     op.register_effect(torch.library.EffectType.ORDERED)
+
+    def call(*args: Any) -> Any:
+        if (mode := get_proxy_mode()) is None:
+            return op(*args)
+        nodes = mode.tracer.graph.nodes
+        before, result = len(nodes), op(*args)
+        # Before 2.16, activation checkpointing tries to repeat the call in backward, and fails.
+        for node in islice(reversed(nodes), len(nodes) - before):
+            node.meta.pop("recompute", None)
+        return result
+
+    return call
 
 
 def dtensor_like(x: DTensor, local: Tensor, placements: tuple[Placement, ...]) -> DTensor:

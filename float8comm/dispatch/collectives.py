@@ -42,7 +42,7 @@ def _start(
     blocks, dtype = x._blocks, x.dtype
     if _compat.is_being_traced(blocks.qdata):
         dry = _apply(name, _stored.Wire(group.size(), group.rank()), blocks, dtype, sizes, factor)
-        qdata, scale = _traced(name, *blocks, dtype, sizes, factor, group.group_name)
+        qdata, scale = _traced_in_order(name, *blocks, dtype, sizes, factor, group.group_name)
         return Float8CommTensor(dry._replace(qdata=qdata, scale=scale), dtype)
     results: list[Blocks] = []
 
@@ -93,7 +93,7 @@ def _(name: str, qdata: Tensor, scale: Tensor, block: Sequence[int], *rest: Any)
     return qdata.new_empty(dry.qdata.shape), scale.new_empty(dry.scale.shape)
 
 
-_compat.keep_in_order(_traced)
+_traced_in_order = _compat.in_order(_traced)
 
 
 def _store(to: Tensor, result: Float8CommTensor) -> Tensor:

@@ -52,15 +52,15 @@ class DDPHookState:
         """A hook is shown only buckets. The DDP that runs a forward with this state owns it."""
         weak = ref(self)
 
-        @torch.compiler.assume_constant_result
-        def look() -> None:
-            state, ddp = weak(), _compat.running_ddp()
-            if state is not None and ddp is not None and state in _compat.ddp_hook_states(ddp):
-                channels_of(ddp)
-            if state is None or state._channel is not None:
+        @torch.compiler.disable
+        def look(module: torch.nn.Module, _: object) -> None:
+            ddp = module if isinstance(module, DistributedDataParallel) else _compat.running_ddp()
+            if (state := weak()) is None:
                 handle.remove()
+            elif ddp is not None and state is _own_state(ddp):
+                state._bind(ddp)
 
-        handle = self._search = register_module_forward_pre_hook(lambda *_: look())
+        handle = self._search = register_module_forward_pre_hook(look)
 
     def _bind(self, ddp: DistributedDataParallel) -> Channel:
         group = self.process_group or ddp.process_group

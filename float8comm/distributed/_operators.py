@@ -15,43 +15,43 @@ _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}
 
 
 @torch.library.custom_op("float8comm::all_gather", mutates_args=())
-def all_gather(x: Tensor, group: str, format: str) -> Tensor:
+def _all_gather(x: Tensor, group: str, format: str) -> Tensor:
     out = _gathered(x, group, format)
     _collectives.all_gather_into_tensor(out, x.contiguous(), **_options(group, format))
     return out
 
 
-@all_gather.register_fake
+@_all_gather.register_fake
 def _gathered(x: Tensor, group: str, format: str) -> Tensor:
     return x.new_empty((_compat.group_size(group) * x.size(0), *x.shape[1:]))
 
 
 @torch.library.custom_op("float8comm::reduce_scatter", mutates_args=())
-def reduce_scatter(x: Tensor, op: str, group: str, format: str) -> Tensor:
+def _reduce_scatter(x: Tensor, op: str, group: str, format: str) -> Tensor:
     out = _scattered(x, op, group, format)
     _collectives.reduce_scatter_tensor(out, x.contiguous(), _OPS[op], **_options(group, format))
     return out
 
 
-@reduce_scatter.register_fake
+@_reduce_scatter.register_fake
 def _scattered(x: Tensor, op: str, group: str, format: str) -> Tensor:
     return x.new_empty((x.size(0) // _compat.group_size(group), *x.shape[1:]))
 
 
 @torch.library.custom_op("float8comm::all_reduce", mutates_args=())
-def all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
+def _all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
     out = x.clone(memory_format=torch.contiguous_format)
     _collectives.all_reduce(out, _OPS[op], **_options(group, format))
     return out
 
 
-@all_reduce.register_fake
+@_all_reduce.register_fake
 def _reduced(x: Tensor, op: str, group: str, format: str) -> Tensor:
     return x.new_empty(x.shape)
 
 
 @torch.library.custom_op("float8comm::all_to_all", mutates_args=())
-def all_to_all(
+def _all_to_all(
     x: Tensor, received: Sequence[int], sent: Sequence[int], group: str, format: str
 ) -> Tensor:
     out = _exchanged(x, received, sent, group, format)
@@ -59,7 +59,7 @@ def all_to_all(
     return out
 
 
-@all_to_all.register_fake
+@_all_to_all.register_fake
 def _exchanged(
     x: Tensor, received: Sequence[int], sent: Sequence[int], group: str, format: str
 ) -> Tensor:
@@ -70,5 +70,7 @@ def _options(group: str, format: str) -> dict[str, Any]:
     return {"group": _compat.group_named(group), "format": format_named(format)}
 
 
-for _operator in all_gather, reduce_scatter, all_reduce, all_to_all:
-    _compat.keep_in_order(_operator)
+all_gather = _compat.in_order(_all_gather)
+reduce_scatter = _compat.in_order(_reduce_scatter)
+all_reduce = _compat.in_order(_all_reduce)
+all_to_all = _compat.in_order(_all_to_all)

@@ -144,8 +144,16 @@ def _run(layout: Layout, arguments: dict[str, Any], native: bool | None = None) 
 
 
 def _start(grid: tuple[int, int], arguments: dict[str, Any]) -> None:
+    backend = "hip" if torch.version.hip else "cuda"
+    transcode[grid](**arguments, **_compiler_options(arguments, backend))
+
+
+def _compiler_options(arguments: dict[str, Any], backend: str) -> dict[str, Any]:
     # A fused multiply-add would round sums differently from the reference.
-    transcode[grid](**arguments, enable_fp_fusion=False)
+    options: dict[str, Any] = {"enable_fp_fusion": False}
+    if backend == "cuda" and arguments["READS_VALUES"] and arguments["READS_CODES"]:
+        options["maxnreg"] = 128  # given no limit, the assembler picks a low one and sums spill
+    return options
 
 
 def _hardware_converts(device: torch.device, dtype: torch.dtype) -> bool:

@@ -97,7 +97,8 @@ def transcode(
         first_column = (tile - first_group * tiles_per_group) * WIDTH
     else:
         first_group, first_column = tile * GROUPS, 0
-    index = (first_group + tl.arange(0, GROUPS)[:, None]).to(tl.int64)
+    indices = (first_group + tl.arange(0, GROUPS)).to(tl.int64)
+    index = indices[:, None]
     group_bytes = group if PER_BYTE == 1 else _halved(group, UNIT)
     if RAGGED:
         per_row = tl.cdiv(row, group)
@@ -135,9 +136,9 @@ def transcode(
                 x += load_values(plain + at + columns, mask, PLAIN) * factor
             else:
                 loaded = tl.load(codes + message + code_at + code_columns, code_mask, other=0)
-                scale = tl.load(
-                    _as_pointer(scales + message + scales_at, "float32") + index, exists
-                )
+                # One load for each group, not one for each of its elements.
+                scale_at = _as_pointer(scales + message + scales_at, "float32") + indices
+                scale = tl.load(scale_at, exists.reshape(GROUPS))[:, None]
                 if PER_BYTE == 2:
                     pairs = tl.join(loaded << 4, loaded).to(tl.int8, bitcast=True) >> 4
                     decoded = pairs.reshape(GROUPS, WIDTH).to(tl.float32)
