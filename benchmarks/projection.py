@@ -1,5 +1,6 @@
 """The cost model, beside measurements on a limited link (which needs root) and for GPUs."""
 
+import math
 from collections.abc import Iterator
 
 import harness
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from report import Table, report
 
-from float8comm.check import links, machine
+from float8comm.check import launcher, links, machine
 from float8comm.check.cost_model import Cluster, compressed_seconds, plain_seconds
 from float8comm.check.measure import COLLECTIVES, Row
 
@@ -18,8 +19,8 @@ NBYTES = 16 << 20
 def against_measurements(gbit: float, repeats: int) -> list[Row]:
     """With the rates that ``python -m float8comm`` measures."""
     per_node = dist.get_world_size() // 2
-    network, local = (links.link_rate(peer, NBYTES, CPU) for peer in (per_node, 1))
-    cluster = Cluster(2, per_node, network, local, machine.codec_rate(CPU))
+    rates = {"local": math.inf} | links.link_rates(launcher.nodes(), NBYTES // 4, CPU)
+    cluster = Cluster(2, per_node, **rates, codec=machine.codec_rate(CPU), on_gloo=True)
     row = {"Gbit/s": f"{gbit:g}", "ranks a node": per_node}
     for name in COLLECTIVES:
         measured = links.time_collective(name, NBYTES, CPU, repeats).compressed
@@ -30,7 +31,7 @@ def against_measurements(gbit: float, repeats: int) -> list[Row]:
 def on_paper() -> list[Row]:
     rows, nbytes = [], 1 << 30
     for gbit in 25, 100, 400, 3200:
-        cluster = Cluster(8, 8, gbit * 1e9 / 8, local=370e9, codec=1500e9, chunks=8)
+        cluster = Cluster(8, 8, gbit * 1e9 / 8, local=370e9, codec=1500e9)
         flat = compressed_seconds(cluster, "all_to_all", nbytes)
         for name in COLLECTIVES[:3]:
             plain, ours = (f(cluster, name, nbytes) for f in (plain_seconds, compressed_seconds))
@@ -52,4 +53,4 @@ def tables(only: list[str], repeats: int) -> Iterator[Table]:
 
 if __name__ == "__main__":
     args = harness.options(__doc__, "measured", "paper").parse_args()
-    report(args, tables(args.only, 2 if args.quick else 5))
+    report(args, tables(args.only, 2 if args.quick else 9))

@@ -71,15 +71,11 @@ def _check_machine(device: torch.device) -> None:
 def _measure(device: torch.device, quick: bool) -> dict[str, float]:
     """Returns the rates that it could measure, by their names in ``Cluster``."""
     sizes = [1 << n for n in range(12, 23 if quick else 27 if device.type == "cpu" else 31, 2)]
-    rates = {"codec": machine.codec_rate(device)}
     nodes = launcher.nodes()
-    if len(nodes[0]) > 1:
-        rates["local"] = links.link_rate(nodes[0][1], sizes[-1], device)
-    if len(nodes) > 1:
-        rates["network"] = links.link_rate(nodes[1][0], sizes[-1], device)
+    rates = {"codec": machine.codec_rate(device)} | links.link_rates(nodes, sizes[-1] // 4, device)
     _say(f"ranks        {dist.get_world_size()} on {len(nodes)} node(s), {dist.get_backend()}")
     for name, rate in rates.items():
-        _say(f"{name:<13}{rate / 1e9:.3g} GB/s ({rate * 8 / 1e9:.3g} Gbit/s)")
+        _say(f"{name.replace('_', ' '):<13}{rate / 1e9:.3g} GB/s ({rate * 8 / 1e9:.3g} Gbit/s)")
     rows = [links.verdict(*item) for item in links.survey(sizes, device).items()]
     _say(f"\nMeasured, beside torch.distributed in bf16:\n\n{markdown(rows)}")
     return rates | {"ranks_per_node": len(nodes[0])}
@@ -95,6 +91,7 @@ def _project(args: argparse.Namespace, measured: dict[str, float]) -> None:
         network or math.inf,
         args.local * 1e9 if args.local else measured.get("local", _NVLINK),
         args.codec * 1e9 if args.codec else measured.get("codec", _GPU_CODEC),
+        on_gloo=bool(measured) and dist.get_backend() == "gloo",
     )
     if cluster.ranks == 1:
         sys.exit("float8comm: one rank sends nothing; project to more")

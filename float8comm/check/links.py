@@ -60,14 +60,27 @@ def size(nbytes: int) -> str:
     return f"{nbytes >> 20} MiB" if nbytes >= 1 << 20 else f"{nbytes >> 10} KiB"
 
 
-def link_rate(peer: int, nbytes: int, device: torch.device) -> float:
-    """Bytes a second from rank 0 to ``peer``, uncompressed."""
-    data = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+def link_rates(nodes: list[list[int]], nbytes: int, device: torch.device) -> dict[str, float]:
+    """``Cluster``'s rates, for the links that these nodes have. All ranks send at once."""
+    rates = {}
+    if len(nodes[0]) > 1:
+        pairs = [pair for node in nodes for pair in zip(node[::2], node[1::2], strict=False)]
+        rates["local"] = _rate(pairs + [(b, a) for a, b in pairs], nbytes, device)
+    if len(nodes) > 1:
+        pairs = list(zip(nodes[0], nodes[1], strict=False))
+        rates["network"] = len(pairs) * _rate(pairs + [(b, a) for a, b in pairs], nbytes, device)
+        rates["one_way"] = len(pairs) * _rate(pairs, nbytes, device)
+    return rates
+
+
+def _rate(transfers: list[tuple[int, int]], nbytes: int, device: torch.device) -> float:
+    sent, received = torch.zeros(2, nbytes, dtype=torch.uint8, device=device)
+    rank = dist.get_rank()
+    ops = [dist.P2POp(dist.irecv, received, source) for source, to in transfers if to == rank]
+    ops += [dist.P2POp(dist.isend, sent, to) for source, to in transfers if source == rank]
 
     def transfer() -> None:
-        if dist.get_rank() == 0:
-            dist.send(data, peer)
-        elif dist.get_rank() == peer:
-            dist.recv(data, 0)
+        for work in dist.batch_isend_irecv(ops) if ops else ():
+            work.wait()
 
-    return nbytes / alternate({"transfer": transfer}, 5, device)["transfer"]
+    return nbytes / alternate({"transfer": transfer}, 9, device)["transfer"]
