@@ -42,10 +42,8 @@ def test_compression_wins_from_where_it_keeps_winning():
 
 def test_the_cost_model():
     def speed_up(network):
-        cluster = Cluster(8, 8, network, local=370e9, codec=1500e9)
-        return plain_seconds(cluster, "all_reduce", 1e9) / compressed_seconds(
-            cluster, "all_reduce", 1e9
-        )
+        case = Cluster(8, 8, network, local=370e9, codec=1500e9), "reduce_scatter", 1e9
+        return plain_seconds(*case) / compressed_seconds(*case)
 
     pair = Cluster(2, 1, network=1e8, local=1e12, codec=1e18)
     assert plain_seconds(pair, "all_reduce", 1e8) == pytest.approx(1)
