@@ -9,7 +9,7 @@ from report import Plot, Table, report
 from torch import Tensor
 from torchao.quantization import Float8Tensor
 
-from float8comm import PerRow, WireFormat, kernels
+from float8comm import PerRow, WireFormat, hardware, kernels
 from float8comm.check.measure import Row, alternate
 from float8comm.layout import Layout, Segment
 
@@ -36,6 +36,9 @@ def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
         "decode: torchao": (lambda: torchao_uncast(*cast), 3),
         "decode: torchao, compiled": (lambda: compiled_uncast(*cast), 3),
     }
+
+    if x.is_cuda and not hardware.native_dtypes(x.device):  # where Triton has no FP8 type
+        calls = {name: call for name, call in calls.items() if "compiled" not in name}
 
     def add(name: str, format: WireFormat) -> None:
         layout = Layout.packed([Segment.of(x.shape, format, x)])

@@ -251,7 +251,7 @@ def _quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> tuple
     return codes[tuple(map(slice, values.shape))].contiguous(), scales.view(grid)
 
 
-_quantize_operator = torch.library.custom_op("float8comm::quantize", _quantize, mutates_args=())
+_quantize_operator = _compat.custom_op("quantize")(_quantize)
 
 
 @_quantize_operator.register_fake
@@ -282,9 +282,7 @@ def _dequantize(qdata: Tensor, scale: Tensor, block: Sequence[int], dtype: torch
     return out
 
 
-_dequantize_operator = torch.library.custom_op(
-    "float8comm::dequantize", _dequantize, mutates_args=()
-)
+_dequantize_operator = _compat.custom_op("dequantize")(_dequantize)
 
 
 @_dequantize_operator.register_fake

@@ -14,7 +14,6 @@ from float8comm.distributed import _ddp, _fsdp_setup
 from float8comm.scaling.channel import Channel
 
 _VERSION = 1
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 # The checkpointer refuses a key that was not saved, so a world that may grow saves empty ones.
 _RANK_KEYS = 256
 
@@ -116,7 +115,7 @@ class CommState:
         return {(name, first): saved for name, first, saved in own}
 
     def _named_channels(self) -> Iterator[tuple[Channel, list[str]]]:
-        paths = dict(_paths(self._model))
+        paths = dict(marks.prefixes(self._model))
         for channel in self._channels:
             if channel.scales or channel.feedback or channel.is_stochastic:
                 owners = [member.owner for member in channel.members]
@@ -138,11 +137,3 @@ def _channels_of(model: nn.Module) -> list[Channel]:
     for ddp in replicas:
         _ddp.take_up(ddp)
     return _fsdp_setup.channels_of(model) + [c for ddp in replicas for c in _ddp.channels_of(ddp)]
-
-
-def _paths(module: nn.Module, prefix: str = "") -> Iterator[tuple[nn.Module, str]]:
-    """As in a plain model, whatever has wrapped its modules."""
-    yield module, prefix
-    for name, child in module.named_children():
-        is_wrapper = name in _WRAPPERS or isinstance(module, DistributedDataParallel)
-        yield from _paths(child, prefix if is_wrapper else f"{prefix}{name}.")

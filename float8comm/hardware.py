@@ -42,6 +42,12 @@ def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
     return torch.float8_e4m3fn
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is recording the current stream."""
+    is_gpu = device.type == "cuda" and torch.cuda.is_available()
+    return is_gpu and torch.cuda.is_current_stream_capturing()
+
+
 def native_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     """The FP8 types that the device converts in hardware."""
     gpu = _describe(device)

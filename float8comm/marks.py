@@ -4,7 +4,7 @@ The parameters themselves stay ordinary tensors, so optimisers, checkpoints and 
 the model as it was. The note takes effect when FSDP2 or DDP first runs the module.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -14,12 +14,16 @@ from float8comm.config import Float8CommConfig
 Owners = Iterable[tuple[nn.Module, str]]  # the modules that hold a parameter, and its name in each
 
 _ATTRIBUTE = "_float8comm"
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+edits = 0  # so that a model which has read its marks can tell cheaply that none has changed
 
 
 @dataclass(eq=False)
 class Mark:
     config: Float8CommConfig | None = None  # for the parameters that are not among the weights
     weights: dict[str, Float8CommConfig] = field(default_factory=dict)
+    prefix: str | None = None  # of its parameters' names, in the model that quantize_ was given
     sharded: bool = False  # whether FSDP2 has taken it up
 
 
@@ -28,11 +32,26 @@ def mark_of(module: nn.Module) -> Mark | None:
 
 
 def add_mark(module: nn.Module) -> Mark:
+    global edits
+    edits += 1
     return vars(module).setdefault(_ATTRIBUTE, Mark())
 
 
 def marks_under(root: nn.Module) -> list[Mark]:
     return [mark for module in root.modules() if (mark := mark_of(module))]
+
+
+def prefixes(module: nn.Module, prefix: str = "") -> Iterator[tuple[nn.Module, str]]:
+    """Of each module's parameter names, as in a plain model, whatever has wrapped its modules."""
+    yield module, prefix
+    for name, child in module.named_children():
+        is_wrapper = name in _WRAPPERS or isinstance(module, nn.parallel.DistributedDataParallel)
+        yield from prefixes(child, prefix if is_wrapper else f"{prefix}{name}.")
+
+
+def names_under(root: nn.Module) -> dict[nn.Module, str]:
+    """Prefixes that ``FqnToConfig`` would match, even where ``root`` is a part of the model."""
+    return {m: getattr(mark_of(m), "prefix", None) or prefix for m, prefix in prefixes(root)}
 
 
 def weight_config(owners: Owners) -> Float8CommConfig | None:

@@ -32,6 +32,18 @@ def keep_in_fp8(
     group.set_all_gather_hooks(parameter, before, partial(_after_all_gather, product=product))
 
 
+def check_device(config: Float8CommConfig, device: torch.device) -> None:
+    assert config.weight_format is not None
+    dtype, native = (
+        hardware.wire_dtype(config.weight_format, device),
+        hardware.native_dtypes(device),
+    )
+    if device.type != "cpu" and not config.emulate and dtype not in native:
+        raise hardware.UnsupportedHardwareError(
+            f"{device} cannot multiply {dtype}; for fp8_matmul, leave the format's dtype as None"
+        )
+
+
 def _is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 

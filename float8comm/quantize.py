@@ -16,8 +16,10 @@ from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
 from float8comm import _compat, hardware, marks, selection
+from float8comm.blocks import EVEN, Blocks, block_of
 from float8comm.config import Float8CommConfig, config_or_default
 from float8comm.distributed import _ddp, _fsdp_setup
+from float8comm.distributed._arguments import parameter_rows
 from float8comm.format import WireFormat, check_compressible
 from float8comm.tensor import Float8CommTensor
 
@@ -75,6 +77,9 @@ def quantize_(
                 _mark(module).config = gradients
     for choice in choices:
         _apply(choice)
+    for module, prefix in marks.prefixes(model):
+        if mark := marks.mark_of(module):
+            mark.prefix = prefix
     _watch_forward(model)
     taken = [name for name, c in zip(names, choices, strict=True) if c.config.weight_format]
     logger.info("%d weights will travel compressed: %s", len(taken), ", ".join(taken))
@@ -163,6 +168,16 @@ def _check(choice: _Choice, name: str) -> None:
             "off (in torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None "
             "to compress only the gradients"
         )
+    if (
+        choice.config.store_frozen
+        and not weight.requires_grad
+        and not isinstance(local, Float8CommTensor)
+        and _compat.is_in_use(weight)
+    ):
+        raise ValueError(
+            f"{name} cannot be replaced, because an autograd graph or a view still holds it; "
+            "call quantize_ before the first forward"
+        )
     if not choice.config.emulate:
         hardware.check_weight_format(format, weight.device)
 
@@ -172,14 +187,18 @@ def _apply(choice: _Choice) -> None:
     _mark(module).weights[name] = config
     weight = module.get_parameter(name)
     if config.store_frozen and config.weight_format and not weight.requires_grad:
-        _store_compressed(weight, config.weight_format)
+        _store_compressed(module, weight, config.weight_format)
 
 
-def _store_compressed(weight: nn.Parameter, format: WireFormat) -> None:
+def _store_compressed(module: nn.Module, weight: nn.Parameter, format: WireFormat) -> None:
     local = _compat.local_tensor(weight)
     if isinstance(local, Float8CommTensor):
         return
-    stored: torch.Tensor = Float8CommTensor.from_hp(local, format)
+    block = block_of(format.granularity, local.ndim)
+    if any(block) and len(parameter_rows(module, local.shape)) < local.ndim:
+        block = (1, *[EVEN] * (local.ndim - 1))  # a scale for each filter, not for each few taps
+    blocks = Blocks.quantize(local, block, hardware.wire_dtype(format, local.device))
+    stored: torch.Tensor = Float8CommTensor(blocks, local.dtype)
     if isinstance(weight, DTensor):
         stored = DTensor.from_local(
             stored,
@@ -194,6 +213,7 @@ def _store_compressed(weight: nn.Parameter, format: WireFormat) -> None:
 
 def _mark(module: nn.Module) -> marks.Mark:
     mark = marks.add_mark(module)
+    _watch_forward(module)  # the root may be a container, whose own hooks never run
     _compat.on_fsdp_init(module, partial(_fsdp_setup.take_up, mark))
     return mark
 
@@ -204,6 +224,8 @@ def _watch_forward(module: nn.Module) -> None:
 
 
 def _before_forward(module: nn.Module, args: Any) -> None:
+    if torch.compiler.is_exporting():
+        _warn_of_tracing()
     _take_up_running_ddp()
     # Reading this makes compiled code, which skips the call above, recompile under another DDP.
     if (ddp := _compat.running_ddp()) is not None and not ddp._float8comm_has_looked:
@@ -213,6 +235,14 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         mark = next(filter(None, map(marks.mark_of, module.modules())), None)
         if mark is not None:
             _fsdp_setup.take_up(mark)
+
+
+@torch.compiler.assume_constant_result
+def _warn_of_tracing() -> None:
+    warnings.warn(
+        "a traced model forgets quantize_; call compress_gradients on it once it is data parallel",
+        stacklevel=2,
+    )
 
 
 @torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph

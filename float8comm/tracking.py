@@ -1,9 +1,13 @@
 """Counts the bytes that this rank sends."""
 
+import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
 
 _lock = threading.Lock()
 # Process-wide, not per thread: backward runs on autograd's own threads.
@@ -17,11 +21,31 @@ class OperationTraffic:
     bytes_uncompressed: int = 0
 
 
+class ParameterError(NamedTuple):
+    name: str
+    kind: str  # "weight" or "gradient"
+    snr_db: float
+    saturated: float  # the share of its elements that were beyond their scale
+    underflowed: float  # the share that were not zero, and became zero
+
+
 class Traffic:
     """What this rank sent inside a ``track()`` block. Prints as a table by operation."""
 
-    def __init__(self) -> None:
+    def __init__(self, error: bool) -> None:
         self.operations: dict[str, OperationTraffic] = {}
+        self._error_sums: dict[tuple[str, str], Tensor] | None = {} if error else None
+
+    @property
+    def errors(self) -> list[ParameterError]:
+        """With ``error=True``: what one rounding cost each parameter on this rank, worst first."""
+        found = []
+        for (name, kind), sums in (self._error_sums or {}).items():
+            signal, noise, count, saturated, underflowed = sums.tolist()
+            snr = 10 * math.log10(signal / noise) if noise and signal else math.inf
+            count = max(count, 1)
+            found.append(ParameterError(name, kind, snr, saturated / count, underflowed / count))
+        return sorted(found, key=lambda error: error.snr_db)
 
     @property
     def bytes_sent(self) -> int:
@@ -41,18 +65,31 @@ class Traffic:
             plain = row.bytes_uncompressed
             ratio = f"{row.bytes_sent / plain:.3f}" if plain else "-"
             lines.append(f"{name:<24}{row.calls:>8}{row.bytes_sent:>18,}{plain:>18,}{ratio:>8}")
+        if errors := self.errors:
+            width = max(len(error.name) for error in errors) + 12
+            lines += [
+                "",
+                f"{'parameter':<{width}}{'SNR, dB':>8}{'saturated':>12}{'underflowed':>13}",
+            ]
+            for name, kind, snr, saturated, underflowed in errors:
+                label = f"{name} ({kind})"
+                lines.append(f"{label:<{width}}{snr:>8.1f}{saturated:>12.2%}{underflowed:>13.2%}")
         return "\n".join(lines)
 
 
 @contextmanager
-def track() -> Iterator[Traffic]:
+def track(*, error: bool = False) -> Iterator[Traffic]:
     """Counts the bytes that float8comm sends from this rank.
 
     An asynchronous call counts toward the block that started it, in full once it has finished.
     Traffic that does not pass through float8comm is not counted.
+
+    Args:
+        error: also measure the rounding error of each weight and gradient that FSDP2 or DDP
+            sends. It rounds each a second time, so use it for a few steps.
     """
     global _active
-    traffic = Traffic()
+    traffic = Traffic(error)
     with _lock:
         _active = (*_active, traffic)
     try:
@@ -68,9 +105,20 @@ class Meter:
     def __init__(self, operation: str) -> None:
         self.inflation = 1.0  # for input that is already compressed: how much larger it was
         with _lock:
+            self._error_sums = [t._error_sums for t in _active if t._error_sums is not None]
             self._rows = [t.operations.setdefault(operation, OperationTraffic()) for t in _active]
             for row in self._rows:
                 row.calls += 1
+
+    @property
+    def wants_errors(self) -> bool:
+        return bool(self._error_sums)
+
+    def add_error(self, name: str, kind: str, sums: Tensor) -> None:
+        sums = sums.cpu()  # they come from several streams
+        with _lock:
+            for table in self._error_sums:
+                table[name, kind] = table.get((name, kind), 0) + sums
 
     def add(self, sent: int, inflation: float) -> None:
         """``inflation`` is how many times larger the bytes would be uncompressed."""

@@ -1,5 +1,6 @@
 """The drop-in calls."""
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -169,6 +170,33 @@ def test_avg_and_premul_sum():
         assert_near(part, expected.chunk(3)[dist.get_rank()])
         dist8.all_reduce(x := own.clone(), op)
         assert_near(x, expected)
+
+
+@on_ranks(2)
+def test_a_premultiplied_term_may_exceed_fp16():
+    x = torch.full((256,), [60000.0, -50000.0][dist.get_rank()], dtype=torch.float16)
+    dist8.reduce_scatter_tensor(part := x.new_empty(128), x, dist._make_nccl_premul_sum(2.0))
+    dist8.all_reduce(x, dist._make_nccl_premul_sum(2.0))
+    assert_near(torch.cat([part, x]), torch.full((384,), 20000.0), 0.01)
+
+
+@on_ranks(3)
+def test_receives_from_anyone_take_whole_tensors():
+    if dist.get_rank():
+        dist8.send(torch.full((1 << 22,), float(dist.get_rank())), 0)
+        return
+    outputs = torch.zeros(2, 1 << 22)
+    for work in [dist8.irecv(out) for out in outputs]:
+        work.wait()
+    assert sorted(out.unique().tolist() for out in outputs) == [[1], [2]]
+
+
+@on_ranks(2)
+def test_numpy_splits():
+    splits, x = numpy.array([1, 1]), torch.ones(2, 40)
+    format = WireFormat(torch.int8, rotate=True)
+    dist8.all_to_all_single(out := torch.empty_like(x), x, splits, splits, format=format)
+    assert_near(out, x, 0.01)
 
 
 @on_ranks(3)

@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import assert_same_gradients, step, tokens, twins
 
-from float8comm import Float8CommConfig, Float8CommTensor, quantize_
+from float8comm import DelayedScaling, Float8CommConfig, Float8CommTensor, WireFormat, quantize_
 from float8comm.distributed import DDPHookState, compress_gradients, ddp_hook
 
 
@@ -118,4 +118,51 @@ def test_another_hook_is_not_replaced():
     model = DDP(twins(Llama(32, 1))[1])
     model.register_comm_hook(None, fp16_compress_hook)
     with pytest.raises(ValueError, match="fp16_compress_hook"):
+        step(model)
+
+
+def share_sent(model):
+    with measured() as sent:
+        step(model)
+    return sent.wire / sum(parameter.nbytes for parameter in model.parameters())
+
+
+@on_ranks(2)
+def test_a_root_that_is_never_called():
+    model = Llama(64, 1)
+    quantize_(nn.ModuleList(model.layers), Float8CommConfig())
+    assert_between(share_sent(DDP(model)), 0.25, 0.28)
+
+
+@on_ranks(2)
+def test_a_later_quantize_overrides():
+    model = DDP(Llama(64, 1))
+    for format, share in (
+        (None, 1),
+        (WireFormat(), 0.25),
+        (WireFormat(torch.int4), 0.125),
+        (None, 1),
+    ):
+        quantize_(model, Float8CommConfig(grad_format=format))
+        assert_between(share_sent(model), share, share + 0.03)
+
+
+@on_ranks(2)
+def test_one_rank_evaluates_alone():
+    model = DDP(twins(Llama(64, 1))[1])
+    if dist.get_rank() == 0:
+        with torch.no_grad():
+            model(tokens())
+    assert_between(share_sent(model), 0.25, 0.28)
+
+
+@on_ranks(2)
+def test_uneven_inputs():
+    model = DDP(twins(Llama(32, 1))[1])
+    with measured() as sent, model.join():
+        for _ in range(1 + dist.get_rank()):
+            step(model)
+    assert sent.traffic.operations["ddp all_reduce"].calls == 2
+    model = DDP(twins(Llama(32, 1), Float8CommConfig(grad_scaling=DelayedScaling()))[1])
+    with pytest.raises((ValueError, RuntimeError), match="join"), model.join():
         step(model)

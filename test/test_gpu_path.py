@@ -69,7 +69,9 @@ def test_no_collective_reads_from_the_device(nodes, format):
 def steps_with_state(nodes):
     with fake_cluster(nodes) as x:
         recipe = Recipe(WireFormat(), AutoScaling(interval=1), torch.int8)
-        channel = Channel("replicate", [Member((None, "weight"), recipe, 8, x.numel())], x.device)
+        channel = Channel(
+            "replicate", [Member((None, "weight"), "weight", recipe, 8, x.numel())], x.device
+        )
         flat = x.view(-1)
 
         def reduce(link):

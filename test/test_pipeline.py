@@ -6,7 +6,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from parameterized import parameterized
 from ranks import measured, on_ranks
-from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, randn
+from support import (
+    GRANULARITIES,
+    assert_between,
+    assert_equal,
+    assert_near,
+    each,
+    randn,
+    rounded_flat,
+)
 from torch import nn
 from torch.distributed import pipelining
 from training import assert_same_gradients
@@ -152,3 +160,21 @@ def test_bad_positions_raise_at_both_ends():
         stage = Float8CommPipelineStage(nn.Linear(8, 8), rank, 2, CPU, **options)
         with pytest.raises(ValueError, match=message):
             run(pipelining.ScheduleGPipe(stage, 1), rank == 0, False, x, None)
+
+
+class Passing(nn.Module):
+    def forward(self, *inputs):
+        self.seen = [x.clone() for x in inputs]
+        return tuple(self.seen)
+
+
+@on_ranks(2)
+def test_masks_are_never_the_first_tensor_in_evaluation():
+    rank, hidden = dist.get_rank(), randn(4, 128, seed=0)
+    mask = torch.full((4, 128), -torch.inf).triu(1)
+    for inputs in (hidden.long(), mask), (mask + hidden, hidden):
+        stage = Float8CommPipelineStage(module := Passing(), rank, 2, CPU)
+        with torch.no_grad():
+            pipelining.ScheduleGPipe(stage, 1).step(*inputs[: 2 * (rank == 0)])
+        expected = [rounded_flat(x) if x is hidden and rank else x for x in inputs]
+        assert_equal(module.seen, expected)

@@ -9,7 +9,7 @@ import torch
 import torchao.quantization
 from llama import Llama
 from parameterized import parameterized
-from support import assert_equal, each, rounded
+from support import assert_equal, assert_near, each, rounded
 from torch import nn
 from torchao.core.config import config_from_dict, config_to_dict
 from torchao.quantization import FqnToConfig
@@ -130,6 +130,28 @@ def test_store_frozen_halves_the_memory():
     assert trained.weight.grad.any()
     copies = [x for x in saved if x.numel() == weight.numel()]
     assert copies and all(isinstance(x, Float8CommTensor) for x in copies)
+
+
+def test_store_frozen_gives_a_convolution_a_scale_for_each_filter():
+    conv, x = nn.Conv2d(64, 32, 3).requires_grad_(False), torch.randn(1, 64, 5, 5)
+    expected = conv(x)
+    quantize_(conv, Float8CommConfig(store_frozen=True))
+    assert conv.weight.scale.shape == (32, 1, 1, 1)
+    assert_near(conv(x), expected)
+
+
+def test_store_frozen_changes_nothing_if_a_weight_is_in_use():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).requires_grad_(False)
+    held = model[1](torch.ones(4, requires_grad=True))
+    with pytest.raises(ValueError, match=r"1\.weight cannot be replaced"):
+        quantize_(model, Float8CommConfig(store_frozen=True))
+    assert held.requires_grad and not isinstance(model[0].weight, Float8CommTensor)
+
+
+def test_tracing_warns_that_it_drops_the_marks():
+    quantize_(model := nn.Sequential(nn.Linear(4, 4)), Float8CommConfig())
+    with pytest.warns(UserWarning, match="forgets quantize_"):
+        torch.export.export(model, (torch.ones(4),))
 
 
 def pretend(patch, arch):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torchao.core.config import config_from_dict, config_to_dict
+from torchao.quantization import FqnToConfig
 from training import full, shard, step, tokens, twins
 
 from float8comm import (
@@ -30,6 +32,7 @@ from float8comm import (
     WireFormat,
     add_to_fp8,
     quantize_,
+    track,
 )
 from float8comm.distributed import DDPHookState, compress_gradients, ddp_hook
 
@@ -192,6 +195,33 @@ def test_a_change_of_loss_scale(scaling):
         own, _ = own_and_mean(seed)
         changing.state.set_loss_scale(scale)
         assert_equal(changing(own * scale) / scale, steady(own))
+
+
+@parameterized.expand(each(fully_shard, DDP))
+@on_ranks(2)
+def test_tracking_saturation_and_underflow(wrap):
+    reduce, x = Reducer(wrap, grad_scaling=DelayedScaling()), torch.ones(64, 256)
+    reduce(x)
+    x[:, :64], x[:, 64:96] = 2, 1e-9
+    with track(error=True) as traffic:
+        reduce(x)
+    (found,) = traffic.errors
+    assert found._replace(snr_db=0) == ("weight", "gradient", 0, 0.25, 0.125)
+    assert found.snr_db == pytest.approx(10 * math.log10((64 * 4 + 160) / 64))
+    assert reduce.scaling("saturated") == x.numel() / 4  # measuring counted none twice
+
+
+@on_ranks(2)
+def test_tracking_finds_the_layer_that_suffers():
+    model, name = Llama(64, 2), "layers.1.attention.wv.weight"
+    quantize_(model, Float8CommConfig())
+    quantize_(model, FqnToConfig({name: Float8CommConfig(weight_format=INT4)}))
+    with track(error=True) as traffic, track() as bytes_only:
+        step(shard(model))
+    worst, *rest = traffic.errors
+    assert worst[:2] == (name, "weight") and worst.snr_db < 25 < min(e.snr_db for e in rest)
+    assert {e.name for e in rest if e.kind == "gradient"} == set(model.state_dict())
+    assert name in str(traffic) and not bytes_only.errors
 
 
 def with_hook(model, config):

@@ -96,12 +96,31 @@ def test_in_place_and_plain_calls():
     out = torch.empty_like(torch.cat([own, own]))
     ops.all_gather_into_tensor_out(own, 2, name, out=out)
     assert_equal(values(out), torch.cat(every))
+    for whole in inputs(512)[1], inputs(3, 64)[1], inputs(4, 8, granularity=PerTensor())[1]:
+        earlier_view, expected = whole.view(-1), whole.dequantize()
+        dist.all_reduce(expected)
+        dist.all_reduce(whole.data)
+        assert_near(values(whole), expected, 0.06)
+        assert_equal(values(earlier_view), values(whole).view(-1))
     with pytest.raises(NotImplementedError, match="functional"):
         dist.all_gather([own.clone(), own.clone()], own)
     with pytest.raises(NotImplementedError, match="functional"):
         dist.isend(own, 1 - dist.get_rank())
     with pytest.raises(ValueError, match="MAX"):
         funcol.all_reduce(own, "max", name)
+
+
+@on_ranks(2)
+def test_slices_that_differ_between_ranks():
+    rank, format = dist.get_rank(), WireFormat()
+    for width, start, size in (
+        (256 + 128 * rank, 0, 256),
+        (256, 64 * rank, 128),
+        (200, 100 * rank, 100),
+    ):
+        own = Float8CommTensor.from_hp(randn(4, width, seed=rank), format)[:, start : start + size]
+        expected = gather(own.dequantize().contiguous(), 0, dist.group.WORLD).wait()
+        assert_equal(values(gather(own.contiguous(), 0, dist.group.WORLD)), expected)
 
 
 @on_ranks(2)

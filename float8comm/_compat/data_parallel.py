@@ -255,6 +255,10 @@ def running_ddp() -> Any:
     return _DDP_ATTRIBUTES["_active_ddp_module"]
 
 
+def ddp_may_join(ddp: Any) -> bool:
+    return ddp._join_config.enable
+
+
 def ddp_hook_states(ddp: Any) -> list[Any]:
     return [state for _, state in ddp._comm_hooks]
 

@@ -1,5 +1,6 @@
 """Tensors, operators and DTensor."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
@@ -44,6 +45,11 @@ def local_tensor(tensor: Tensor) -> Any:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+def is_in_use(tensor: Tensor) -> bool:
+    """Whether ``torch.utils.swap_tensors`` would refuse it."""
+    return tensor._use_count() > 1 or bool(weakref.getweakrefs(tensor))
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -74,6 +80,12 @@ def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> N
 def awaited(tensor: Tensor) -> Tensor:
     """The plain result of one of PyTorch's functional collectives."""
     return tensor.wait() if isinstance(tensor, funcol.AsyncCollectiveTensor) else tensor
+
+
+def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+    # The Triton kernels cache tables, which must not land in a compiled CUDA graph's private pool.
+    tags = (torch.Tag.cudagraph_unsafe,)
+    return torch.library.custom_op(f"float8comm::{name}", mutates_args=(), tags=tags)
 
 
 def in_order(op: Any) -> Callable[..., Any]:

@@ -62,7 +62,7 @@ def _start(
     return Float8CommTensor(wait, dtype, _like=torch.empty(shape, device="meta"), _device=x.device)
 
 
-@torch.library.custom_op("float8comm::stored_collective", mutates_args=())
+@_compat.custom_op("stored_collective")
 def _traced(
     name: str,
     qdata: Tensor,
@@ -97,24 +97,25 @@ _traced_in_order = _compat.in_order(_traced)
 
 
 def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
-    """The in-place forms: ``to`` becomes ``result``, with no further rounding."""
+    """The in-place forms: ``to``'s own memory gets ``result``, so that its aliases see it too.
+
+    That rounds again only where ``to`` has too few scales to hold it.
+    """
     if not isinstance(to, Float8CommTensor):
         return to.copy_(dequantized(result).view(to.shape))
-    old, keeps_memory = to._blocks, _compat.is_view(to)
+    old = to._blocks
 
     def store() -> Blocks:
         new = result._blocks.reshaped(to.shape)
         fitted = new.refined_to(old.extents())
         if new.qdata.dtype != old.qdata.dtype or not fitted.has_grid_of(old):
-            if not keeps_memory:
-                return new
             fitted = Blocks.quantize(new.dequantize(torch.float32), old.extents(), old.qdata.dtype)
         old.qdata.copy_(fitted.qdata)
         old.scale.copy_(fitted.scale)
         return old
 
     # The base of a view would not know to wait.
-    to._state = store() if keeps_memory or not callable(result._state) else store
+    to._state = store() if _compat.is_view(to) or not callable(result._state) else store
     return to
 
 

@@ -41,10 +41,10 @@ def check_channel(channel: Channel, group: dist.ProcessGroup) -> None:
         return
     prefix = "weight_" if channel.name == "weights" else "grad_"
     facts: dict[str, object] = {}
-    for key, ((module, name), recipe, _, _) in enumerate(channel.members):
-        for field, value in recipe._asdict().items():
+    for member in channel.members:
+        for field, value in member.recipe._asdict().items():
             option = prefix + field if field in ("format", "scaling") else field
-            facts[f"{option} for {type(module).__name__}.{name} (parameter {key})"] = value
+            facts[f"{option} for {member.name}"] = value
     check_same(group, "config", facts)
     agreed.add(group)
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -76,7 +77,7 @@ def split_sizes(
             f"{name}={list(splits)} must be {ranks} sizes, none negative, "
             f"that add up to the tensor's {shape[0]} rows"
         )
-    return list(splits)
+    return [size if isinstance(size, int | torch.SymInt) else int(size) for size in splits]
 
 
 def check_root(root: int, ranks: int) -> None:

@@ -139,7 +139,7 @@ def _reduce_scatter(
     weight, factor = _weight_and_factor(op, group.size())
 
     def run(link: Link, values: Tensor, out: Tensor) -> None:
-        values = values if weight is None else (values * weight).to(values.dtype)
+        values = values if weight is None else _weighted(link, values, weight)
         _algorithms.reduce_scatter(link, segments, values.view(link.size, len(out)), out, factor)
 
     return _launch("reduce_scatter", group, run, inputs, [output], async_op)
@@ -165,8 +165,10 @@ def all_reduce(
     weight, factor = _weight_and_factor(op, group.size())
 
     def run(link: Link, values: Tensor, _: Tensor) -> None:
-        values = values if weight is None else values.mul_(weight)
-        _algorithms.all_reduce(link, segments, values, factor)
+        terms = values if weight is None else _weighted(link, values, weight)
+        _algorithms.all_reduce(link, segments, terms, factor)
+        if terms is not values:
+            values.copy_(terms)
 
     return _launch("all_reduce", group, run, None, [tensor], async_op)
 
@@ -336,6 +338,13 @@ def _weight_and_factor(op: Any, ranks: int) -> tuple[Any, float]:
     if not isinstance(op, dist.ReduceOp):
         raise ValueError("PREMUL_SUM needs a factor; pass ReduceOp.PREMUL_SUM(factor)")
     return _compat.premultiplier(op), 1.0  # each rank may have its own
+
+
+def _weighted(link: Link, values: Tensor, weight: Any) -> Tensor:
+    if values.dtype != torch.float16:
+        return (values * weight).to(values.dtype)
+    link.meter.inflation = 0.5
+    return values.float() * weight  # a term may overflow fp16 where the sum does not
 
 
 def _check_whole(name: str, whole: Tensor, part: Tensor, ranks: int) -> None:

@@ -1,7 +1,7 @@
 """DistributedDataParallel's all-reduce, compressed."""
 
 from typing import Any
-from weakref import WeakSet, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 import torch.distributed as dist
@@ -65,17 +65,20 @@ class DDPHookState:
     def _bind(self, ddp: DistributedDataParallel) -> Channel:
         group = self.process_group or ddp.process_group
         members: dict[int, Member] = {}
-        for path, module in ddp.module.named_modules():
+        for module, prefix in marks.names_under(ddp.module).items():
             for name, parameter in module.named_parameters(recurse=False):
                 config = self.config
                 if self._follows_marks:
                     config = marks.gradient_config([(module, name)], config)
                 recipe = gradient_recipe(config)
                 if recipe.format and parameter.requires_grad:
-                    _check_gradient(f"{path}.{name}".lstrip("."), module, parameter)
-                member = Member((module, name), recipe, group.size(), parameter.numel())
+                    _check_gradient(prefix + name, module, parameter)
+                member = Member(
+                    (module, name), prefix + name, recipe, group.size(), parameter.numel()
+                )
                 members.setdefault(id(parameter), member)
         self._search.remove()
+        self._ddp = ref(ddp)
         self.process_group, self._keys = group, {found: key for key, found in enumerate(members)}
         self._channel = Channel("replicate", list(members.values()), ddp.device)
         follow_optimizer([self._channel], [group])
@@ -103,6 +106,11 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
     channel, group = state._channel, state.process_group
     if channel is None or group is None:
         raise RuntimeError("pass this DDPHookState to register_comm_hook before the first forward")
+    if channel.scales and _compat.ddp_may_join(state._ddp()):
+        raise ValueError(
+            "a scaling policy needs every rank at every step, so it cannot work with DDP's join(); "
+            "drop grad_scaling, or give all ranks the same number of batches"
+        )
     check_channel(channel, group)
     values, ranks, parameters = bucket.buffer(), group.size(), bucket.parameters()
     keys = [state._keys[id(parameter)] for parameter in parameters]
@@ -113,6 +121,7 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
     def reduce(link: Link) -> None:
         numels = [segment.numel for segment in segments]
         with channel.reducing(keys, numels, values[None], values) as link.memory:
+            channel.report_errors(link.meter, link.memory, keys, segments, values[None])
             _algorithms.all_reduce(link, segments, values, 1 / ranks)
 
     if ranks > 1 and any(segment.group for segment in segments):
@@ -133,7 +142,9 @@ def _segment(channel: Channel, key: int, parameter: Tensor, bucket: Tensor) -> S
     return channel.segment(key, shape, bucket)
 
 
-_seen: WeakSet[DistributedDataParallel] = WeakSet()
+_read: WeakKeyDictionary[DistributedDataParallel, tuple[int, list[Float8CommConfig]]]
+_read = WeakKeyDictionary()
+_compared: WeakSet[DistributedDataParallel] = WeakSet()
 
 
 def install_hook(
@@ -148,21 +159,26 @@ def install_hook(
     state = state or DDPHookState()
     state.config, state._follows_marks = config, follows_marks
     state._bind(ddp)
-    _seen.add(ddp)
 
 
 def take_up(ddp: DistributedDataParallel) -> None:
-    """Acts on the marks in a model that DDP has wrapped, unless it has a hook of ours."""
-    if ddp in _seen:
+    """Acts on the marks in a model that DDP has wrapped, unless the user gave it our hook."""
+    state = _own_state(ddp)
+    if state is not None and not state._follows_marks:
         return
-    if (found := marks.marks_under(ddp.module)) and _own_state(ddp) is None:
+    edits, configs = _read.get(ddp, (None, []))
+    if edits != marks.edits:
+        found, before = marks.marks_under(ddp.module), configs
         configs = [c for mark in found for c in (mark.config, *mark.weights.values()) if c]
-        formats = sorted({str(config.grad_format) for config in configs})
-        # A rank with no format installs no hook, so the hook's own check would wait for it.
-        check_same(ddp.process_group, "ddp", {"grad_format": ", ".join(formats)})
-        if any(config.grad_format for config in configs):
+        if configs != before and (state or any(config.grad_format for config in configs)):
             install_hook(ddp, marks.commonest_config(found), follows_marks=True)
-    _seen.add(ddp)
+        _read[ddp] = marks.edits, configs
+    # A rank with no format installs no hook, so the hook's own check would wait for it. One rank
+    # may evaluate alone, so this waits for training.
+    if configs and ddp not in _compared and torch.is_grad_enabled():
+        formats = sorted({str(config.grad_format) for config in configs})
+        check_same(ddp.process_group, "ddp", {"grad_format": ", ".join(formats)})
+        _compared.add(ddp)
 
 
 def channels_of(ddp: DistributedDataParallel) -> list[Channel]:

@@ -108,7 +108,9 @@ def _gather(link: Link, inputs: list[_Input], parts: Tensor) -> None:
 
 
 def _gather_as(link: Link, inputs: list[_Input], parts: Tensor) -> None:
-    segments = tuple(segment for i in inputs for segment in i.segments(parts))
+    pairs = [(i.key, segment) for i in inputs for segment in i.segments(parts)]
+    keys, segments = zip(*pairs, strict=True)
+    inputs[0].channel.report_errors(link.meter, link.memory, keys, segments, parts[link.rank, None])
     _algorithms.all_gather(link, segments, parts[link.rank], parts)
 
 
@@ -139,6 +141,7 @@ class _GradientComm(Comm):
 
         def job(link: Link) -> None:
             with self.channel.reducing(keys, numels, parts, out) as link.memory:
+                self.channel.report_errors(link.meter, link.memory, keys, segments, parts)
                 algorithm(link, segments)
 
         return job

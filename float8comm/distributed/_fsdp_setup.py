@@ -12,6 +12,7 @@ from float8comm.distributed._fsdp import AllGather, AllReduce, Comm, ReduceScatt
 from float8comm.distributed._steps import follow_optimizer
 from float8comm.scaling.channel import Channel, Member, Recipe
 
+Names = dict[nn.Module, str]
 RecipeOf = Callable[[ShardedParameter], Recipe]
 
 
@@ -43,12 +44,13 @@ def take_up(mark: marks.Mark) -> None:
         _check_weights(group)
     # A group that compress_gradients has set up keeps that setting.
     fresh = [group for group in groups if not isinstance(group.reduce_scatter, Comm)]
-    channels = _install_gradient_comms(fresh, of_gradient, of_gradient)
+    names = marks.names_under(root)
+    channels = _install_gradient_comms(fresh, names, of_gradient, of_gradient)
     for group in groups:
         for parameter in group.parameters:
             if (config := marks.weight_config(parameter.owners)) and config.fp8_matmul:
                 matmul.keep_in_fp8(group, parameter, config)
-    weights = _channel("weights", groups, _of_weight, lambda group: group.shard_ranks)
+    weights = _channel("weights", groups, names, _of_weight, lambda group: group.shard_ranks)
     for group in groups:
         if not _is_custom(group.all_gather):
             group.all_gather = AllGather(weights)
@@ -57,8 +59,9 @@ def take_up(mark: marks.Mark) -> None:
         other.sharded = True
 
 
-def compress_gradients(groups: list[ParameterGroup], shard: Recipe, replicate: Recipe) -> None:
-    channels = _install_gradient_comms(groups, lambda _: shard, lambda _: replicate)
+def compress_gradients(root: nn.Module, shard: Recipe, replicate: Recipe) -> None:
+    groups, names = groups_under(root), marks.names_under(root)
+    channels = _install_gradient_comms(groups, names, lambda _: shard, lambda _: replicate)
     follow_optimizer(channels, _process_groups(groups))
 
 
@@ -75,6 +78,8 @@ def _check_weights(group: ParameterGroup) -> None:
         if not config.emulate:
             hardware.check_weight_format(config.weight_format, group.device)
         _refuse_custom(group.all_gather, "all-gather", "weight_format=None")
+        if config.fp8_matmul:
+            matmul.check_device(config, group.device)
         if parameter.has_own_all_gather or config.fp8_matmul:
             _check_can_stay_in_fp8(group, parameter)
         if parameter.has_own_all_gather and not (config.store_frozen or config.fp8_matmul):
@@ -93,7 +98,7 @@ def _check_can_stay_in_fp8(group: ParameterGroup, parameter: ShardedParameter) -
 
 
 def _install_gradient_comms(
-    groups: Sequence[ParameterGroup], shard: RecipeOf, replicate: RecipeOf
+    groups: Sequence[ParameterGroup], names: Names, shard: RecipeOf, replicate: RecipeOf
 ) -> list[Channel]:
     if not groups:
         return []
@@ -103,9 +108,11 @@ def _install_gradient_comms(
             _refuse_custom(group.reduce_scatter, "reduce-scatter", "grad_format=None")
         if group.replicates and any(replicate(parameter).format for parameter in group.parameters):
             _refuse_custom(group.all_reduce, "all-reduce", "grad_format=None")
-    channels = [_channel("shard", groups, shard, lambda group: group.shard_ranks)]
+    channels = [_channel("shard", groups, names, shard, lambda group: group.shard_ranks)]
     if replicated:
-        channels.append(_channel("replicate", replicated, replicate, lambda g: g.replica_ranks))
+        channels.append(
+            _channel("replicate", replicated, names, replicate, lambda g: g.replica_ranks)
+        )
     for group in groups:
         if not _is_custom(group.reduce_scatter):
             group.reduce_scatter = ReduceScatter(channels[0])
@@ -117,6 +124,7 @@ def _install_gradient_comms(
 def _channel(
     name: str,
     groups: Sequence[ParameterGroup],
+    names: Names,
     recipe_of: RecipeOf,
     ranks_of: Callable[[ParameterGroup], int],
 ) -> Channel:
@@ -124,10 +132,10 @@ def _channel(
     for group in groups:
         shards = 1 if name == "replicate" else group.shard_ranks
         for parameter in group.parameters:
+            owner = module, own_name = parameter.owners[0]
+            label = names.get(module, "") + own_name
             numel = parameter.padded_shard_shape.numel() * shards
-            members.append(
-                Member(parameter.owners[0], recipe_of(parameter), ranks_of(group), numel)
-            )
+            members.append(Member(owner, label, recipe_of(parameter), ranks_of(group), numel))
     return Channel(name, members, groups[0].device)
 
 

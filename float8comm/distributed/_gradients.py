@@ -34,6 +34,6 @@ def compress_gradients(
             "fully_shard or DistributedDataParallel, or call quantize_ before them"
         )
     on, off = gradient_recipe(config), Recipe()
-    _fsdp_setup.compress_gradients(groups, on if shard else off, on if replicate else off)
+    _fsdp_setup.compress_gradients(model, on if shard else off, on if replicate else off)
     for ddp in replicas:
         _ddp.install_hook(ddp, config if replicate else Float8CommConfig(grad_format=None))

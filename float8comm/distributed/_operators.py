@@ -14,7 +14,7 @@ from float8comm.format import format_named
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}
 
 
-@torch.library.custom_op("float8comm::all_gather", mutates_args=())
+@_compat.custom_op("all_gather")
 def _all_gather(x: Tensor, group: str, format: str) -> Tensor:
     out = _gathered(x, group, format)
     _collectives.all_gather_into_tensor(out, x.contiguous(), **_options(group, format))
@@ -26,7 +26,7 @@ def _gathered(x: Tensor, group: str, format: str) -> Tensor:
     return x.new_empty((_compat.group_size(group) * x.size(0), *x.shape[1:]))
 
 
-@torch.library.custom_op("float8comm::reduce_scatter", mutates_args=())
+@_compat.custom_op("reduce_scatter")
 def _reduce_scatter(x: Tensor, op: str, group: str, format: str) -> Tensor:
     out = _scattered(x, op, group, format)
     _collectives.reduce_scatter_tensor(out, x.contiguous(), _OPS[op], **_options(group, format))
@@ -38,7 +38,7 @@ def _scattered(x: Tensor, op: str, group: str, format: str) -> Tensor:
     return x.new_empty((x.size(0) // _compat.group_size(group), *x.shape[1:]))
 
 
-@torch.library.custom_op("float8comm::all_reduce", mutates_args=())
+@_compat.custom_op("all_reduce")
 def _all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
     out = x.clone(memory_format=torch.contiguous_format)
     _collectives.all_reduce(out, _OPS[op], **_options(group, format))
@@ -50,7 +50,7 @@ def _reduced(x: Tensor, op: str, group: str, format: str) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.custom_op("float8comm::all_to_all", mutates_args=())
+@_compat.custom_op("all_to_all")
 def _all_to_all(
     x: Tensor, received: Sequence[int], sent: Sequence[int], group: str, format: str
 ) -> Tensor:

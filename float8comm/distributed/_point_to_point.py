@@ -4,9 +4,11 @@ Both ends need the same shape and format. Every transfer is posted when it is ca
 between two ranks match in the order of the calls, as PyTorch's do.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -23,6 +25,9 @@ from float8comm.layout import ALIGNMENT, Layout, Segment, chunked
 from float8comm.tracking import Meter
 
 Group = dist.ProcessGroup | None
+
+_last_from_anyone: WeakKeyDictionary[dist.ProcessGroup, dict[int, threading.Event]]
+_last_from_anyone = WeakKeyDictionary()
 
 
 def send(
@@ -54,17 +59,34 @@ def recv(
         return dist.recv(tensor, src, group, tag, group_src)
     if (group := member_group(group)) is None:
         return -1
-    first = None
+    tensor = plain("tensor", tensor)
     if src is None and group_src is None:
-        # Whoever sends the first chunk sends the rest.
-        _, layout = _chunks(plain("tensor", tensor), group, format)[0]
-        first = tensor.new_empty(layout.nbytes, dtype=torch.uint8)
-        src = dist.recv(first, group=group, tag=tag)
+        return _from_anyone(tensor, group, tag, format)()
     peer = _peer("src", group, src, group_src)
-    _start_receive(
-        plain("tensor", tensor), group, peer, tag, format, first, is_blocking=True
-    ).wait()
+    _start_receive(tensor, group, peer, tag, format, is_blocking=True).wait()
     return dist.get_global_rank(group, peer)
+
+
+def _from_anyone(
+    tensor: Tensor, group: dist.ProcessGroup, tag: int, format: WireFormat
+) -> Callable[[], int]:
+    """These take turns, or one would take the second chunk of another's sender."""
+    turns, done = _last_from_anyone.setdefault(group, {}), threading.Event()
+    previous, turns[tag] = turns.get(tag), done
+
+    def receive() -> int:
+        try:
+            if previous is not None:
+                previous.wait()
+            first = tensor.new_empty(_chunks(tensor, group, format)[0][1].nbytes, dtype=torch.uint8)
+            source = dist.recv(first, group=group, tag=tag)
+            peer = dist.get_group_rank(group, source)
+            _start_receive(tensor, group, peer, tag, format, first, is_blocking=True).wait()
+            return source
+        finally:
+            done.set()
+
+    return receive
 
 
 def isend(
@@ -92,7 +114,7 @@ def isend(
         group.send([_encode(layout, values[:, span], group, meter)], peer, tag)
         for span, layout in _chunks(tensor, group, format)
     ]
-    return DeferredWork(lambda: _wait_all(works), [tensor])
+    return DeferredWork(lambda: _wait_all(works), [tensor], works)
 
 
 def irecv(
@@ -112,7 +134,7 @@ def irecv(
         return None
     tensor = plain("tensor", tensor)
     if src is None and group_src is None:
-        return DeferredWork(lambda: recv(tensor, None, group, tag, format=format), [tensor]).start()
+        return DeferredWork(_from_anyone(tensor, group, tag, format), [tensor]).start()
     return _start_receive(tensor, group, _peer("src", group, src, group_src), tag, format)
 
 
@@ -148,7 +170,8 @@ def batch_isend_irecv(
         item.unpack()
 
     return [
-        DeferredWork(partial(finish, item), [t]) for item, t in zip(packed, tensors, strict=True)
+        DeferredWork(partial(finish, item), [t], works)
+        for item, t in zip(packed, tensors, strict=True)
     ]
 
 
@@ -220,7 +243,8 @@ def _post_receive(
     if first is not None:
         messages[0] = first
     works = [None if m is first else group.recv([m], peer, tag) for m in messages]
-    return DeferredWork(lambda: _decode_into(tensor, chunks, messages, works), [tensor])
+    decode = partial(_decode_into, tensor, chunks, messages, works)
+    return DeferredWork(decode, [tensor], [work for work in works if work is not None])
 
 
 def _decode_into(
@@ -233,6 +257,8 @@ def _decode_into(
     for (span, layout), message, work in zip(chunks, messages, works, strict=True):
         if work is not None:
             work.wait()
+        if message.is_cuda and not _compat.has_own_dispatch(message):
+            message.record_stream(torch.cuda.current_stream(message.device))  # it may be another
         kernels.decode(layout, message[None], out.view(1, -1)[:, span])
     if out is not tensor:
         tensor.copy_(out)

@@ -121,7 +121,7 @@ class Edges:
         floating = [i for i in positions if outputs[i].dtype in HIGH_PRECISION_DTYPES]
         if chosen is None:
             chosen = [i for i in floating if carries[i]]
-            chosen = chosen or sorted(floating, key=lambda i: _is_mask(outputs[i]))[:1]
+            chosen = chosen or [i for i in floating if not _may_be_mask(outputs[i])][:1]
         for i in set(chosen) & set(positions) - set(floating):
             raise ValueError(
                 f"output {i} of stage {index} has dtype {outputs[i].dtype}, which cannot be "
@@ -180,7 +180,7 @@ def _carries_gradient(x: Tensor, inert: list[Tensor]) -> bool:
     return False
 
 
-def _is_mask(x: Tensor) -> bool:
-    """Masks hold only zero and a huge negative number. This read happens once, not every step."""
+def _may_be_mask(x: Tensor) -> bool:
+    """Older models mask with -10,000. This read from the device happens once, not every step."""
     x = _compat.local_tensor(x)
-    return bool(((x == 0) | (x <= torch.finfo(torch.float16).min)).all())
+    return bool((x < -9000).any() | (x == 0).all())

@@ -47,7 +47,8 @@ class LinkedWire(Wire):
         self._link, self._may_refine = link, may_refine
 
     def agree(self, blocks: Blocks) -> Blocks:
-        if not blocks.regridded:
+        # A slice may have changed the blocks on some ranks and left the others no trace of it.
+        if not blocks.regridded and all(size <= 1 for size in blocks.block):
             return blocks
         extents = [*map(json.loads, share(self._link.group, "grid", json.dumps(blocks.extents())))]
         if not self._may_refine and any(other != extents[0] for other in extents):
@@ -121,8 +122,7 @@ def reduce_scatter(wire: Wire, blocks: Blocks, dtype: torch.dtype, factor: float
     """The sum is rounded once, to the same block size, so that it stays FP8 for the next step."""
     blocks = wire.agree(blocks)
     total = Blocks.quantize(wire.sum(blocks, dtype, factor), blocks.block, blocks.qdata.dtype)
-    # DTensor goes on to trim the padding on some ranks only, which would mark only those.
-    return total._replace(regridded=blocks.regridded or any(size > 1 for size in blocks.block))
+    return total._replace(regridded=blocks.regridded)
 
 
 def all_reduce(wire: Wire, blocks: Blocks, dtype: torch.dtype, factor: float) -> Blocks:

@@ -109,26 +109,30 @@ class DeferredWork(dist.Work):
     it would hold up later transfers that its peer may be waiting for.
     """
 
-    def __init__(self, job: Job, outputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, job: Job, outputs: Sequence[Tensor], transfers: Sequence[dist.Work] = ()
+    ) -> None:
         super().__init__()
-        self._job, self._outputs = job, list(outputs)
+        self._job, self._outputs, self._transfers = job, list(outputs), transfers
+        self._on_gpu = outputs[0].device.type != "cpu" and not _compat.has_own_dispatch(outputs[0])
         self._started: dist.Work | None = None
 
     def start(self, *, here: bool = False) -> dist.Work:
-        if self._started is None:
-            device = self._outputs[0].device
-            if device.type == "cpu" or _compat.has_own_dispatch(self._outputs[0]):
-                self._started = work = ThreadWork(self._job, self._outputs)
-                work.run() if here else start_thread(work.run)
-            else:
-                stream = torch.accelerator.current_stream(device) if here else torch.Stream(device)
-                self._started = StreamWork(self._job, stream, [], self._outputs)
+        if self._started is None and self._on_gpu:
+            # A new stream would come from a small pool, and might be another communicator's.
+            stream = torch.accelerator.current_stream(self._outputs[0].device)
+            self._started = StreamWork(self._job, stream, [], self._outputs)
+        elif self._started is None:
+            self._started = work = ThreadWork(self._job, self._outputs)
+            work.run() if here else start_thread(work.run)
         return self._started
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return self.start(here=not timeout).wait(timeout)  # type: ignore[arg-type]
 
     def is_completed(self) -> bool:
+        if self._on_gpu and not all(work.is_completed() for work in self._transfers):
+            return False  # starting now would make the current stream wait for them
         return self.start().is_completed()
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:

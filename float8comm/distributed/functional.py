@@ -113,9 +113,7 @@ def redistribute(
     """``DTensor.redistribute``, among ``Shard``, ``Replicate`` and ``Partial``."""
     if not isinstance(self, DTensor):
         raise TypeError(f"redistribute takes a DTensor, got {type(self).__name__}")
-    check_format("format", format)
-    check_format("grad_format", grad_format)
-    check_compressible("the tensor", self)
+    _check_formats(self, format, grad_format)
     if device_mesh is not None and device_mesh != self.device_mesh:
         raise ValueError("redistribute cannot move a DTensor to another mesh")
     if placements is None or len(placements) != self.device_mesh.ndim:
@@ -187,10 +185,14 @@ class _Pair(torch.autograd.Function):
 
 
 def _check(tensor: Tensor, format: object, grad_format: object) -> None:
-    check_format("format", format)
-    check_format("grad_format", grad_format)
     if isinstance(tensor, DTensor):
         raise TypeError("the tensor is a DTensor; use redistribute, or pass its to_local()")
+    _check_formats(tensor, format, grad_format)
+
+
+def _check_formats(tensor: Tensor, format: object, grad_format: object) -> None:
+    check_format("format", format)
+    check_format("grad_format", grad_format)
     if format is not None or (grad_format is not None and tensor.requires_grad):
         check_compressible("the tensor", tensor)
 

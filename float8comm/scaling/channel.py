@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from float8comm import hardware
 from float8comm.format import WireFormat
-from float8comm.kernels.rounding import LIMITED_GROUP, Limits, seed_from
+from float8comm.kernels.rounding import LIMITED_GROUP, Limits, Rounding, seed_from
 from float8comm.layout import Segment
+from float8comm.scaling.errors import rounding_error
 from float8comm.scaling.feedback import Feedback
 from float8comm.scaling.policies import Policy
 from float8comm.scaling.scales import Scales
+from float8comm.tracking import Meter
 
 Owner = tuple[nn.Module, str]  # a module, and a parameter's name in it
 
@@ -31,6 +34,7 @@ class Recipe(NamedTuple):
 
 class Member(NamedTuple):
     owner: Owner
+    name: str
     recipe: Recipe
     ranks: int  # in the group that carries it
     numel: int  # of the tensor that each of them reduces
@@ -49,9 +53,9 @@ class Channel:
     """A member's place in the list is its key."""
 
     def __init__(self, name: str, members: Sequence[Member], device: torch.device) -> None:
-        self.name, self.members = name, members
+        self.name, self.members, self._device = name, members, device
         self.key_of = {member.owner: key for key, member in enumerate(members)}
-        _, recipes, ranks, numels = zip(*members, strict=True) if members else [()] * 4
+        _, _, recipes, ranks, numels = zip(*members, strict=True) if members else [()] * 5
         policies = [recipe.scaling for recipe in recipes]
         self.scales = Scales(policies, ranks, numels, device) if any(policies) else None
         self.feedback = Feedback(device) if any(r.error_feedback for r in recipes) else None
@@ -73,7 +77,7 @@ class Channel:
 
     def gathering(self) -> Memory:
         """It is the same all through a step, so backward gathers the bytes that forward did."""
-        self._is_used = True
+        self._use()
         return Memory(seed_from(self._seed, self.steps), self.scales.terms if self.scales else None)
 
     @contextmanager
@@ -84,7 +88,7 @@ class Channel:
         if not self._reduced.isdisjoint(keys):
             self.end_pass()
         self._reduced.update(keys)
-        self._is_used = True
+        self._use()
         memory = Memory(seed_from(self._seed, self.passes))
         if self.scales is not None:
             memory = memory._replace(terms=self.scales.terms, sums=self.scales.sums)
@@ -99,6 +103,35 @@ class Channel:
         for key, piece in zip(keys, dropped.split(list(numels), 1), strict=True):
             if dtype := self.members[key].recipe.error_feedback:
                 self.feedback.store(key, piece, dtype)
+
+    def report_errors(
+        self,
+        meter: Meter,
+        memory: Memory,
+        keys: Sequence[int],
+        segments: Sequence[Segment],
+        parts: Tensor,
+    ) -> None:
+        if not meter.wants_errors:
+            return
+        kind, rounding = (
+            "weight" if self.name == "weights" else "gradient",
+            Rounding(memory.seed, memory.terms),
+        )
+        pieces = parts.split([segment.numel for segment in segments], 1)
+        for key, segment, piece in zip(keys, segments, pieces, strict=True):
+            if segment.group and segment.numel:
+                meter.add_error(
+                    self.members[key].name, kind, rounding_error(segment, piece, rounding)
+                )
+
+    def _use(self) -> None:
+        if (self.scales or self.feedback) and hardware.is_capturing(self._device):
+            raise RuntimeError(
+                "a CUDA graph cannot capture a scaling policy or error feedback, which change from "
+                "step to step; turn those off, or capture only the model's blocks"
+            )
+        self._is_used = True
 
     def end_pass(self) -> None:
         if not self._reduced:

@@ -1,4 +1,7 @@
-"""NCCL, streams, CUDA graphs and FP8 products. One GPU is enough; up to four are used."""
+"""NCCL, streams, CUDA graphs and FP8 products. Up to four GPUs are used.
+
+With one, FSDP2 and DDP send nothing, so ``test_training`` checks only the FP8 products.
+"""
 
 import pytest
 import torch
@@ -6,7 +9,7 @@ import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
 from ranks import assert_same_on_all_ranks, on_ranks
-from support import assert_equal, assert_near, each, randn, rounded_flat
+from support import assert_equal, assert_near, each, randn, rounded
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import BF16, assert_same_gradients, shard, step, tokens, twins
 
@@ -41,6 +44,10 @@ def every_collective(own, **options):
 
 
 def check_outputs(outputs, every):
+    def rounded_flat(x):
+        own_type = hardware.wire_dtype(WireFormat(), torch.device("cuda"))
+        return rounded(x.flatten(), WireFormat(own_type)).view(x.shape)
+
     rank, total = dist.get_rank(), sum(x.float() for x in every)
     assert_same_on_all_ranks(outputs[2])
     gathered, part, summed, exchanged, spread = (output.cpu() for output in outputs)
@@ -62,6 +69,14 @@ def test_collectives_never_make_the_host_wait(async_op):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     check_outputs(outputs, every)
+
+
+@on_gpus
+def test_a_future_waits_for_the_side_stream():
+    every, own = inputs(1 << 20)
+    torch.cuda._sleep(10**8)
+    future = dist8.all_reduce(own * 1, async_op=True).get_future()
+    assert_near(future.then(lambda done: done.value()[0] * 2).wait().cpu(), 2 * sum(every).float())
 
 
 @on_gpus
