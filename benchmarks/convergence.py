@@ -71,7 +71,6 @@ def by_format(steps: int) -> list[Row]:
 
 
 def example(name: str, steps: int) -> Row:
-    harness.progress(name)
     tokens, settings, make = text(), {}, Llama
     if name == "distilgpt2":
         make, tokens = train_fsdp2.from_hugging_face(
@@ -89,7 +88,9 @@ def example(name: str, steps: int) -> Row:
         losses.append(trainer.train(run, tokens, steps, **settings).loss)
     row = {"example": name, "ranks": dist.get_world_size(), "steps": steps}
     row |= {"plain": f"{losses[0]:.4f}", "float8comm": f"{losses[1]:.4f}"}
-    return row | {"change, %": 100 * (losses[1] / losses[0] - 1)}
+    if trainer.is_reporting():  # an earlier pipeline stage has no loss
+        row["change, %"] = 100 * (losses[1] / losses[0] - 1)
+    return row
 
 
 def tables(only: list[str], quick: bool) -> Iterator[Table]:
@@ -100,7 +101,10 @@ def tables(only: list[str], quick: bool) -> Iterator[Table]:
     if "examples" in only:
         runs = [("train_fsdp2", 2, 300), ("distilgpt2", 2, 20)]
         runs += [(name, ranks, 100 if ranks == 8 else 300) for name, ranks in EXAMPLES.items()]
-        rows = [harness.on_ranks(example, name, 3 if quick else n, ranks=r) for name, r, n in runs]
+        rows = []
+        for name, ranks, steps in runs:
+            rows.append(harness.on_ranks(example, name, 3 if quick else steps, ranks=ranks))
+            harness.progress(str(rows[-1]))
         yield Table("examples", "Held-out loss of each example", rows)
 
 
