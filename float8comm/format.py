@@ -125,6 +125,15 @@ def check_format(name: str, format: object) -> None:
         )
 
 
+def refuse_wide(name: str, dtype: torch.dtype) -> None:
+    """For places where integers pass exact, but no gradient may pass uncompressed unasked."""
+    if dtype == torch.float64 or dtype.is_complex:
+        raise TypeError(
+            f"{name} has dtype {dtype}, which cannot be compressed; "
+            "cast it to float32, bfloat16 or float16, or set its format to None"
+        )
+
+
 def check_compressible(name: str, tensor: object) -> None:
     """Refuses anything but a dense fp32, bf16 or fp16 tensor."""
     if not isinstance(tensor, torch.Tensor):

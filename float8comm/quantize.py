@@ -235,6 +235,10 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         mark = next(filter(None, map(marks.mark_of, module.modules())), None)
         if mark is not None:
             _fsdp_setup.take_up(mark)
+            if not mark.sharded:
+                raise ValueError(
+                    "quantize_ cannot work with FullyShardedDataParallel; use fully_shard"
+                )
 
 
 @torch.compiler.assume_constant_result

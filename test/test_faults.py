@@ -15,6 +15,9 @@ from llama import Llama
 from parameterized import parameterized
 from ranks import context, join_world, measured, on_ranks
 from support import assert_equal, each
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import shard, step, twins
 
@@ -162,3 +165,25 @@ def leave_nothing(wrap):
 @parameterized.expand(each(shard, DDP))
 def test_nothing_outlives_the_process_group(wrap):
     assert run_to_the_end(leave_nothing, wrap) == [0, 0]
+
+
+@on_ranks(2)
+def test_what_cannot_be_compressed_is_refused_at_set_up():
+    mesh = init_device_mesh("cpu", (2,))
+    for set_up in (
+        lambda layer: dist8.compress_gradients(fully_shard(layer)),
+        lambda layer: dist8.compress_gradients(DDP(layer)),
+        lambda layer: parallelize_module(layer, mesh, dist8.Float8CommColwiseParallel()),
+        lambda layer: dist8.Float8CommPipelineStage(layer, dist.get_rank(), 2, "cpu"),
+    ):
+        with pytest.raises(TypeError, match=r"weight has dtype torch\.float64"):
+            set_up(torch.nn.Linear(4, 4).double())
+    with pytest.raises(ValueError, match="sparse=False"):
+        dist8.compress_gradients(DDP(torch.nn.Embedding(4, 4, sparse=True)))
+
+
+def test_the_first_fsdp_is_refused():
+    _, layer = twins(torch.nn.Linear(4, 4))
+    layer._is_fsdp_managed_module = True  # all that it leaves on a module; it needs a GPU itself
+    with pytest.raises(ValueError, match="use fully_shard"):
+        layer(torch.ones(4))

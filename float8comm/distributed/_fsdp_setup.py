@@ -10,6 +10,7 @@ from float8comm._compat import ParameterGroup, ShardedParameter
 from float8comm.config import gradient_recipe, weight_recipe
 from float8comm.distributed._fsdp import AllGather, AllReduce, Comm, ReduceScatter
 from float8comm.distributed._steps import follow_optimizer
+from float8comm.format import refuse_wide
 from float8comm.scaling.channel import Channel, Member, Recipe
 
 Names = dict[nn.Module, str]
@@ -104,6 +105,9 @@ def _install_gradient_comms(
         return []
     replicated = [group for group in groups if group.replicates]
     for group in groups:
+        for parameter in group.parameters:
+            if shard(parameter).format or (group.replicates and replicate(parameter).format):
+                refuse_wide(_name(parameter, names), parameter.dtype)
         if any(shard(parameter).format for parameter in group.parameters):
             _refuse_custom(group.reduce_scatter, "reduce-scatter", "grad_format=None")
         if group.replicates and any(replicate(parameter).format for parameter in group.parameters):
@@ -132,11 +136,15 @@ def _channel(
     for group in groups:
         shards = 1 if name == "replicate" else group.shard_ranks
         for parameter in group.parameters:
-            owner = module, own_name = parameter.owners[0]
-            label = names.get(module, "") + own_name
+            owner, label = parameter.owners[0], _name(parameter, names)
             numel = parameter.padded_shard_shape.numel() * shards
             members.append(Member(owner, label, recipe_of(parameter), ranks_of(group), numel))
     return Channel(name, members, groups[0].device)
+
+
+def _name(parameter: ShardedParameter, names: Names) -> str:
+    module, name = parameter.owners[0]
+    return names.get(module, "") + name
 
 
 def _process_groups(groups: Sequence[ParameterGroup]) -> list[dist.ProcessGroup]:

@@ -11,7 +11,7 @@ from float8comm import _compat
 from float8comm.distributed._arguments import DEFAULT_FORMAT
 from float8comm.distributed._point_to_point import pack
 from float8comm.distributed._stage_edges import Edges, Options
-from float8comm.format import WireFormat
+from float8comm.format import WireFormat, refuse_wide
 from float8comm.tracking import Meter
 
 _Positions = Sequence[int] | None
@@ -31,6 +31,8 @@ class _CompressedStage:
     ) -> None:
         options = Options.checked(format, grad_format, inputs, outputs)
         super().__init__(*args, **kwargs)
+        for name, parameter in self.submod.named_parameters() if format else ():  # type: ignore[attr-defined]
+            refuse_wide(name, parameter.dtype)
         self._edges = Edges(_compat.Stage(self), options)
         self._to_decode: dict[tuple[str, int], list[Callable[[], None]]] = {}
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 
 from float8comm.distributed._arguments import DEFAULT_FORMAT
 from float8comm.distributed._redistribute import Direction, redistribute
-from float8comm.format import WireFormat, check_format
+from float8comm.format import WireFormat, check_format, refuse_wide
 
 _Layouts = tuple[Placement, ...]
 
@@ -26,6 +26,12 @@ class _Compressed:
         check_format("reduce_format", reduce_format)
         super().__init__(**options)
         self.gather_format, self.reduce_format = gather_format, reduce_format
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if self.gather_format or self.reduce_format:
+            for name, parameter in module.named_parameters():
+                refuse_wide(f"{type(module).__name__}.{name}", parameter.dtype)
+        return super()._apply(module, device_mesh)  # type: ignore[misc]
 
     def _moved(self, x: DTensor, layouts: _Layouts) -> DTensor:
         if not x.is_floating_point():  # token ids
