@@ -188,7 +188,7 @@ def transcode(
                 packed = (low & 15) | (high << 4)
             tl.store(out + part * out_pitch + code_at + code_columns, packed, code_mask)
             to = _as_pointer(out_scales + part * out_pitch + scales_at, "float32")
-            tl.store(to + index, scale, exists & (first_column == 0))
+            tl.store(to + index, scale, exists & (tl.zeros_like(index) == first_column))
 
 
 @triton.jit
