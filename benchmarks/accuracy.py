@@ -71,6 +71,7 @@ class Probe(nn.Module):
 
 def recovery(steps: int) -> list[Row]:
     policies = {"auto": AutoScaling(interval=2, window=10), "fixed": AutoScaling(interval=10**9)}
+    policies["default format"] = None
     torch.manual_seed(0)
     shared = torch.randn(1 << 14)
     torch.manual_seed(dist.get_rank() + 1)
@@ -90,9 +91,10 @@ def recovery(steps: int) -> list[Row]:
                 model(gradient).backward()
                 optimizer.step()
                 if step in (2, 8, 32, steps):
-                    state = CommState(model).state_dict()["scaling"]["replicate"]["weight"]
-                    row = {"case": f"{case}, {name}", "step": step}
-                    row["pre_scale"] = state["pre_scale"].item()
+                    row = {"case": f"{case}, {name}", "step": step, "pre_scale": None}
+                    if policy is not None:
+                        state = CommState(model).state_dict()["scaling"]["replicate"]["weight"]
+                        row["pre_scale"] = state["pre_scale"].item()
                     rows.append(row | {"dB": decibels(probe.weight.grad[8:-8], exact[8:-8])})
     return rows
 

@@ -89,6 +89,8 @@ def _draw_one(table: Table, axes: Any) -> None:
             axes.bar_label(axes.barh(places, values, width, label=name), fmt="%.3g", fontsize=7)
     if is_line:
         axes.set(xlabel=x, ylabel=y)
+        axes.set_xticks(labels, [f"{label:,}" for label in labels], fontsize=8)
+        axes.minorticks_off()
     else:
         axes.set_yticks(range(len(labels)), labels)
         axes.set(xlabel=y, ylim=(len(labels) - 0.5, -0.5))
