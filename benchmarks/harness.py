@@ -40,12 +40,6 @@ def options(description: str | None, *parts: str) -> argparse.ArgumentParser:
     return parser
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError
-    return int(text)
-
-
 def _writable(text: str) -> Path:
     path = Path(text)
     if path.is_dir() or not os.access(path.parent, os.W_OK):

@@ -20,6 +20,9 @@ from float8comm.check.measure import Row, alternate
 from float8comm.format import FP8_DTYPES
 from float8comm.layout import Layout, Segment
 
+# isort: split
+from trainer import positive
+
 PLAIN = {"fp16": torch.float16, "bf16": torch.bfloat16}
 FORMATS = {str(dtype).split("_")[1]: WireFormat(dtype) for dtype in FP8_DTYPES}
 FORMATS |= {"int8": WireFormat(torch.int8), "int4": WireFormat(torch.int4)}
@@ -113,7 +116,7 @@ def measure(args: argparse.Namespace, device: torch.device) -> list[Row]:
 
 
 def shape(text: str) -> Shape:
-    return tuple(map(harness.positive, text.split("x")))
+    return tuple(map(positive, text.split("x")))
 
 
 def gbit(text: str) -> float:

@@ -67,8 +67,12 @@ def gradient_config(owners: Owners, default: Float8CommConfig) -> Float8CommConf
     return weight_config(owners) or next((m.config for m in marks if m and m.config), default)
 
 
+def configs_in(marks: Iterable[Mark]) -> list[Float8CommConfig]:
+    return [c for mark in marks for c in (mark.config, *mark.weights.values()) if c]
+
+
 def commonest_config(marks: Iterable[Mark]) -> Float8CommConfig:
     """The config for parameters that no mark covers."""
-    configs = [c for mark in marks for c in (mark.config, *mark.weights.values()) if c]
+    configs = configs_in(marks)
     distinct = {id(config): config for config in configs}.values()
     return max(distinct, key=configs.count)

@@ -97,7 +97,6 @@ def _handle(
         _apply(choice)
     if parameter_name is None:
         _mark(module).config = config_or_default(config)
-    _watch_forward(module)
     return module
 
 
@@ -168,12 +167,7 @@ def _check(choice: _Choice, name: str) -> None:
             "off (in torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None "
             "to compress only the gradients"
         )
-    if (
-        choice.config.store_frozen
-        and not weight.requires_grad
-        and not isinstance(local, Float8CommTensor)
-        and _compat.is_in_use(weight)
-    ):
+    if _is_to_be_stored(weight, choice.config) and _compat.is_in_use(weight):
         raise ValueError(
             f"{name} cannot be replaced, because an autograd graph or a view still holds it; "
             "call quantize_ before the first forward"
@@ -186,14 +180,17 @@ def _apply(choice: _Choice) -> None:
     module, name, config = choice
     _mark(module).weights[name] = config
     weight = module.get_parameter(name)
-    if config.store_frozen and config.weight_format and not weight.requires_grad:
+    if config.weight_format and _is_to_be_stored(weight, config):
         _store_compressed(module, weight, config.weight_format)
+
+
+def _is_to_be_stored(weight: nn.Parameter, config: Float8CommConfig) -> bool:
+    is_stored = isinstance(_compat.local_tensor(weight), Float8CommTensor)
+    return config.store_frozen and not weight.requires_grad and not is_stored
 
 
 def _store_compressed(module: nn.Module, weight: nn.Parameter, format: WireFormat) -> None:
     local = _compat.local_tensor(weight)
-    if isinstance(local, Float8CommTensor):
-        return
     block = block_of(format.granularity, local.ndim)
     if any(block) and len(parameter_rows(module, local.shape)) < local.ndim:
         block = (1, *[EVEN] * (local.ndim - 1))  # a scale for each filter, not for each few taps

@@ -75,8 +75,9 @@ def steps_with_state(nodes):
         flat = x.view(-1)
 
         def reduce(link):
-            with channel.reducing([0], [x.numel()], x.view(1, -1), flat) as link.memory:
-                _algorithms.all_reduce(link, (channel.segment(0, x.shape, x),), flat, 1 / 8)
+            segments = (channel.segment(0, x.shape, x),)
+            with channel.reducing(link.meter, [0], segments, x.view(1, -1), flat) as link.memory:
+                _algorithms.all_reduce(link, segments, flat, 1 / 8)
 
         for _ in range(2):
             _work.launch("all_reduce", dist.group.WORLD, reduce, [], [x])

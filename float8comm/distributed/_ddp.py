@@ -119,9 +119,7 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
     )
 
     def reduce(link: Link) -> None:
-        numels = [segment.numel for segment in segments]
-        with channel.reducing(keys, numels, values[None], values) as link.memory:
-            channel.report_errors(link.meter, link.memory, keys, segments, values[None])
+        with channel.reducing(link.meter, keys, segments, values[None], values) as link.memory:
             _algorithms.all_reduce(link, segments, values, 1 / ranks)
 
     if ranks > 1 and any(segment.group for segment in segments):
@@ -169,7 +167,7 @@ def take_up(ddp: DistributedDataParallel) -> None:
     edits, configs = _read.get(ddp, (None, []))
     if edits != marks.edits:
         found, before = marks.marks_under(ddp.module), configs
-        configs = [c for mark in found for c in (mark.config, *mark.weights.values()) if c]
+        configs = marks.configs_in(found)
         if configs != before and (state or any(config.grad_format for config in configs)):
             install_hook(ddp, marks.commonest_config(found), follows_marks=True)
         _read[ddp] = marks.edits, configs

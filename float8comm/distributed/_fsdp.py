@@ -136,12 +136,10 @@ class _GradientComm(Comm):
         if not any(segment.group for segment in segments):
             return None
         check_compressible("the gradient", out)
-        numels = [segment.numel for segment in segments]
-        _check_size("gradient", sum(numels), out.numel())
+        _check_size("gradient", sum(segment.numel for segment in segments), out.numel())
 
         def job(link: Link) -> None:
-            with self.channel.reducing(keys, numels, parts, out) as link.memory:
-                self.channel.report_errors(link.meter, link.memory, keys, segments, parts)
+            with self.channel.reducing(link.meter, keys, segments, parts, out) as link.memory:
                 algorithm(link, segments)
 
         return job

@@ -82,7 +82,12 @@ class Channel:
 
     @contextmanager
     def reducing(
-        self, keys: Sequence[int], numels: Sequence[int], parts: Tensor, out: Tensor
+        self,
+        meter: Meter,
+        keys: Sequence[int],
+        segments: Sequence[Segment],
+        parts: Tensor,
+        out: Tensor,
     ) -> Iterator[Memory]:
         """Around the reduction of ``parts``, whose columns hold these gradients, into ``out``."""
         if not self._reduced.isdisjoint(keys):
@@ -92,15 +97,18 @@ class Channel:
         memory = Memory(seed_from(self._seed, self.passes))
         if self.scales is not None:
             memory = memory._replace(terms=self.scales.terms, sums=self.scales.sums)
+        numels = [segment.numel for segment in segments]
+        if self.feedback is not None:
+            self.feedback.add_to(dict(zip(keys, parts.split(numels, 1), strict=True)))
+        self.report_errors(meter, memory, keys, segments, parts)
         if self.feedback is None:
             yield memory
             return
-        self.feedback.add_to(dict(zip(keys, parts.split(list(numels), 1), strict=True)))
         self.feedback.watch([parts])
         dropped = torch.zeros_like(parts)
         yield memory._replace(dropped=dropped)
         self.feedback.watch([out])
-        for key, piece in zip(keys, dropped.split(list(numels), 1), strict=True):
+        for key, piece in zip(keys, dropped.split(numels, 1), strict=True):
             if dtype := self.members[key].recipe.error_feedback:
                 self.feedback.store(key, piece, dtype)
 
