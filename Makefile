@@ -10,7 +10,7 @@ PYTHON := $(VENV)/bin/python
 BASE := $(VENV)/.base
 DEV := $(VENV)/.dev
 endif
-KERNELS := setup.py $(wildcard float8comm/kernels/csrc/*)
+KERNELS := setup.py $(wildcard float8comm/codec/csrc/*)
 
 .PHONY: demo test test-matrix test-slow lint gpu-check bench
 

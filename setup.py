@@ -24,9 +24,9 @@ class BuildWithOpenMPIfPresent(build_ext):
 setup(
     ext_modules=[
         Extension(
-            "float8comm.kernels._native",
-            sources=sorted(glob("float8comm/kernels/csrc/*.c")),
-            depends=sorted(glob("float8comm/kernels/csrc/*.h")),
+            "float8comm.codec._native",
+            sources=sorted(glob("float8comm/codec/csrc/*.c")),
+            depends=sorted(glob("float8comm/codec/csrc/*.h")),
             # A fused multiply-add would round sums differently from the reference.
             extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off"],
             py_limited_api=True,

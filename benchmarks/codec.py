@@ -8,9 +8,9 @@ from report import Plot, Table, report
 from torch import Tensor
 from torchao.quantization import Float8Tensor
 
-from float8comm import Float8CommTensor, PerRow, WireFormat, kernels
+from float8comm import Float8CommTensor, PerRow, WireFormat, codec
 from float8comm.check.measure import alternate
-from float8comm.layout import Layout, Segment
+from float8comm.codec.layout import Layout, Segment
 
 SHAPE = 2048, 2048
 
@@ -45,7 +45,7 @@ def round_trip(x: Tensor, format: WireFormat) -> Callable[[], Tensor]:
 
     def call() -> Tensor:
         out = x.new_empty((1, x.numel()))
-        kernels.decode(layout, kernels.encode(layout, x.view(1, -1)), out)
+        codec.decode(layout, codec.encode(layout, x.view(1, -1)), out)
         return out.view(x.shape)
 
     return call

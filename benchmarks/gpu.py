@@ -9,9 +9,9 @@ from report import Plot, Table, report
 from torch import Tensor
 from torchao.quantization import Float8Tensor
 
-from float8comm import PerRow, WireFormat, hardware, kernels
+from float8comm import PerRow, WireFormat, codec, hardware
 from float8comm.check.measure import Row, alternate
-from float8comm.layout import Layout, Segment
+from float8comm.codec.layout import Layout, Segment
 
 BURST = 20  # calls for each timing, so that the host keeps ahead of the device
 
@@ -42,16 +42,16 @@ def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
 
     def add(name: str, format: WireFormat) -> None:
         layout = Layout.packed([Segment.of(x.shape, format, x)])
-        message, each = kernels.encode(layout, flat), layout.nbytes / x.numel()
+        message, each = codec.encode(layout, flat), layout.nbytes / x.numel()
         terms, again = (layout, message[None], flat, 0, 0.5), torch.empty_like(message)
-        calls[f"encode: {name}"] = lambda: kernels.encode(layout, flat, again), 2 + each
+        calls[f"encode: {name}"] = lambda: codec.encode(layout, flat, again), 2 + each
         calls[f"decode: {name}"] = (
-            lambda: kernels.decode(layout, message, out.view(1, -1)),
+            lambda: codec.decode(layout, message, out.view(1, -1)),
             2 + each,
         )
-        calls[f"sum: {name}"] = lambda: kernels.decode_sum(*terms, out.view(1, -1)), 4 + each
+        calls[f"sum: {name}"] = lambda: codec.decode_sum(*terms, out.view(1, -1)), 4 + each
         calls[f"sum and encode: {name}"] = (
-            lambda: kernels.decode_sum_encode(*terms, again),
+            lambda: codec.decode_sum_encode(*terms, again),
             2 + 2 * each,
         )
 

@@ -14,11 +14,11 @@ import torch.distributed as dist
 from report import Plot, Table, report
 from torch import Tensor
 
-from float8comm import WireFormat, kernels
+from float8comm import WireFormat, codec
 from float8comm.check import launcher
 from float8comm.check.measure import Row, alternate
+from float8comm.codec.layout import Layout, Segment
 from float8comm.format import FP8_DTYPES
-from float8comm.layout import Layout, Segment
 
 # isort: split
 from trainer import positive
@@ -42,7 +42,7 @@ class Transfer:
         format, like = FORMATS.get(data_type), x[:0].to(PLAIN.get(data_type, x.dtype))
         self.layout = Layout.packed([Segment.of(x.shape, format, like)])
         self.is_fp16 = data_type == "fp16"
-        self.message = x.view(torch.uint8) if self.is_fp16 else kernels.encode(self.layout, x)
+        self.message = x.view(torch.uint8) if self.is_fp16 else codec.encode(self.layout, x)
         sources = [source for source, to in pairs if to == dist.get_rank()]
         self.inbox = {source: torch.zeros_like(self.message) for source in sources}
         self.out = torch.zeros_like(x)
@@ -57,10 +57,10 @@ class Transfer:
 
     def quantize_send_dequantize(self) -> None:
         if not self.is_fp16 and any(source == dist.get_rank() for source, _ in self.pairs):
-            kernels.encode(self.layout, self.x, self.message)
+            codec.encode(self.layout, self.x, self.message)
         self.send()
         for message in () if self.is_fp16 else self.inbox.values():
-            kernels.decode(self.layout, message, self.out)
+            codec.decode(self.layout, message, self.out)
 
     def error(self) -> float:
         """Of what arrived, on the worst receiver."""
@@ -69,7 +69,7 @@ class Transfer:
             if self.is_fp16:
                 self.out = message.view(self.x.dtype)
             else:
-                kernels.decode(self.layout, message, self.out)
+                codec.decode(self.layout, message, self.out)
             exact = self.x.float()
             worst = worst.maximum((self.out - exact).norm() / exact.norm())
         dist.all_reduce(worst, dist.ReduceOp.MAX)

@@ -9,9 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import marks
-from float8comm.distributed import _ddp, _fsdp_setup
-from float8comm.scaling.channel import Channel
+from float8comm.distributed.data_parallel import ddp, fsdp, module_config
+from float8comm.scaling.state import CompressionState
 
 _VERSION = 1
 # The checkpointer refuses a key that was not saved, so a world that may grow saves empty ones.
@@ -34,32 +33,32 @@ class CommState:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
         self._model = model
-        self._channels = _channels_of(model)
+        self._compressions = _compression_states(model)
 
     def set_loss_scale(self, scale: float) -> None:
         """Rescales gradient histories and residuals. Call it with the scale of each next step."""
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive and finite, got {scale}")
-        for channel in self._channels:
-            if channel.name != "weights":
-                channel.set_loss_scale(float(scale))
+        for compression in self._compressions:
+            if compression.name != "weights":
+                compression.set_loss_scale(float(scale))
 
     def state_dict(self) -> dict[str, Any]:
         """``["scaling"][traffic][parameter]["saturated"]`` counts saturated elements so far."""
         state: dict[str, Any] = {"version": _VERSION, "world_size": dist.get_world_size()}
         residuals = []
-        for channel, names in self._named_channels():
-            channel.end_pass()
-            counts = {"steps": channel.steps, "passes": channel.passes}
-            counts["loss_scale"] = channel.loss_scale  # type: ignore[assignment]
+        for compression, names in self._named_states():
+            compression.end_pass()
+            counts = {"steps": compression.steps, "passes": compression.passes}
+            counts["loss_scale"] = compression.loss_scale  # type: ignore[assignment]
             # Under the first parameter's name, which no other pipeline stage has.
-            state.setdefault("counts", {}).setdefault(channel.name, {})[names[0]] = counts
+            state.setdefault("counts", {}).setdefault(compression.name, {})[names[0]] = counts
             for key, name in enumerate(names):
-                if channel.scales and (own := channel.scales.state_of(key)):
-                    scaling = state.setdefault("scaling", {}).setdefault(channel.name, {})
+                if compression.scales and (own := compression.scales.state_of(key)):
+                    scaling = state.setdefault("scaling", {}).setdefault(compression.name, {})
                     scaling[name] = {field: value.clone() for field, value in own.items()}
-            if channel.feedback:
-                residuals.append((channel.name, names[0], channel.feedback.saved(names)))
+            if compression.feedback:
+                residuals.append((compression.name, names[0], compression.feedback.saved(names)))
         if residuals:
             rank, world = dist.get_rank(), dist.get_world_size()
             state["residuals"] = {f"rank{r}": () for r in range(rank, _RANK_KEYS, world)}
@@ -74,34 +73,34 @@ class CommState:
             )
         self._check_fits(state)
         residuals = self._own_residuals(state)
-        for channel, names in self._named_channels():
-            channel.end_pass()
-            counts = state["counts"][channel.name][names[0]]
-            channel.steps, channel.passes = counts["steps"], counts["passes"]
-            channel.loss_scale = counts["loss_scale"]
-            if channel.scales:
+        for compression, names in self._named_states():
+            compression.end_pass()
+            counts = state["counts"][compression.name][names[0]]
+            compression.steps, compression.passes = counts["steps"], counts["passes"]
+            compression.loss_scale = counts["loss_scale"]
+            if compression.scales:
                 for key, name in enumerate(names):
-                    for field, value in channel.scales.state_of(key).items():
-                        value.copy_(state["scaling"][channel.name][name][field])
-                channel.scales.start_step()
-            if channel.feedback:
-                channel.feedback.load(residuals.get((channel.name, names[0]), ()), names)
+                    for field, value in compression.scales.state_of(key).items():
+                        value.copy_(state["scaling"][compression.name][name][field])
+                compression.scales.start_step()
+            if compression.feedback:
+                compression.feedback.load(residuals.get((compression.name, names[0]), ()), names)
 
     def _check_fits(self, state: dict[str, Any]) -> None:
-        for channel, names in self._named_channels():
-            saved = state.get("scaling", {}).get(channel.name, {})
+        for compression, names in self._named_states():
+            saved = state.get("scaling", {}).get(compression.name, {})
             for key, name in enumerate(names):
-                own = channel.scales.state_of(key) if channel.scales else {}
-                is_counted = key or name in state.get("counts", {}).get(channel.name, {})
+                own = compression.scales.state_of(key) if compression.scales else {}
+                is_counted = key or name in state.get("counts", {}).get(compression.name, {})
                 found = {field: value.shape for field, value in saved.get(name, {}).items()}
                 if not is_counted or any(found.get(f) != value.shape for f, value in own.items()):
                     raise ValueError(
-                        f"the saved CommState does not fit {name}'s {channel.name} traffic; "
+                        f"the saved CommState does not fit {name}'s {compression.name} traffic; "
                         "load it with the config that saved it, or start without it"
                     )
 
     def _own_residuals(self, state: dict[str, Any]) -> dict[tuple[str, str], Any]:
-        if not any(channel.feedback for channel in self._channels):
+        if not any(compression.feedback for compression in self._compressions):
             return {}
         own = state.get("residuals", {}).get(f"rank{dist.get_rank()}")
         if state["world_size"] != dist.get_world_size() or not own:
@@ -114,26 +113,28 @@ class CommState:
             return {}
         return {(name, first): saved for name, first, saved in own}
 
-    def _named_channels(self) -> Iterator[tuple[Channel, list[str]]]:
-        paths = dict(marks.prefixes(self._model))
-        for channel in self._channels:
-            if channel.scales or channel.feedback or channel.is_stochastic:
-                owners = [member.owner for member in channel.members]
+    def _named_states(self) -> Iterator[tuple[CompressionState, list[str]]]:
+        paths = dict(module_config.prefixes(self._model))
+        for compression in self._compressions:
+            if compression.scales or compression.feedback or compression.is_stochastic:
+                owners = [param.owner for param in compression.params]
                 if any(module not in paths for module, _ in owners):
                     raise ValueError("pass CommState the whole model, not one of its modules")
-                yield channel, [paths[module] + name for module, name in owners]
+                yield compression, [paths[module] + name for module, name in owners]
 
 
-def _channels_of(model: nn.Module) -> list[Channel]:
+def _compression_states(model: nn.Module) -> list[CompressionState]:
     replicas = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
-    if not replicas and not _fsdp_setup.groups_under(model):
+    if not replicas and not fsdp.groups_under(model):
         raise ValueError(
             f"this {type(model).__name__} is not data parallel; "
             "pass CommState the model after fully_shard or DistributedDataParallel"
         )
     # Before the first forward, as when resuming, the marks have not been acted on yet.
-    for mark in marks.marks_under(model):
-        _fsdp_setup.take_up(mark)
-    for ddp in replicas:
-        _ddp.take_up(ddp)
-    return _fsdp_setup.channels_of(model) + [c for ddp in replicas for c in _ddp.channels_of(ddp)]
+    for comm_config in module_config.comm_configs_under(model):
+        fsdp.install_comms(comm_config)
+    for replica in replicas:
+        ddp.install_comms(replica)
+    return fsdp.compression_states(model) + [
+        c for replica in replicas for c in ddp.compression_states(replica)
+    ]

@@ -7,8 +7,8 @@ from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
 from torchao.quantization import PerGroup, PerRow, PerTensor
 
 from float8comm.format import Granularity, WireFormat, check_format, is_storable
-from float8comm.scaling.channel import Recipe
 from float8comm.scaling.policies import AutoScaling, DelayedScaling
+from float8comm.scaling.state import CommSpec
 
 _DEFAULT_WEIGHT_FORMAT = WireFormat(granularity=PerRow())
 _DEFAULT_GRAD_FORMAT = WireFormat()
@@ -112,12 +112,12 @@ def _per_tensor(what: str, format: WireFormat, default: Granularity | None) -> W
     return replace(format, granularity=PerTensor())
 
 
-def weight_recipe(config: Float8CommConfig) -> Recipe:
-    return Recipe(config.weight_format, config.weight_scaling, False, config.seed)
+def weight_spec(config: Float8CommConfig) -> CommSpec:
+    return CommSpec(config.weight_format, config.weight_scaling, False, config.seed)
 
 
-def gradient_recipe(config: Float8CommConfig) -> Recipe:
-    return Recipe(config.grad_format, config.grad_scaling, config.error_feedback, config.seed)
+def gradient_spec(config: Float8CommConfig) -> CommSpec:
+    return CommSpec(config.grad_format, config.grad_scaling, config.error_feedback, config.seed)
 
 
 def config_or_default(config: object) -> Float8CommConfig:

@@ -19,7 +19,7 @@ INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 _LARGEST_INTEGERS = {torch.int8: 127.0, INT4: 7.0}
 WIRE_DTYPES = (*FP8_DTYPES, *_LARGEST_INTEGERS)
 HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-LARGEST_ROTATION = 4096  # as in kernels/csrc/codec.h
+LARGEST_ROTATION = 4096  # as in codec/csrc/codec.h
 
 _DEFAULT_GRANULARITY = PerGroup(128)
 

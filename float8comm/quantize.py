@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
-from float8comm import _compat, hardware, marks, selection
-from float8comm.blocks import EVEN, Blocks, block_of
+from float8comm import _compat, hardware
+from float8comm.codec.blocks import EVEN, Blocks, block_of
 from float8comm.config import Float8CommConfig, config_or_default
-from float8comm.distributed import _ddp, _fsdp_setup
-from float8comm.distributed._arguments import parameter_rows
+from float8comm.distributed.collectives.arguments import parameter_rows
+from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
 from float8comm.format import WireFormat, check_compressible
 from float8comm.tensor import Float8CommTensor
 
@@ -74,12 +74,12 @@ def quantize_(
     if gradients is not None:
         for module in model.modules():
             if next(module.parameters(recurse=False), None) is not None:
-                _mark(module).config = gradients
+                _attach_comm_config(module).config = gradients
     for choice in choices:
         _apply(choice)
-    for module, prefix in marks.prefixes(model):
-        if mark := marks.mark_of(module):
-            mark.prefix = prefix
+    for module, prefix in module_config.prefixes(model):
+        if comm_config := module_config.comm_config_of(module):
+            comm_config.prefix = prefix
     _watch_forward(model)
     taken = [name for name, c in zip(names, choices, strict=True) if c.config.weight_format]
     logger.info("%d weights will travel compressed: %s", len(taken), ", ".join(taken))
@@ -96,7 +96,7 @@ def _handle(
     for choice in choices:
         _apply(choice)
     if parameter_name is None:
-        _mark(module).config = config_or_default(config)
+        _attach_comm_config(module).config = config_or_default(config)
     return module
 
 
@@ -178,7 +178,7 @@ def _check(choice: _Choice, name: str) -> None:
 
 def _apply(choice: _Choice) -> None:
     module, name, config = choice
-    _mark(module).weights[name] = config
+    _attach_comm_config(module).weights[name] = config
     weight = module.get_parameter(name)
     if config.weight_format and _is_to_be_stored(weight, config):
         _store_compressed(module, weight, config.weight_format)
@@ -208,11 +208,11 @@ def _store_compressed(module: nn.Module, weight: nn.Parameter, format: WireForma
     torch.utils.swap_tensors(weight, nn.Parameter(stored, requires_grad=False))
 
 
-def _mark(module: nn.Module) -> marks.Mark:
-    mark = marks.add_mark(module)
+def _attach_comm_config(module: nn.Module) -> module_config.ModuleCommConfig:
+    comm_config = module_config.add_comm_config(module)
     _watch_forward(module)  # the root may be a container, whose own hooks never run
-    _compat.on_fsdp_init(module, partial(_fsdp_setup.take_up, mark))
-    return mark
+    _compat.on_fsdp_init(module, partial(fsdp.install_comms, comm_config))
+    return comm_config
 
 
 def _watch_forward(module: nn.Module) -> None:
@@ -225,14 +225,14 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         _warn_of_tracing()
     _take_up_running_ddp()
     # Reading this makes compiled code, which skips the call above, recompile under another DDP.
-    if (ddp := _compat.running_ddp()) is not None and not ddp._float8comm_has_looked:
+    if (replica := _compat.running_ddp()) is not None and not replica._float8comm_has_looked:
         raise AssertionError
     if not torch.compiler.is_compiling() and _compat.is_managed_by_fsdp(module):
         # Normally done already. If it failed then, it must fail again rather than go uncompressed.
-        mark = next(filter(None, map(marks.mark_of, module.modules())), None)
-        if mark is not None:
-            _fsdp_setup.take_up(mark)
-            if not mark.sharded:
+        comm_config = next(filter(None, map(module_config.comm_config_of, module.modules())), None)
+        if comm_config is not None:
+            fsdp.install_comms(comm_config)
+            if not comm_config.sharded:
                 raise ValueError(
                     "quantize_ cannot work with FullyShardedDataParallel; use fully_shard"
                 )
@@ -248,6 +248,6 @@ def _warn_of_tracing() -> None:
 
 @torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph
 def _take_up_running_ddp() -> None:
-    if (ddp := _compat.running_ddp()) is not None:
-        _ddp.take_up(ddp)
-        ddp._float8comm_has_looked = True
+    if (replica := _compat.running_ddp()) is not None:
+        ddp.install_comms(replica)
+        replica._float8comm_has_looked = True

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torchao.quantization import PerRow
 
-from float8comm import _compat, gathered
-from float8comm.blocks import EVEN, Blocks, block_of, grid_shape
+from float8comm import _compat
+from float8comm.codec import gathered
+from float8comm.codec.blocks import EVEN, Blocks, block_of, grid_shape
 from float8comm.format import (
     FP8_DTYPES,
     HIGH_PRECISION_DTYPES,
@@ -138,15 +139,21 @@ class Float8CommTensor(Tensor):
         return cls._dispatch(op, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        _, _, block, regridded = self._blocks
-        return ["qdata", "scale"], (block, regridded, self.dtype, self._read_only, self._product)
+        _, _, block, block_size_may_differ = self._blocks
+        return ["qdata", "scale"], (
+            block,
+            block_size_may_differ,
+            self.dtype,
+            self._read_only,
+            self._product,
+        )
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, size: Any, stride: Any
     ) -> "Float8CommTensor":
-        block, regridded, dtype, read_only, product = context
-        blocks = Blocks(inner["qdata"], inner["scale"], block, regridded)
+        block, block_size_may_differ, dtype, read_only, product = context
+        blocks = Blocks(inner["qdata"], inner["scale"], block, block_size_may_differ)
         return Float8CommTensor(blocks, dtype, _read_only=read_only, _product=product)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -205,7 +212,7 @@ def _rebuild(version: int, *saved: Any) -> Tensor:
             f"this Float8CommTensor was saved in format {version!r}, and this float8comm reads "
             f"format {_SAVED_VERSION}; upgrade float8comm"
         )
-    qdata, scale, block, regridded, dtype, requires_grad, is_parameter = saved
+    qdata, scale, block, block_size_may_differ, dtype, requires_grad, is_parameter = saved
     if not (
         isinstance(qdata, Tensor)
         and isinstance(scale, Tensor)
@@ -221,7 +228,9 @@ def _rebuild(version: int, *saved: Any) -> Tensor:
             f"the saved Float8CommTensor is damaged: its codes ({_describe(qdata)}), scales "
             f"({_describe(scale)}), block size {block} and dtype {dtype} do not fit together"
         )
-    tensor = Float8CommTensor(Blocks(qdata, scale, tuple(block), bool(regridded)), dtype)
+    tensor = Float8CommTensor(
+        Blocks(qdata, scale, tuple(block), bool(block_size_may_differ)), dtype
+    )
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)

@@ -99,11 +99,11 @@ def track(*, error: bool = False) -> Iterator[Traffic]:
             _active = tuple(other for other in _active if other is not traffic)
 
 
-class Meter:
+class TrafficMeter:
     """Reports one call to the blocks that were open when it started."""
 
     def __init__(self, operation: str) -> None:
-        self.inflation = 1.0  # for input that is already compressed: how much larger it was
+        self.compression_ratio = 1.0  # for input that is already compressed: how much larger it was
         with _lock:
             self._error_sums = [t._error_sums for t in _active if t._error_sums is not None]
             self._rows = [t.operations.setdefault(operation, OperationTraffic()) for t in _active]
@@ -120,9 +120,9 @@ class Meter:
             for table in self._error_sums:
                 table[name, kind] = table.get((name, kind), 0) + sums
 
-    def add(self, sent: int, inflation: float) -> None:
-        """``inflation`` is how many times larger the bytes would be uncompressed."""
+    def add(self, sent: int, compression_ratio: float) -> None:
+        """``compression_ratio`` is how many times larger the bytes would be uncompressed."""
         with _lock:
             for row in self._rows:
                 row.bytes_sent += sent
-                row.bytes_uncompressed += round(sent * inflation * self.inflation)
+                row.bytes_uncompressed += round(sent * compression_ratio * self.compression_ratio)

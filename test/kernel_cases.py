@@ -4,9 +4,9 @@ import torch
 from hypothesis import strategies as st
 from support import FLOATS, FP8, assert_equal
 
-from float8comm.kernels import reference
-from float8comm.kernels.rounding import Limits, Rounding
-from float8comm.layout import Layout, Segment
+from float8comm.codec import reference
+from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.rounding import AmaxState, Rounding
 
 CODE_TYPES = [*FP8, torch.int8, torch.int4]
 ODDITIES = [0.0, -0.0, 1e-38, 1e-41, 6e4, 3e38, 3.4028234e38, torch.inf, -torch.inf, torch.nan]
@@ -79,7 +79,7 @@ def _results(kernels, layout, values, own_at, seed, limit):
     if limit is not None:
         counts = values.new_zeros(3, dtype=torch.int64)
         rounding = Rounding(
-            seed, Limits(counts + torch.tensor(limit).to(values.device), counts.float(), counts)
+            seed, AmaxState(counts + torch.tensor(limit).to(values.device), counts.float(), counts)
         )
     # Padding is never written, so it shows any write that strays.
     messages = values.new_full((2, layout.nbytes), 0x55, dtype=torch.uint8)

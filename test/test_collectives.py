@@ -20,7 +20,8 @@ from support import (
 
 import float8comm.distributed as dist8
 from float8comm import WireFormat
-from float8comm.distributed import _link, _work
+from float8comm.distributed.transport import base
+from float8comm.distributed.transport import work as _work
 
 SIZES = [0, 1, 7, 35, 128, 1000, 2_100_003]  # the last takes several chunks
 BF16 = torch.bfloat16
@@ -64,11 +65,11 @@ def test_any_size():
 @on_ranks(1, 3, 4)
 def test_the_route_that_nccl_takes():
     def open_link(operation, group, device):
-        return _link.CollectiveLink(group, _link.Meter(operation), device)
+        return base.CollectiveLink(group, base.Meter(operation), device)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_work, "open_link", open_link)
-        patch.setattr(_link.CollectiveLink, "chunk_numels", (1 << 17, 1 << 18))
+        patch.setattr(base.CollectiveLink, "chunk_numels", (1 << 17, 1 << 18))
         for nodes in None, [0, 0, 1, 1][: dist.get_world_size()]:
             with topology(nodes):
                 for numel in 0, 7, 300_001:
@@ -319,7 +320,7 @@ def test_groups_that_span_nodes(nodes):
 @on_ranks(4)
 def test_bytes_that_leave_a_node():
     x = randn(1 << 20, seed=0, dtype=BF16)
-    part, crossing, post = x[: len(x) // 4].clone(), [], _link.GlooLink.post
+    part, crossing, post = x[: len(x) // 4].clone(), [], base.GlooLink.post
 
     def counting_post(link, steps):
         sends = (transfer for step in steps for transfer in step.sends)
@@ -327,7 +328,7 @@ def test_bytes_that_leave_a_node():
         return post(link, steps)
 
     with topology([0, 0, 1, 1]), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_link.GlooLink, "post", counting_post)
+        patch.setattr(base.GlooLink, "post", counting_post)
         for call, limit in [
             (lambda: dist8.reduce_scatter_tensor(part, x), 0.28),
             (lambda: dist8.all_gather_into_tensor(x, part), 0.28),

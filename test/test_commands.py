@@ -16,7 +16,7 @@ from support import assert_between
 import float8comm.__main__ as command
 from float8comm.check import links, machine
 from float8comm.check.cost_model import FP8_SHARE, Cluster, compressed_seconds, plain_seconds
-from float8comm.kernels import native
+from float8comm.codec import native
 
 
 def test_the_check_command_measures_and_projects():

@@ -23,7 +23,7 @@ from training import shard, step, twins
 
 import float8comm.distributed as dist8
 from float8comm import DelayedScaling, Float8CommConfig, PerTensor, WireFormat
-from float8comm.distributed import _link
+from float8comm.distributed.transport import base
 
 E5M2 = WireFormat(torch.float8_e5m2)
 GROUP_TIMEOUT = 4
@@ -118,13 +118,13 @@ def lose_a_rank(call, fate):
         run()
     dist.barrier()
     if dist.get_rank() == 1:
-        post = _link.GlooLink.post
+        post = base.GlooLink.post
 
         def fail(*args):
             post(*args)
             os.kill(os.getpid(), fate)
 
-        _link.GlooLink.post = fail  # in the middle of the collective
+        base.GlooLink.post = fail  # in the middle of the collective
         os.kill(os.getpid(), fate) if call == "receive" else run()
         return
     started = time.monotonic()

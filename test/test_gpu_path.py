@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import float8comm.distributed as dist8
 from float8comm import AutoScaling, WireFormat, track
-from float8comm.distributed import _algorithms, _work
-from float8comm.scaling.channel import Channel, Member, Recipe
+from float8comm.distributed.transport import work
+from float8comm.scaling.state import CommSpec, CompressionState, ParamInfo
 
 # A CPU build cannot index even a fake CUDA tensor. The fake backend takes NCCL's route either way.
 DEVICE = "cuda:0" if torch.backends.cuda.is_built() else "cpu"
@@ -28,7 +28,7 @@ def fake_cluster(nodes):
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=8)
     dist8.set_topology(nodes=[rank * nodes // 8 for rank in range(8)])
     # PyTorch has no fake form of its own broadcast, and would look for a real GPU.
-    dist.broadcast = lambda tensor, **_: _work.finished([tensor])
+    dist.broadcast = lambda tensor, **_: work.finished([tensor])
     with FakeTensorMode():
         yield torch.empty(8, 4096, dtype=torch.bfloat16, device=DEVICE)
 
@@ -68,22 +68,24 @@ def test_no_collective_reads_from_the_device(nodes, format):
 
 def steps_with_state(nodes):
     with fake_cluster(nodes) as x:
-        recipe = Recipe(WireFormat(), AutoScaling(interval=1), torch.int8)
-        channel = Channel(
-            "replicate", [Member((None, "weight"), "weight", recipe, 8, x.numel())], x.device
+        spec = CommSpec(WireFormat(), AutoScaling(interval=1), torch.int8)
+        compression = CompressionState(
+            "replicate", [ParamInfo((None, "weight"), "weight", spec, 8, x.numel())], x.device
         )
         flat = x.view(-1)
 
         def reduce(link):
-            segments = (channel.segment(0, x.shape, x),)
-            with channel.reducing(link.meter, [0], segments, x.view(1, -1), flat) as link.memory:
-                _algorithms.all_reduce(link, segments, flat, 1 / 8)
+            segments = (compression.segment(0, x.shape, x),)
+            with compression.reducing(
+                link.meter, [0], segments, x.view(1, -1), flat
+            ) as link.context:
+                flat.all_reduce(link, segments, flat, 1 / 8)
 
         for _ in range(2):
-            _work.launch("all_reduce", dist.group.WORLD, reduce, [], [x])
-            observed = channel.end_step()
-            channel.scales.advance(channel.steps, observed.unsqueeze(0))
-    assert channel.steps == channel.passes == 2
+            work.launch("all_reduce", dist.group.WORLD, reduce, [], [x])
+            observed = compression.end_step()
+            compression.scales.advance(compression.steps, observed.unsqueeze(0))
+    assert compression.steps == compression.passes == 2
 
 
 @parameterized.expand(each(1, 2))
@@ -117,7 +119,7 @@ def test_asynchronous_work_orders_its_streams(monkeypatch):
 
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda _: Stream("compute"))
     tensor = SimpleNamespace(record_stream=lambda stream: log.append(f"kept for {stream.name}"))
-    work = _work.StreamWork(lambda: log.append("all phases"), Stream("side"), [tensor], [tensor])
+    work = work.StreamWork(lambda: log.append("all phases"), Stream("side"), [tensor], [tensor])
     assert log == [
         "side waits for compute",
         *["kept for side"] * 2,

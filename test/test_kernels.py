@@ -9,10 +9,10 @@ from kernel_cases import CODE_TYPES, cases, check, check_every_value_and_code
 from parameterized import parameterized
 from support import FLOATS, assert_between, assert_equal, each, error, randn
 
-from float8comm import PerGroup, PerRow, WireFormat, kernels
-from float8comm.kernels import native, reference
-from float8comm.kernels.rounding import Rounding
-from float8comm.layout import Layout, Segment
+from float8comm import PerGroup, PerRow, WireFormat, codec
+from float8comm.codec import native, reference
+from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.rounding import Rounding
 
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", 400))
 
@@ -26,8 +26,8 @@ def on_each_instruction_set(call):
 
 def round_trip(x, format, seed=0):
     layout = Layout.packed([Segment.of(x.shape, format, x, groups_cross_rows=False)])
-    message = kernels.encode(layout, x.reshape(1, -1), rounding=Rounding(seed))
-    kernels.decode(layout, message, out := x.new_empty(1, x.numel()))
+    message = codec.encode(layout, x.reshape(1, -1), rounding=Rounding(seed))
+    codec.decode(layout, message, out := x.new_empty(1, x.numel()))
     return out.view(x.shape)
 
 
@@ -102,14 +102,14 @@ def test_stochastic_rounding_is_unbiased(code_type):
 def test_sizes_are_checked_before_any_pointer_is_passed():
     layout = Layout.packed([Segment.compressed(256, 256, 128, torch.float8_e4m3fn)])
     values = torch.ones(2, 256)
-    messages = kernels.encode(layout, values)
+    messages = codec.encode(layout, values)
     for call in (
-        lambda: kernels.encode(layout, values[:, :255]),
-        lambda: kernels.encode(layout, torch.ones(2, 512)[:, ::2]),
-        lambda: kernels.encode(layout, values, messages[:1]),
-        lambda: kernels.decode(layout, messages[:, :-1], values),
-        lambda: kernels.decode(layout, messages, values.long()),
-        lambda: kernels.decode_sum(layout, messages[:, None], values[:1], 3, 1.0, values[:1]),
+        lambda: codec.encode(layout, values[:, :255]),
+        lambda: codec.encode(layout, torch.ones(2, 512)[:, ::2]),
+        lambda: codec.encode(layout, values, messages[:1]),
+        lambda: codec.decode(layout, messages[:, :-1], values),
+        lambda: codec.decode(layout, messages, values.long()),
+        lambda: codec.decode_sum(layout, messages[:, None], values[:1], 3, 1.0, values[:1]),
     ):
         with pytest.raises(ValueError, match=r"expected|cannot"):
             call()
@@ -118,20 +118,20 @@ def test_sizes_are_checked_before_any_pointer_is_passed():
 def test_choice_of_kernels(monkeypatch):
     x = torch.ones(1)
     monkeypatch.delenv("FLOAT8COMM_KERNELS", raising=False)
-    assert kernels.select(x) is native
+    assert codec.select(x) is native
     monkeypatch.setenv("FLOAT8COMM_KERNELS", "reference")
-    assert kernels.select(x) is reference
+    assert codec.select(x) is reference
     monkeypatch.setenv("FLOAT8COMM_KERNELS", "fast")
     with pytest.raises(ValueError, match="fast"):
-        kernels.select(x)
+        codec.select(x)
 
 
 @parameterized.expand([("native", "cpu"), ("triton", "cuda")])
 def test_missing_kernels_warn_once(name, device_type):
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        patch.setitem(sys.modules, f"float8comm.kernels.{name}", None)
-        kernels._load.cache_clear()
-        assert [kernels._load("", device_type) for _ in range(2)] == [reference] * 2
-    kernels._load.cache_clear()
+        patch.setitem(sys.modules, f"float8comm.codec.{name}", None)
+        codec._load.cache_clear()
+        assert [codec._load("", device_type) for _ in range(2)] == [reference] * 2
+    codec._load.cache_clear()
     assert len(caught) == 1 and "slower" in str(caught[0].message)

@@ -23,9 +23,9 @@ from float8comm import (
     UnsupportedHardwareError,
     WireFormat,
     hardware,
-    marks,
     quantize_,
 )
+from float8comm.distributed.data_parallel import module_config
 
 GPU = torch.device("cuda", 0)
 
@@ -34,8 +34,8 @@ def chosen(model):
     return {
         f"{path}.{name}": config
         for path, module in model.named_modules()
-        if (mark := marks.mark_of(module))
-        for name, config in mark.weights.items()
+        if (comm_config := module_config.comm_config_of(module))
+        for name, config in comm_config.weights.items()
     }
 
 
@@ -108,7 +108,7 @@ def test_bad_input_leaves_the_model_alone():
         quantize_(model, Float8CommConfig())
     with pytest.raises(TypeError, match="not a config"):
         quantize_(model, Float8CommConfig)
-    assert not marks.marks_under(model) and not model._forward_pre_hooks
+    assert not module_config.comm_configs_under(model) and not model._forward_pre_hooks
     with pytest.raises(TypeError, match="'rowwise'"):
         Float8CommConfig(granularity="rowwise")
     with pytest.raises(TypeError, match="grad_format"):

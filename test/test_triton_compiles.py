@@ -9,11 +9,11 @@ from kernel_cases import CODE_TYPES
 from parameterized import parameterized
 from support import each
 
-from float8comm.kernels.rounding import PLAIN, Limits, Rounding
-from float8comm.layout import Layout, Segment
+from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.rounding import PLAIN, AmaxState, Rounding
 
 triton = pytest.importorskip("triton")
-kernels = pytest.importorskip("float8comm.kernels.triton")
+kernels = pytest.importorskip("float8comm.codec.triton")
 
 E4M3 = torch.float8_e4m3fn
 STANDARD, FNUZ = CODE_TYPES[:2], CODE_TYPES[2:4]
@@ -44,7 +44,7 @@ def launches(segment, native_types, operations, dtype=torch.bfloat16, limited=Fa
     layout, found = Layout.packed([segment]), []
     values = torch.empty(2, layout.numel, dtype=dtype)
     messages = torch.empty(2, layout.nbytes, dtype=torch.uint8)
-    limits = Limits(torch.ones(1), torch.ones(1), torch.ones(1, dtype=torch.int64))
+    limits = AmaxState(torch.ones(1), torch.ones(1), torch.ones(1, dtype=torch.int64))
     rounding = Rounding(1, limits) if limited else PLAIN
     terms = layout, messages[:, None], values[:1], 0, 0.5
     calls = {

@@ -1,6 +1,8 @@
 """Every use of a private PyTorch or torchao name, and every difference between their versions."""
 
-from float8comm._compat.data_parallel import *  # noqa: F403
+from float8comm._compat import released_names  # noqa: F401  (registers them)
+from float8comm._compat.ddp import *  # noqa: F403
+from float8comm._compat.fsdp import *  # noqa: F403
 from float8comm._compat.groups import *  # noqa: F403
 from float8comm._compat.pipelining import *  # noqa: F403
 from float8comm._compat.tensors import *  # noqa: F403

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from float8comm import _compat
-from float8comm.distributed._store import share
-from float8comm.distributed._topology import Topology, node_label
+from float8comm.distributed.transport.store import share
+from float8comm.distributed.transport.topology import Topology, node_label
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 

@@ -5,12 +5,12 @@ from importlib import metadata
 import torch
 from torchao.quantization import PerRow, PerTensor
 
-from float8comm import hardware, kernels
+from float8comm import codec, hardware
 from float8comm.check.measure import alternate
+from float8comm.codec import reference
+from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.rounding import PLAIN
 from float8comm.format import WIRE_DTYPES, WireFormat
-from float8comm.kernels import reference
-from float8comm.kernels.rounding import PLAIN
-from float8comm.layout import Layout, Segment
 
 
 def versions() -> str:
@@ -35,7 +35,7 @@ def gate(device: torch.device) -> str:
 
 
 def kernels_in_use(device: torch.device) -> str:
-    chosen = kernels.select(torch.empty(0, device=device))
+    chosen = codec.select(torch.empty(0, device=device))
     name = chosen.__name__.rpartition(".")[2]
     if name == "native":
         return f"native ({chosen.INSTRUCTION_SETS[chosen.instruction_set]})"
@@ -52,7 +52,7 @@ def self_test(device: torch.device) -> list[str]:
         layout = Layout.packed([Segment.of(values.shape[1:], format, values)])
         results: list[torch.Tensor] = []
         for x in values.to(device), values:
-            chosen = reference if results else kernels.select(x)
+            chosen = reference if results else codec.select(x)
             messages, out = x.new_zeros((2, layout.nbytes), dtype=torch.uint8), torch.zeros_like(x)
             chosen.encode(layout, x, messages, messages, None, PLAIN)
             chosen.decode(layout, messages[:1], messages[:1], out[:1])
@@ -67,6 +67,6 @@ def codec_rate(device: torch.device) -> float:
     """Bytes of bf16 a second, in one direction."""
     x = torch.randn(1, 1 << (23 if device.type == "cpu" else 26), device=device).bfloat16()
     layout = Layout.packed([Segment.of(x.shape, WireFormat(), x)])
-    message = kernels.encode(layout, x)
-    calls = {"both": lambda: kernels.decode(layout, kernels.encode(layout, x, message), x)}
+    message = codec.encode(layout, x)
+    calls = {"both": lambda: codec.decode(layout, codec.encode(layout, x, message), x)}
     return 2 * x.nbytes / alternate(calls, 7, device)["both"]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat
-from float8comm.blocks import Blocks, concatenated, grid_shape
+from float8comm.codec.blocks import Blocks, concatenated, grid_shape
 from float8comm.dispatch.table import dequantized, handles
 from float8comm.format import HIGH_PRECISION_DTYPES
 from float8comm.tensor import Float8CommTensor
@@ -221,7 +221,7 @@ def _zeros(
         return torch.zeros(shape, dtype=dtype, device=device)
     qdata = x.qdata.new_zeros(shape, device=device)
     scale = x.scale.new_ones(grid_shape(shape, block), device=device)
-    return Float8CommTensor(Blocks(qdata, scale, block, x._blocks.regridded), dtype)
+    return Float8CommTensor(Blocks(qdata, scale, block, x._blocks.block_size_may_differ), dtype)
 
 
 @handles("aten::empty_like")

@@ -8,26 +8,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat
-from float8comm.blocks import Blocks
+from float8comm.codec.blocks import Blocks
 from float8comm.dispatch.aten import check_writable
 from float8comm.dispatch.table import dequantized, handles
-from float8comm.distributed import _stored
-from float8comm.distributed._arguments import check_root, reduction_factor, split_sizes
-from float8comm.distributed._link import Link
-from float8comm.distributed._work import launch
+from float8comm.distributed.algorithms import stored
+from float8comm.distributed.collectives.arguments import check_root, reduction_factor, split_sizes
+from float8comm.distributed.transport.base import Link
+from float8comm.distributed.transport.work import launch
 from float8comm.tensor import Float8CommTensor
 
 
 def _apply(
     name: str,
-    wire: _stored.Wire,
+    comm: stored.MetaComm,
     blocks: Blocks,
     dtype: torch.dtype,
     sizes: Sequence[int],
     factor: float | None,
 ) -> Blocks:
     arguments = sizes if factor is None else [factor]
-    return getattr(_stored, name)(wire, blocks, dtype, *arguments)
+    return getattr(stored, name)(comm, blocks, dtype, *arguments)
 
 
 def _start(
@@ -38,16 +38,18 @@ def _start(
     sizes: Sequence[int] = (),
     factor: float | None = None,
 ) -> Float8CommTensor:
-    """Starts one of the collectives in ``_stored``. The result waits for it when first used."""
+    """Starts one of the collectives in ``algorithms.stored``. The result waits for it when first used."""
     blocks, dtype = x._blocks, x.dtype
     if _compat.is_being_traced(blocks.qdata):
-        dry = _apply(name, _stored.Wire(group.size(), group.rank()), blocks, dtype, sizes, factor)
+        dry = _apply(
+            name, stored.MetaComm(group.size(), group.rank()), blocks, dtype, sizes, factor
+        )
         qdata, scale = _traced_in_order(name, *blocks, dtype, sizes, factor, group.group_name)
         return Float8CommTensor(dry._replace(qdata=qdata, scale=scale), dtype)
     results: list[Blocks] = []
 
     def run(link: Link) -> None:
-        results.append(_apply(name, _stored.LinkedWire(link), blocks, dtype, sizes, factor))
+        results.append(_apply(name, stored.GroupComm(link), blocks, dtype, sizes, factor))
 
     work = launch(name, group, run, [], [blocks.qdata, blocks.scale], async_op=True)
 
@@ -68,17 +70,17 @@ def _traced(
     qdata: Tensor,
     scale: Tensor,
     block: Sequence[int],
-    regridded: bool,
+    block_size_may_differ: bool,
     dtype: torch.dtype,
     sizes: Sequence[int],
     factor: float | None,
     group_name: str,
 ) -> tuple[Tensor, Tensor]:
-    blocks, results = Blocks(qdata, scale, tuple(block), regridded), []
+    blocks, results = Blocks(qdata, scale, tuple(block), block_size_may_differ), []
 
     def run(link: Link) -> None:
-        wire = _stored.LinkedWire(link, may_refine=False)
-        results.append(_apply(name, wire, blocks, dtype, sizes, factor))
+        comm = stored.GroupComm(link, may_refine=False)
+        results.append(_apply(name, comm, blocks, dtype, sizes, factor))
 
     launch(name, _compat.group_named(group_name), run, [], [qdata, scale])
     return results[0].qdata.contiguous(), results[0].scale.contiguous()
@@ -86,10 +88,10 @@ def _traced(
 
 @_traced.register_fake
 def _(name: str, qdata: Tensor, scale: Tensor, block: Sequence[int], *rest: Any) -> Any:
-    regridded, dtype, sizes, factor, group_name = rest
+    block_size_may_differ, dtype, sizes, factor, group_name = rest
     group = _compat.group_named(group_name)
-    blocks = Blocks(qdata, scale, tuple(block), regridded)
-    dry = _apply(name, _stored.Wire(group.size(), group.rank()), blocks, dtype, sizes, factor)
+    blocks = Blocks(qdata, scale, tuple(block), block_size_may_differ)
+    dry = _apply(name, stored.MetaComm(group.size(), group.rank()), blocks, dtype, sizes, factor)
     return qdata.new_empty(dry.qdata.shape), scale.new_empty(dry.scale.shape)
 
 

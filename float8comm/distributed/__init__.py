@@ -1,7 +1,7 @@
 """Compressed forms of ``torch.distributed``'s collectives and parallel styles."""
 
 from float8comm.distributed import functional
-from float8comm.distributed._collectives import (
+from float8comm.distributed.collectives.drop_in import (
     all_gather,
     all_gather_into_tensor,
     all_reduce,
@@ -11,16 +11,22 @@ from float8comm.distributed._collectives import (
     reduce_scatter,
     reduce_scatter_tensor,
 )
-from float8comm.distributed._ddp import DDPHookState, ddp_hook
-from float8comm.distributed._gradients import compress_gradients
-from float8comm.distributed._pipeline import Float8CommPipelineStage
-from float8comm.distributed._point_to_point import batch_isend_irecv, irecv, isend, recv, send
-from float8comm.distributed._tensor_parallel import (
+from float8comm.distributed.collectives.point_to_point import (
+    batch_isend_irecv,
+    irecv,
+    isend,
+    recv,
+    send,
+)
+from float8comm.distributed.data_parallel.ddp import DDPHookState, ddp_hook
+from float8comm.distributed.data_parallel.gradients import compress_gradients
+from float8comm.distributed.pipeline.stage import Float8CommPipelineStage
+from float8comm.distributed.tensor_parallel import (
     Float8CommColwiseParallel,
     Float8CommPrepareModuleInput,
     Float8CommRowwiseParallel,
 )
-from float8comm.distributed._topology import set_topology
+from float8comm.distributed.transport.topology import set_topology
 
 all_gather_single = all_gather_into_tensor
 reduce_scatter_single = reduce_scatter_tensor

@@ -15,8 +15,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from float8comm import _compat
-from float8comm.distributed import _along, _redistribute
-from float8comm.distributed._arguments import DEFAULT_FORMAT, reduction_factor, split_sizes
+from float8comm.distributed.collectives import along_dim, dtensor
+from float8comm.distributed.collectives.arguments import (
+    DEFAULT_FORMAT,
+    reduction_factor,
+    split_sizes,
+)
 from float8comm.format import WireFormat, check_compressible, check_format, name_of
 
 __all__ = [
@@ -121,9 +125,9 @@ def redistribute(
             f"placements={placements} must have one entry for each of the mesh's "
             f"{self.device_mesh.ndim} dimensions"
         )
-    forward = _redistribute.Direction(format, format, forward_dtype)
-    backward = _redistribute.Direction(grad_format, grad_format, backward_dtype)
-    return _redistribute.redistribute(self, placements, forward, backward)
+    forward = dtensor.Direction(format, format, forward_dtype)
+    backward = dtensor.Direction(grad_format, grad_format, backward_dtype)
+    return dtensor.redistribute(self, placements, forward, backward)
 
 
 # Dynamo passes these on whole, so they take only tensors, numbers and names.
@@ -134,8 +138,8 @@ def _all_gather(x: Tensor, dim: int, group: str, format: str, grad_format: str) 
     size = x.size(dim) * _compat.group_size(group)
     return _Pair.apply(
         x,
-        partial(_along.all_gather, dim=dim, size=size, group=group, format=format),
-        partial(_along.reduce_scatter, dim=dim, op="sum", group=group, format=grad_format),
+        partial(along_dim.all_gather, dim=dim, size=size, group=group, format=format),
+        partial(along_dim.reduce_scatter, dim=dim, op="sum", group=group, format=grad_format),
     )
 
 
@@ -146,16 +150,16 @@ def _reduce_scatter(
     size = x.size(dim)
 
     def backward(grad: Tensor) -> Tensor:
-        whole = _along.all_gather(grad, dim, size, group, grad_format)
+        whole = along_dim.all_gather(grad, dim, size, group, grad_format)
         return whole / _compat.group_size(group) if op == "avg" else whole
 
-    forward = partial(_along.reduce_scatter, dim=dim, op=op, group=group, format=format)
+    forward = partial(along_dim.reduce_scatter, dim=dim, op=op, group=group, format=format)
     return _Pair.apply(x, forward, backward)
 
 
 @torch.compiler.allow_in_graph
 def _all_reduce(x: Tensor, op: str, group: str, format: str, grad_format: str) -> Tensor:
-    reduce = partial(_along.all_reduce, op=op, group=group)
+    reduce = partial(along_dim.all_reduce, op=op, group=group)
     return _Pair.apply(x, partial(reduce, format=format), partial(reduce, format=grad_format))
 
 
@@ -165,8 +169,10 @@ def _all_to_all(
 ) -> Tensor:
     return _Pair.apply(
         x,
-        partial(_along.all_to_all, received=received, sent=sent, group=group, format=format),
-        partial(_along.all_to_all, received=sent, sent=received, group=group, format=grad_format),
+        partial(along_dim.all_to_all, received=received, sent=sent, group=group, format=format),
+        partial(
+            along_dim.all_to_all, received=sent, sent=received, group=group, format=grad_format
+        ),
     )
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from float8comm import kernels
+from float8comm import codec
+from float8comm.codec.layout import Segment
+from float8comm.codec.rounding import LIMITED_GROUP, AmaxState, Rounding
 from float8comm.format import check_compressible
-from float8comm.kernels.rounding import LIMITED_GROUP, Limits, Rounding
-from float8comm.layout import Segment
 from float8comm.tensor import Float8CommTensor
 
 
@@ -32,8 +32,8 @@ def add_to_fp8(total: Float8CommTensor, grad: Tensor, *, pre_scale: float = 1.0)
     exact = total.dequantize(torch.float32).add_(grad)
     amax = exact.abs().amax().view(1)
     limit = (amax / pre_scale).clamp(max=torch.finfo(torch.float32).max)
-    limits = Limits(limit, amax, amax.new_zeros(1, dtype=torch.int64))
+    limits = AmaxState(limit, amax, amax.new_zeros(1, dtype=torch.int64))
     segment = Segment.compressed(numel, numel, LIMITED_GROUP, total.qdata.dtype)
-    codes, scales = kernels.quantize(segment, exact, Rounding(limits=limits))
+    codes, scales = codec.quantize(segment, exact, Rounding(limits=limits))
     total.qdata.copy_(codes)
     total.scale.copy_(scales.amax())  # they are all equal, or one is NaN

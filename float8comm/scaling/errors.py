@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from float8comm import kernels
-from float8comm.kernels.rounding import Limits, Rounding
-from float8comm.layout import Layout, Segment
+from float8comm import codec
+from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.rounding import AmaxState, Rounding
 
 
 def rounding_error(segment: Segment, parts: Tensor, rounding: Rounding) -> Tensor:
     """Signal and noise energy; then how many elements there are, saturate, and round to zero."""
     limits = rounding.limits
     if limits is not None:  # this trial must leave no trace in the real ones
-        limits = Limits(limits.limit, limits.amax.clone(), torch.zeros_like(limits.saturated))
+        limits = AmaxState(limits.limit, limits.amax.clone(), torch.zeros_like(limits.saturated))
     layout, decoded = Layout.packed([segment]), parts.new_empty(parts.shape, dtype=torch.float32)
-    kernels.decode(
-        layout, kernels.encode(layout, parts, rounding=Rounding(rounding.seed, limits)), decoded
+    codec.decode(
+        layout, codec.encode(layout, parts, rounding=Rounding(rounding.seed, limits)), decoded
     )
     finite = decoded.isfinite()
     exact, decoded = (torch.where(finite, x, 0).double() for x in (parts, decoded))

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8comm import kernels
-from float8comm.layout import Layout, Segment
+from float8comm import codec
+from float8comm.codec.layout import Layout, Segment
 
 
-class Feedback:
+class ErrorFeedback:
     """This rank's residuals, by key. Gradients come as (parts, elements) views."""
 
     def __init__(self, device: torch.device) -> None:
@@ -26,15 +26,13 @@ class Feedback:
                 continue
             if residual.dtype == torch.uint8:
                 message, residual = residual, gradient.new_empty(gradient.shape)
-                kernels.decode(_in_8_bits(gradient), message, residual)
+                codec.decode(_in_8_bits(gradient), message, residual)
             gradient.addcmul_(residual, self._keep)
 
     def store(self, key: int, dropped: Tensor, dtype: torch.dtype | bool) -> None:
         dropped = dropped.nan_to_num(0, 0, 0)
         in_8_bits = dtype == torch.int8
-        self._residuals[key] = (
-            kernels.encode(_in_8_bits(dropped), dropped) if in_8_bits else dropped
-        )
+        self._residuals[key] = codec.encode(_in_8_bits(dropped), dropped) if in_8_bits else dropped
 
     def watch(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:

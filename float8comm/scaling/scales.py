@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from float8comm.kernels.rounding import Limits
+from float8comm.codec.rounding import AmaxState
 from float8comm.scaling.policies import AutoScaling, Policy, State
 
 
-class Scales:
+class PolicyScales:
     def __init__(
         self,
         policies: Sequence[Policy | None],
@@ -67,6 +67,6 @@ class Scales:
         return own | {"saturated": self._saturated[index]}
 
 
-def _no_limits(count: int, device: torch.device) -> Limits:
+def _no_limits(count: int, device: torch.device) -> AmaxState:
     dtypes = torch.float32, torch.float32, torch.int64
-    return Limits(*(torch.zeros(count, dtype=dtype, device=device) for dtype in dtypes))
+    return AmaxState(*(torch.zeros(count, dtype=dtype, device=device) for dtype in dtypes))

@@ -9,9 +9,9 @@ from kernel_cases import CODE_TYPES, cases, check, check_every_value_and_code
 from parameterized import parameterized
 from support import each, randn
 
-from float8comm.layout import Layout, Segment
+from float8comm.codec.layout import Layout, Segment
 
-kernels = pytest.importorskip("float8comm.kernels.triton")
+kernels = pytest.importorskip("float8comm.codec.triton")
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if IS_INTERPRETED else "cuda"

@@ -14,7 +14,7 @@ from commands import ROOT, output_of, run
 from parameterized import parameterized
 from support import each
 
-SOURCES = ROOT / "float8comm" / "kernels" / "csrc"
+SOURCES = ROOT / "float8comm" / "codec" / "csrc"
 FLAGS = ["-std=gnu11", "-ffp-contract=off"]
 pytestmark = pytest.mark.timeout(1800)
 
@@ -29,7 +29,7 @@ def test_under_sanitizers(tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=ignored)
     sanitizers = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fopenmp", "-O1"
     library, include = (
-        tmp_path / "float8comm/kernels/_native.abi3.so",
+        tmp_path / "float8comm/codec/_native.abi3.so",
         sysconfig.get_path("include"),
     )
     call(
@@ -47,7 +47,7 @@ def test_under_sanitizers(tmp_path):
         call("gcc", f"-print-file-name={name}.so").strip() for name in ("libasan", "libstdc++")
     ]
     options = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "cwd": tmp_path}
-    found = output_of("-c", "import float8comm.kernels._native as n; print(n.__file__)", **options)
+    found = output_of("-c", "import float8comm.codec._native as n; print(n.__file__)", **options)
     assert found.strip() == str(library)
     output_of("-m", "pytest", "-s", "test/test_kernels.py", KERNEL_EXAMPLES="2000", **options)
 

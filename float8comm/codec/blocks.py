@@ -1,0 +1,302 @@
+"""FP8 codes with a grid of scales, and the ways to rearrange them without rounding again.
+
+Along dimension ``d``, scale ``i`` covers elements ``[i * block[d], (i + 1) * block[d])``, and the
+last block may be short. An operation that cuts across blocks first divides them into smaller ones
+that repeat their scale.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torchao.quantization import PerGroup, PerRow
+
+from float8comm import _compat, codec
+from float8comm.codec.layout import Segment, ceil_div
+from float8comm.format import Granularity
+
+# A block size that is left to the shapes: the dimension divides evenly among its scales. That is
+# one scale, except under torch.compile, where a block's size may be symbolic.
+EVEN = 0
+
+
+def block_of(granularity: Granularity, ndim: int) -> tuple[int, ...]:
+    if ndim and isinstance(granularity, PerGroup):
+        return (1,) * (ndim - 1) + (granularity.group_size,)
+    if ndim and isinstance(granularity, PerRow):
+        return (1,) * (ndim - 1) + (EVEN,)
+    return (EVEN,) * ndim
+
+
+def grid_shape(shape: Sequence[int], block: Sequence[int]) -> list[int]:
+    return [ceil_div(size, b) if b else 1 for size, b in zip(shape, block, strict=True)]
+
+
+class Blocks(NamedTuple):
+    qdata: Tensor
+    scale: Tensor
+    block: tuple[int, ...]
+    # Whether the block sizes may depend on this rank's sizes and offsets. It follows from the kinds
+    # of operation applied and not from their arguments, so that ranks agree on when to compare.
+    block_size_may_differ: bool = False
+
+    @staticmethod
+    def quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> "Blocks":
+        # An operator costs more to call than a small tensor does to encode.
+        call = _quantize_operator if _compat.is_being_traced(values) else _quantize
+        qdata, scale = call(values.detach(), block, dtype)
+        return Blocks(qdata, scale, tuple(block))
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        call = _dequantize_operator if _compat.is_being_traced(self.qdata) else _dequantize
+        return call(self.qdata, self.scale, self.block, dtype)
+
+    def is_whole(self, dim: int) -> bool:
+        """Whether one scale covers the dimension, however long it is."""
+        return self.block[dim] == EVEN and self.scale.size(dim) == 1
+
+    def extent(self, dim: int) -> int:
+        """The size of a block; 0, which every size divides, for a whole dimension."""
+        if self.block[dim] or self.is_whole(dim):
+            return self.block[dim]
+        return int(self.qdata.size(dim) // self.scale.size(dim))
+
+    def extents(self) -> tuple[int, ...]:
+        return tuple(map(self.extent, range(self.qdata.ndim)))
+
+    def has_grid_of(self, other: "Blocks") -> bool:
+        """For tensors of one shape. Block sizes do not matter where there is a single block."""
+        return self.scale.shape == other.scale.shape and all(
+            count <= 1 or self.extent(dim) == other.extent(dim)
+            for dim, count in enumerate(self.scale.shape)
+        )
+
+    def refined(self, dim: int, size: int) -> "Blocks":
+        """With blocks along ``dim`` that also end at every multiple of ``size``."""
+        old = self.extent(dim)
+        new = math.gcd(old, size)
+        scale, count = self.scale, ceil_div(self.qdata.size(dim), new) if new else 1
+        if not old:
+            scale = scale.expand(_replaced(scale.shape, dim, count))
+        elif new != old:
+            scale = scale.repeat_interleave(old // new, dim).narrow(dim, 0, count)
+        return self._replace(scale=scale, block=_replaced(self.block, dim, new))
+
+    def refined_to(self, block: Sequence[int]) -> "Blocks":
+        for dim, size in enumerate(block):
+            if size and size != self.block[dim]:
+                self = self.refined(dim, size)
+        return self
+
+    def cloned(self) -> "Blocks":
+        return self._replace(qdata=self.qdata.clone(), scale=self.scale.contiguous().clone())
+
+    def permuted(self, dims: list[int]) -> "Blocks":
+        block = tuple(self.block[dim] for dim in dims)
+        return Blocks(
+            self.qdata.permute(dims), self.scale.permute(dims), block, self.block_size_may_differ
+        )
+
+    def unsqueezed(self, dim: int) -> "Blocks":
+        block = (*self.block[:dim], 1, *self.block[dim:])
+        return Blocks(
+            self.qdata.unsqueeze(dim), self.scale.unsqueeze(dim), block, self.block_size_may_differ
+        )
+
+    def squeezed(self, dims: list[int]) -> "Blocks":
+        block = tuple(size for dim, size in enumerate(self.block) if dim not in dims)
+        return Blocks(
+            self.qdata.squeeze(dims), self.scale.squeeze(dims), block, self.block_size_may_differ
+        )
+
+    def selected(self, dim: int, index: int) -> "Blocks":
+        scale = self.scale.select(dim, 0 if self.is_whole(dim) else index // self.extent(dim))
+        block = self.block[:dim] + self.block[dim + 1 :]
+        return Blocks(self.qdata.select(dim, index), scale, block, self.block_size_may_differ)
+
+    def sliced(self, dim: int, start: int, stop: int, step: int = 1) -> "Blocks":
+        """Needs ``0 <= start <= stop <= size``."""
+        along = (slice(None),) * dim
+        qdata = self.qdata[(*along, slice(start, stop, step))]
+        if self.is_whole(dim):
+            return self._replace(qdata=qdata)
+        if self.block[dim] == 1:
+            scale = self.scale[(*along, slice(start, stop, step))]
+            return self._replace(qdata=qdata, scale=scale)
+        fine = self.refined(dim, int(start) if step == 1 else 1)
+        size = fine.block[dim]
+        scale = fine.scale[(*along, slice(start // size, ceil_div(stop, size), step))]
+        return Blocks(qdata, scale, fine.block, block_size_may_differ=True)
+
+    def split(self, dim: int, sizes: Sequence[int]) -> list["Blocks"]:
+        """Pieces that all have the same block size."""
+        count = self.scale.size(dim)
+        if self.is_whole(dim):
+            return [self._replace(qdata=qdata) for qdata in self.qdata.split(list(sizes), dim)]
+        if not self.block[dim] and count % len(sizes) == 0 and all(s == sizes[0] for s in sizes):
+            fine, counts = self, [count // len(sizes)] * len(sizes)
+        elif self.block[dim] == 1:
+            fine, counts = self, list(sizes)
+        else:
+            starts = [start for start in accumulate(sizes) if start < self.qdata.size(dim)]
+            fine = self.refined(dim, math.gcd(*starts))._replace(block_size_may_differ=True)
+            counts = [ceil_div(size, fine.block[dim]) for size in sizes]
+        pairs = zip(fine.qdata.split(list(sizes), dim), fine.scale.split(counts, dim), strict=True)
+        return [fine._replace(qdata=qdata, scale=scale) for qdata, scale in pairs]
+
+    def padded(self, dim: int, length: int) -> "Blocks":
+        """With zeros appended along ``dim``, up to ``length``."""
+        if length == self.qdata.size(dim):
+            return self
+        self = self.refined(dim, 0)
+        later = [0, 0] * (self.qdata.ndim - 1 - dim)
+        codes = F.pad(self.qdata.view(torch.uint8), [*later, 0, length - self.qdata.size(dim)])
+        added = grid_shape(codes.shape, self.block)[dim] - self.scale.size(dim)
+        scale = F.pad(self.scale, [*later, 0, added], value=1.0)
+        return self._replace(qdata=codes.view(self.qdata.dtype), scale=scale)
+
+    def reshaped(self, shape: Sequence[int]) -> "Blocks":
+        """``shape`` has no -1."""
+        old, qdata = self.qdata.shape, self.qdata.reshape(shape)
+        if not any(self.block) and self.scale.numel() == 1:
+            block = (EVEN,) * len(shape)
+            return Blocks(
+                qdata, self.scale.reshape([1] * len(shape)), block, self.block_size_may_differ
+            )
+        # The dimensions that both shapes end with keep their blocks.
+        kept = 0
+        while kept < min(len(old), len(shape)) and old[-1 - kept] == shape[-1 - kept]:
+            kept += 1
+        lead, new_lead = len(old) - kept, shape[: len(shape) - kept]
+        tail_block, tail_grid = self.block[lead:], self.scale.shape[lead:]
+        if all(
+            b == 1 or old[dim] == 1 == self.scale.size(dim)
+            for dim, b in enumerate(self.block[:lead])
+        ):
+            scale = self.scale.reshape(*new_lead, *tail_grid) if shape else self.scale.reshape(())
+            return Blocks(
+                qdata, scale, (1,) * len(new_lead) + tail_block, self.block_size_may_differ
+            )
+        if not qdata.numel():
+            block = (1,) * len(new_lead) + tail_block
+            return Blocks(qdata, self.scale.new_ones((*new_lead, *tail_grid)), block, True)
+        # Among the rest, a scale covers a run of consecutive positions. Fit such runs to the shape.
+        run, contiguous = 1, True
+        for dim in reversed(range(lead)):
+            self = self.refined(dim, int(old[dim]) if contiguous else 1)
+            run *= self.block[dim]
+            contiguous = self.block[dim] == old[dim] and contiguous
+        block_reversed, contiguous = [], True
+        for size in reversed(new_lead):
+            block_reversed.append(math.gcd(run, size) if contiguous else 1)
+            run //= block_reversed[-1]
+            contiguous = block_reversed[-1] == size and contiguous
+        block = tuple(reversed(block_reversed))
+        scale = self.scale.reshape(-1, *tail_grid)
+        scale = scale.repeat_interleave(run, 0) if run > 1 else scale
+        scale = scale.reshape(*grid_shape(new_lead, block), *tail_grid)
+        return Blocks(qdata, scale, block + tail_block, block_size_may_differ=True)
+
+
+def concatenated(pieces: Sequence[Blocks], dim: int) -> Blocks:
+    first, sizes = pieces[0], [piece.qdata.size(dim) for piece in pieces]
+    block_size_may_differ = any(
+        piece.block_size_may_differ or piece.block[dim] != 1 for piece in pieces
+    )
+    for other in range(first.qdata.ndim):
+        if other != dim and len({(p.block[other], p.is_whole(other)) for p in pieces}) > 1:
+            size = math.gcd(*(piece.extent(other) for piece in pieces))
+            pieces, block_size_may_differ = [piece.refined(other, size) for piece in pieces], True
+    symbolic = isinstance(sizes[0], torch.SymInt) and all(
+        not p.block[dim] and p.scale.size(dim) == first.scale.size(dim) and size == sizes[0]
+        for p, size in zip(pieces, sizes, strict=True)
+    )
+    if not symbolic and any(piece.block[dim] != 1 for piece in pieces):
+        *inner, last = [piece for piece in pieces if piece.qdata.size(dim)] or pieces
+        ends = [int(piece.qdata.size(dim)) for piece in inner]
+        size = math.gcd(*ends, *(piece.extent(dim) for piece in (*inner, last)))
+        size = size or int(last.qdata.size(dim)) or 1
+        pieces = [piece.refined(dim, size) for piece in (*inner, last)]
+    codes = torch.cat([piece.qdata.view(torch.uint8) for piece in pieces], dim)
+    scale = torch.cat([piece.scale for piece in pieces], dim)
+    return Blocks(codes.view(first.qdata.dtype), scale, pieces[0].block, block_size_may_differ)
+
+
+def _replaced(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
+def _row_segment(shape: Sequence[int], block: Sequence[int], dtype: torch.dtype) -> Segment | None:
+    """The kernels' form of a grid whose blocks are consecutive in memory, if it is one."""
+    numel = math.prod(shape)
+    if not any(block):
+        return Segment.compressed(numel, numel, numel, dtype)
+    if all(size == 1 for size in block[:-1]):
+        return Segment.compressed(numel, shape[-1], block[-1] or shape[-1], dtype)
+    return None
+
+
+def _quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    grid = grid_shape(values.shape, block)
+    if not values.numel():
+        return values.new_empty(values.shape, dtype=dtype), values.new_ones(
+            grid, dtype=torch.float32
+        )
+    if segment := _row_segment(values.shape, block, dtype):
+        codes, scales = codec.quantize(segment, values)
+        return codes, scales.view(grid)
+    # Any other grid: make each block a row.
+    sizes = [b or size for b, size in zip(block, values.shape, strict=True)]
+    padding = [n for b, size in zip(sizes, values.shape, strict=True) for n in (-size % b, 0)]
+    padded = F.pad(values, padding[::-1])
+    tiles = padded.reshape([n for pair in zip(grid, sizes, strict=True) for n in pair])
+    order = [*range(0, tiles.ndim, 2), *range(1, tiles.ndim, 2)]
+    row = math.prod(sizes)
+    codes, scales = codec.quantize(
+        Segment.compressed(padded.numel(), row, row, dtype), tiles.permute(order)
+    )
+    codes = codes.permute([order.index(dim) for dim in range(tiles.ndim)]).reshape(padded.shape)
+    return codes[tuple(map(slice, values.shape))].contiguous(), scales.view(grid)
+
+
+_quantize_operator = _compat.custom_op("quantize")(_quantize)
+
+
+@_quantize_operator.register_fake
+def _(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scale = values.new_empty(grid_shape(values.shape, block), dtype=torch.float32)
+    return values.new_empty(values.shape, dtype=dtype), scale
+
+
+def _dequantize(qdata: Tensor, scale: Tensor, block: Sequence[int], dtype: torch.dtype) -> Tensor:
+    out = torch.empty_like(qdata, dtype=dtype)
+    if not out.numel():
+        return out
+    segment = _row_segment(qdata.shape, block, qdata.dtype) if out.is_contiguous() else None
+    if segment and segment.scale_count == scale.numel():
+        codec.dequantize(segment, qdata, scale, out)
+        return out
+    # Work in the order of memory, so that a transposed tensor needs no copy.
+    order = sorted(range(out.ndim), key=out.stride().__getitem__, reverse=True)
+    blocks = Blocks(qdata, scale, tuple(block)).permuted(order)
+    for dim in range(out.ndim):
+        if scale.numel() == 1:
+            blocks = blocks._replace(block=(EVEN,) * out.ndim)
+        else:
+            blocks = blocks.refined(dim, 1 if dim < out.ndim - 1 else 0)
+    segment = _row_segment(blocks.qdata.shape, blocks.block, qdata.dtype)
+    assert segment is not None
+    codec.dequantize(segment, blocks.qdata, blocks.scale, out.permute(order))
+    return out
+
+
+_dequantize_operator = _compat.custom_op("dequantize")(_dequantize)
+
+
+@_dequantize_operator.register_fake
+def _(qdata: Tensor, scale: Tensor, block: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(qdata, dtype=dtype)

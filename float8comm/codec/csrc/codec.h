@@ -1,0 +1,105 @@
+/* The codec's interface. codec/reference.py defines every result; this matches it bit for bit. */
+#pragma once
+
+#include <stdint.h>
+
+/* In the order of _TYPE_IDS in codec/native.py. ACCUMULATE is an fp32 destination to add to. */
+enum { F32, BF16, F16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, INT8, INT4, ACCUMULATE };
+
+#define LARGEST_ROTATION 4096
+
+static inline int64_t type_size(int type) {
+  return type == F32 || type == ACCUMULATE ? 4 : type == BF16 || type == F16 ? 2 : 1;
+}
+
+static inline int64_t bytes_of(int type, int64_t count) {
+  return type == INT4 ? (count + 1) / 2 : count * type_size(type);
+}
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* One row of a layout's table. `group` is 0 for an uncompressed segment. */
+typedef struct {
+  int64_t type, numel, row, group, rotate, stochastic, key, offset, row_bytes;
+  int64_t start;               /* first element, among the values */
+  int64_t codes_at, scales_at; /* byte offsets */
+} Segment;
+
+static inline int64_t groups_per_row(const Segment *segment) {
+  return (segment->row + segment->group - 1) / segment->group;
+}
+
+/* The options for one segment of one part, and what its encoding saw. */
+typedef struct {
+  uint32_t stream; /* of noise */
+  int has_limits;
+  float limit;
+  uint32_t amax; /* fp32 bits */
+  int64_t saturated;
+} Rounding;
+
+#define SCRAMBLE(x) \
+  ({ __typeof__(x) x_ = x; x_ = (x_ ^ x_ >> 16) * 0x7feb352du; x_ = (x_ ^ x_ >> 15) * 0x846ca68bu; x_ ^ x_ >> 16; })
+
+extern float rotation_signs[LARGEST_ROTATION];
+void fill_rotation_signs(void);
+
+/* The loops of one instruction set. Pointers need no alignment. */
+typedef struct {
+  const char *name;
+  /* The largest magnitude as fp32 bits, which order NaN above Inf above all else. */
+  uint32_t (*amax)(const char *values, int type, int64_t count);
+  float (*scale_for)(uint32_t amax, int code_type);
+  void (*cast)(const char *values, int type, int64_t count, float scale, char *codes, int code_type);
+  /* Encodes scale groups [first, last). `values` starts at the first; the rest is the segment's. */
+  void (*encode)(const Segment *, const char *values, int type, char *codes, char *scales,
+                 int64_t first, int64_t last, Rounding *);
+  /* Writes `factor` times elements [first, last) of a segment to the start of `out`. A rotated
+   * segment saturates at the largest number of `value_type`. */
+  void (*decode)(const Segment *, const char *codes, const char *scales, int64_t first,
+                 int64_t last, float factor, char *out, int out_type, int value_type);
+} Loops;
+
+extern const Loops baseline_loops, avx2_loops, avx512_loops;
+
+/* Equal parts of a tensor, `pitch` bytes apart. */
+typedef struct {
+  char *data;
+  int64_t pitch;
+  int type;
+} Values;
+
+/* Their encoded form. In a message the codes and the scales share one buffer. */
+typedef struct {
+  char *codes, *scales;
+  int64_t pitch;
+} Encoded;
+
+typedef struct {
+  const Loops *loops;
+  const Segment *segments;
+  int64_t segment_count, parts;
+  int threads;
+} Job;
+
+/* The terms of a sum: messages `pitch` bytes apart, with `own` (if any) at position `own_at`. */
+typedef struct {
+  Encoded first;
+  int64_t count, pitch;
+  Values own;
+  int64_t own_at;
+  float factor;
+} Terms;
+
+/* `Rounding` in codec/rounding.py. Without limits their three columns are null. */
+typedef struct {
+  uint32_t seed;
+  const float *limit;
+  uint32_t *amax;
+  int64_t *saturated;
+} Options;
+
+void encode_parts(const Job *, Values, Encoded, int64_t skip, const Options *);
+void decode_parts(const Job *, Encoded, Values);
+void sum_parts(const Job *, const Terms *, Values);
+int sum_and_encode_parts(const Job *, const Terms *, Encoded, const Options *); /* 0: no memory */

@@ -1,0 +1,199 @@
+"""The kernels in plain PyTorch. They define the bytes that the C and Triton kernels must match.
+
+For a scale group ``x`` and a type whose largest code is ``M``, all in fp32::
+
+    scale = clamp(amax(x) / M)            1 if x is all zeros, NaN if any of x is not finite
+    code  = nearest(x * (1 / scale))      0 if the scale is NaN
+    value = code * scale
+
+The scale is kept from 2**-126, fp32's smallest normal number, so that its reciprocal is finite.
+That costs no accuracy: every normal bf16 or fp32 number still maps to a code of 1 or more.
+
+With rotation, a group of ``n`` is first replaced by ``H(signs * x / n)``, where ``H`` is the
+Hadamard transform of sums and differences, and its value is ``signs * H(code) * scale``.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from float8comm.codec.layout import Layout, Segment, Slot, ceil_div
+from float8comm.codec.rounding import AmaxState, Rounding, scrambled
+from float8comm.format import INT4, largest_code
+
+_SMALLEST_NORMAL = 2.0**-126
+# Two steps below fp32's largest number, so that M * (amax / M) cannot round up to infinity.
+LARGEST_AMAX = float.fromhex("0x1.fffffap127")
+
+
+def encode(
+    layout: Layout,
+    values: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    skip: int | None,
+    rounding: Rounding,
+) -> None:
+    if skip is not None:
+        values = torch.cat([values[:skip], values[skip + 1 :]])
+    for slot in layout.slots:
+        segment = slot.segment
+        if not segment.group:
+            _codes(slot, codes).view(segment.dtype).copy_(_values(slot, values))
+            continue
+        groups = _grouped(_values(slot, values).float(), segment.row, segment.group)
+        if segment.rotate:
+            groups = _hadamard(groups * (_signs(groups) / segment.group))
+        amax = groups.abs().amax(-1, keepdim=True)
+        if rounding.limits is not None:
+            amax = _limited(groups, amax, rounding.limits, segment.key)
+        # A GPU divides by a Python number by multiplying with its reciprocal, which rounds twice.
+        largest = amax.new_full((), largest_code(segment.dtype))
+        scale = (amax.clamp(max=LARGEST_AMAX) / largest).clamp(min=_SMALLEST_NORMAL)
+        scale = torch.where(amax == 0, 1.0, torch.where(amax.isfinite(), scale, torch.nan))
+        scaled = torch.where(scale.isnan(), 0.0, groups * scale.reciprocal())
+        scaled = scaled.clamp(-largest, largest)
+        if segment.stochastic:
+            scaled = _to_random_neighbour(scaled, segment, rounding.seed)
+        _codes(slot, codes).copy_(_packed(scaled, segment))
+        _scales(slot, scales).copy_(scale.flatten(1))
+
+
+def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+    for slot in layout.slots:
+        if slot.segment.group:
+            _values(slot, out).copy_(_decoded(slot, codes, scales, 1.0, out.dtype))
+        else:
+            _values(slot, out).copy_(_codes(slot, codes).view(slot.segment.dtype))
+
+
+def decode_sum(
+    layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
+) -> None:
+    for slot in layout.slots:
+        terms: list[Tensor | None] = [*messages]
+        terms.insert(own_at, None)
+        total = None
+        for message in terms:
+            if message is None:
+                term = _values(slot, own).float() * factor
+            else:
+                term = _decoded(slot, message, message, factor, own.dtype)
+            total = term if total is None else total + term
+        assert total is not None
+        _values(slot, out).copy_(total)
+
+
+def decode_sum_encode(
+    layout: Layout,
+    messages: Tensor,
+    own: Tensor,
+    own_at: int,
+    factor: float,
+    out: Tensor,
+    rounding: Rounding,
+) -> None:
+    total = own.new_empty(own.shape, dtype=torch.float32)
+    decode_sum(layout, messages, own, own_at, factor, total)
+    encode(layout, total, out, out, None, rounding)
+
+
+def _limited(groups: Tensor, amax: Tensor, limits: AmaxState, key: int) -> Tensor:
+    finite, limit = amax.isfinite(), limits.limit[key]
+    applies = finite & (limit > 0)
+    limits.amax[key] = torch.maximum(limits.amax[key], torch.where(finite, amax, 0).amax())
+    limits.saturated[key] += (applies & (groups.abs() > limit)).sum()
+    return torch.where(applies, limit, amax)
+
+
+def _to_random_neighbour(scaled: Tensor, segment: Segment, seed: int) -> Tensor:
+    def count(dim: int) -> Tensor:
+        return torch.arange(scaled.size(dim), device=scaled.device).view(-1, *[1] * (3 - dim))
+
+    position = count(1) * segment.row + count(2) * segment.group + count(3) + segment.offset
+    stream = scrambled(scrambled(seed + segment.key) + count(0))
+    noise = ((scrambled(stream + position) >> 16).float() + 0.5) * 2.0**-16
+    step: Tensor | float = 1.0
+    if segment.dtype.is_floating_point:
+        power_of_two = (scaled.view(torch.int32) & 0x7F800000).view(torch.float32)
+        mantissa_bits = 3 if "e4m3" in str(segment.dtype) else 2
+        step = power_of_two.clamp(min=torch.finfo(segment.dtype).tiny) * 2.0**-mantissa_bits
+    magnitude = (scaled.abs() / step + noise).floor() * step
+    return magnitude.clamp(max=largest_code(segment.dtype)).copysign(scaled)
+
+
+def _signs(groups: Tensor) -> Tensor:
+    """The Rudin-Shapiro sequence. Without it a constant group would rotate into one outlier."""
+    index = torch.arange(groups.size(-1), device=groups.device)
+    pairs = index & (index >> 1)
+    for shift in 8, 4, 2, 1:
+        pairs = pairs ^ (pairs >> shift)
+    return 1.0 - 2.0 * (pairs & 1).float()
+
+
+def _hadamard(groups: Tensor) -> Tensor:
+    for _ in range(int(math.log2(groups.size(-1)))):
+        even, odd = groups[..., 0::2], groups[..., 1::2]
+        groups = torch.cat([even + odd, even - odd], -1)
+    return groups
+
+
+def _packed(scaled: Tensor, segment: Segment) -> Tensor:
+    if segment.dtype.is_floating_point:
+        codes = scaled.to(segment.dtype).view(torch.uint8)
+    else:
+        codes = scaled.round().to(torch.int8).view(torch.uint8)
+    if segment.dtype == INT4:
+        codes = F.pad(codes, (0, segment.group % 2))
+        codes = (codes[..., 0::2] & 15) | (codes[..., 1::2] << 4)
+    return _ungrouped(codes, segment.row_bytes)
+
+
+def _unpacked(codes: Tensor, segment: Segment) -> Tensor:
+    if segment.dtype != INT4:
+        return _grouped(codes, segment.row_bytes, segment.group).view(segment.dtype).float()
+    pairs = _grouped(codes, segment.row_bytes, ceil_div(segment.group, 2))
+    nibbles = torch.stack([pairs << 4, pairs], -1).view(torch.int8) >> 4
+    return nibbles.flatten(-2)[..., : segment.group].float()
+
+
+def _decoded(
+    slot: Slot, codes: Tensor, scales: Tensor, factor: float, dtype: torch.dtype
+) -> Tensor:
+    segment = slot.segment
+    if not segment.group:
+        return _codes(slot, codes).view(segment.dtype).float() * factor
+    groups = _unpacked(_codes(slot, codes), segment)
+    scale = _scales(slot, scales).view(*groups.shape[:3], 1)
+    if not segment.rotate:
+        return _ungrouped(groups * (scale * factor), segment.row)
+    # Its neighbours' errors can push an element past the largest number that it could have been.
+    largest = torch.finfo(dtype).max
+    groups = (_hadamard(groups) * _signs(groups) * scale).clamp(-largest, largest)
+    return _ungrouped(groups * factor, segment.row)
+
+
+def _grouped(flat: Tensor, row: int, group: int) -> Tensor:
+    """(parts, rows, groups, group), with a row's short last group padded with zeros."""
+    rows = flat.unflatten(1, (-1, row))
+    if row % group:
+        rows = F.pad(rows, (0, -row % group))
+    return rows.unflatten(2, (ceil_div(row, group), group))
+
+
+def _ungrouped(groups: Tensor, row: int) -> Tensor:
+    return groups.flatten(2)[..., :row].flatten(1)
+
+
+def _values(slot: Slot, values: Tensor) -> Tensor:
+    return values.narrow(1, slot.start, slot.segment.numel)
+
+
+def _codes(slot: Slot, buffer: Tensor) -> Tensor:
+    return buffer.narrow(1, slot.codes_at, slot.segment.code_bytes)
+
+
+def _scales(slot: Slot, buffer: Tensor) -> Tensor:
+    return buffer.narrow(1, slot.scales_at, 4 * slot.segment.scale_count).view(torch.float32)

@@ -1,0 +1,97 @@
+"""The collectives along any dimension, with uneven shards, below autograd.
+
+Groups and formats go by name. A ``Float8CommTensor`` travels as the bytes it holds.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from float8comm import _compat
+from float8comm.codec.layout import ceil_div
+from float8comm.distributed.collectives import operators
+from float8comm.tensor import Float8CommTensor
+
+
+def shard_size(size: int, ranks: int, rank: int) -> int:
+    """As ``torch.chunk`` and DTensor split a dimension."""
+    full = ceil_div(size, ranks)
+    return torch.sym_max(0, torch.sym_min(full, size - full * rank))
+
+
+def all_gather(x: Tensor, dim: int, size: int, group: str, format: str) -> Tensor:
+    """Joins the shards of a dimension of ``size``."""
+    ranks = _compat.group_size(group)
+    x = _padded(x, dim, ceil_div(size, ranks))
+    if isinstance(x, Float8CommTensor):
+        joined = _compat.functional_ops.all_gather_into_tensor(x, ranks, group)
+    else:
+        joined = operators.all_gather(x, group, format)
+    return _trimmed(_unstacked(joined, dim, ranks), dim, size)
+
+
+def reduce_scatter(x: Tensor, dim: int, op: str, group: str, format: str) -> Tensor:
+    ranks, own = _compat.group_size(group), _own_size(x, dim, group)
+    parts = _stacked(x, dim, ranks)
+    if isinstance(parts, Float8CommTensor):
+        part = _compat.functional_ops.reduce_scatter_tensor(parts, op, ranks, group)
+    else:
+        part = operators.reduce_scatter(parts, op, group, format)
+    return _trimmed(part, dim, own)
+
+
+def all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
+    if isinstance(x, Float8CommTensor):
+        return _compat.functional_ops.all_reduce(x, op, group)
+    return operators.all_reduce(x, op, group, format)
+
+
+def all_to_all(
+    x: Tensor, received: Sequence[int], sent: Sequence[int], group: str, format: str
+) -> Tensor:
+    if isinstance(x, Float8CommTensor):
+        return _compat.functional_ops.all_to_all_single(x, received, sent, group)
+    return operators.all_to_all(x, received, sent, group, format)
+
+
+def reshard(x: Tensor, dim: int, size: int, new_dim: int, group: str, format: str) -> Tensor:
+    """From shards of ``dim``, which has ``size``, to shards of ``new_dim``."""
+    ranks, own = _compat.group_size(group), _own_size(x, new_dim, group)
+    parts = _stacked(_padded(x, dim, ceil_div(size, ranks)), new_dim, ranks)
+    rows = [parts.size(0) // ranks] * ranks
+    joined = _unstacked(all_to_all(parts, rows, rows, group, format), dim, ranks)
+    return _trimmed(_trimmed(joined, dim, size), new_dim, own)
+
+
+def own_shard(x: Tensor, dim: int, group: str) -> Tensor:
+    full = ceil_div(x.size(dim), _compat.group_size(group))
+    start = torch.sym_min(full * _compat.group_named(group).rank(), x.size(dim))
+    shard = x.narrow(dim, start, _own_size(x, dim, group))
+    return shard.clone(memory_format=torch.contiguous_format)
+
+
+def _own_size(x: Tensor, dim: int, group: str) -> int:
+    return shard_size(x.size(dim), _compat.group_size(group), _compat.group_named(group).rank())
+
+
+def _stacked(x: Tensor, dim: int, ranks: int) -> Tensor:
+    """Each rank's padded shard of ``dim``, one after another along dimension 0."""
+    full = ceil_div(x.size(dim), ranks)
+    x = _padded(x, dim, full * ranks)
+    return torch.cat(x.split([full] * ranks, dim)) if dim else x
+
+
+def _unstacked(x: Tensor, dim: int, ranks: int) -> Tensor:
+    return torch.cat(x.split([x.size(0) // ranks] * ranks), dim) if dim else x
+
+
+def _padded(x: Tensor, dim: int, size: int) -> Tensor:
+    if x.size(dim) == size:
+        return x
+    return F.pad(x, [0, 0] * (x.ndim - 1 - dim) + [0, size - x.size(dim)])
+
+
+def _trimmed(x: Tensor, dim: int, size: int) -> Tensor:
+    return x if x.size(dim) == size else x.narrow(dim, 0, size).contiguous()

@@ -1,0 +1,39 @@
+"""Gradient compression for a model that is already data parallel."""
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
+from float8comm.distributed.data_parallel import ddp, fsdp
+from float8comm.scaling.state import CommSpec
+
+
+def compress_gradients(
+    model: nn.Module,
+    config: Float8CommConfig | None = None,
+    *,
+    shard: bool = True,
+    replicate: bool = True,
+) -> None:
+    """Sends the gradients of a model under ``fully_shard`` or DDP in ``config.grad_format``.
+
+    Args:
+        model: a module that is, or contains, one wrapped by either.
+        config: ``Float8CommConfig()`` if ``None``.
+        shard: compress the reduce-scatter among the ranks that share a copy of the model.
+        replicate: compress the all-reduce between copies: HSDP's, or DDP's.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    config = config_or_default(config)
+    groups = fsdp.groups_under(model)
+    replicas = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    if not groups and not replicas:
+        raise ValueError(
+            f"this {type(model).__name__} is not data parallel; call compress_gradients after "
+            "fully_shard or DistributedDataParallel, or call quantize_ before them"
+        )
+    on, off = gradient_spec(config), CommSpec()
+    fsdp.compress_gradients(model, on if shard else off, on if replicate else off)
+    for replica in replicas:
+        ddp.install_hook(replica, config if replicate else Float8CommConfig(grad_format=None))

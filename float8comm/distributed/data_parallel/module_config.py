@@ -1,0 +1,80 @@
+"""What ``quantize_`` leaves on a module: a note of how its parameters are to travel.
+
+The parameters themselves stay ordinary tensors, so optimisers, checkpoints and everything else see
+the model as it was. The note takes effect when FSDP2 or DDP first runs the module.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from float8comm.config import Float8CommConfig
+
+Owners = Iterable[tuple[nn.Module, str]]  # the modules that hold a parameter, and its name in each
+
+_ATTRIBUTE = "_float8comm"
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+edits = 0  # so that a model which has read its marks can tell cheaply that none has changed
+
+
+@dataclass(eq=False)
+class ModuleCommConfig:
+    config: Float8CommConfig | None = None  # for the parameters that are not among the weights
+    weights: dict[str, Float8CommConfig] = field(default_factory=dict)
+    prefix: str | None = None  # of its parameters' names, in the model that quantize_ was given
+    sharded: bool = False  # whether FSDP2 has taken it up
+
+
+def comm_config_of(module: nn.Module) -> ModuleCommConfig | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def add_comm_config(module: nn.Module) -> ModuleCommConfig:
+    global edits
+    edits += 1
+    return vars(module).setdefault(_ATTRIBUTE, ModuleCommConfig())
+
+
+def comm_configs_under(root: nn.Module) -> list[ModuleCommConfig]:
+    return [comm_config for module in root.modules() if (comm_config := comm_config_of(module))]
+
+
+def prefixes(module: nn.Module, prefix: str = "") -> Iterator[tuple[nn.Module, str]]:
+    """Of each module's parameter names, as in a plain model, whatever has wrapped its modules."""
+    yield module, prefix
+    for name, child in module.named_children():
+        is_wrapper = name in _WRAPPERS or isinstance(module, nn.parallel.DistributedDataParallel)
+        yield from prefixes(child, prefix if is_wrapper else f"{prefix}{name}.")
+
+
+def names_under(root: nn.Module) -> dict[nn.Module, str]:
+    """Prefixes that ``FqnToConfig`` would match, even where ``root`` is a part of the model."""
+    return {m: getattr(comm_config_of(m), "prefix", None) or prefix for m, prefix in prefixes(root)}
+
+
+def weight_config(owners: Owners) -> Float8CommConfig | None:
+    """The config of a parameter that was chosen as a weight."""
+    for module, name in owners:
+        if (comm_config := comm_config_of(module)) and name in comm_config.weights:
+            return comm_config.weights[name]
+    return None
+
+
+def gradient_config(owners: Owners, default: Float8CommConfig) -> Float8CommConfig:
+    marks = (comm_config_of(module) for module, _ in owners)
+    return weight_config(owners) or next((m.config for m in marks if m and m.config), default)
+
+
+def configs_in(marks: Iterable[ModuleCommConfig]) -> list[Float8CommConfig]:
+    return [
+        c for comm_config in marks for c in (comm_config.config, *comm_config.weights.values()) if c
+    ]
+
+
+def commonest_config(marks: Iterable[ModuleCommConfig]) -> Float8CommConfig:
+    """The config for parameters that no mark covers."""
+    configs = configs_in(marks)
+    distinct = {id(config): config for config in configs}.values()
+    return max(distinct, key=configs.count)

@@ -1,0 +1,238 @@
+"""Runs a collective now, or in the background with a ``Work`` to wait on.
+
+All phases of a collective are fixed in order when it is called: on a GPU they are enqueued at once
+on a side stream, and on a CPU they join the queue of the group's one worker.
+"""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from float8comm import _compat
+from float8comm.distributed.transport.base import GlooLink, Link, open_link
+
+Job = Callable[[], object]
+
+_threads: WeakSet[threading.Thread] = WeakSet()
+
+
+class ThreadWork(dist.Work):
+    """A job for another thread to ``run``."""
+
+    def __init__(self, job: Job, outputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._job: Job | None = job
+        self._outputs = list(outputs)
+        self._inference_mode = torch.is_inference_mode_enabled()
+        self._error: Exception | None = None
+        self._done = threading.Event()
+        self._future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+
+    def run(self) -> None:
+        assert self._job is not None
+        try:
+            with torch.inference_mode(self._inference_mode), torch.no_grad():
+                self._job()
+        except Exception as error:
+            self._error = error
+        self._job = None
+        self._done.set()
+        if self._error is None:
+            self._future.set_result(self._outputs)
+        else:
+            self._future.set_exception(self._error)  # type: ignore[arg-type]
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._done.wait(timeout.total_seconds() if timeout else None):
+            raise RuntimeError(f"float8comm operation timed out after {timeout}")
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        return self._future
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+
+class StreamWork(dist.Work):
+    """A job that has been enqueued on a side stream."""
+
+    def __init__(
+        self, job: Job, stream: torch.Stream, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        super().__init__()
+        self._outputs = list(outputs)
+        self._stream = stream
+        stream.wait_stream(torch.accelerator.current_stream(stream.device))
+        for tensor in (*inputs, *outputs):
+            tensor.record_stream(stream)  # the caller may free it before the stream is done
+        with stream, torch.no_grad():
+            job()
+        self._event = stream.record_event()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        torch.accelerator.current_stream(self._stream.device).wait_event(self._event)
+        return True
+
+    def is_completed(self) -> bool:
+        return self._event.query()
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        future: torch.futures.Future[list[Tensor]]
+        future = torch.futures.Future(devices=[self._stream.device])
+        with self._stream:  # the future's consumers wait for the stream that sets it
+            future.set_result(self._outputs)
+        return future
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+
+class DeferredWork(dist.Work):
+    """Transfers that are all posted, and a job that waits for them and decodes.
+
+    The job posts nothing, so it can run whenever it is first needed. On a shared stream or worker
+    it would hold up later transfers that its peer may be waiting for.
+    """
+
+    def __init__(
+        self, job: Job, outputs: Sequence[Tensor], transfers: Sequence[dist.Work] = ()
+    ) -> None:
+        super().__init__()
+        self._job, self._outputs, self._transfers = job, list(outputs), transfers
+        self._on_gpu = outputs[0].device.type != "cpu" and not _compat.has_own_dispatch(outputs[0])
+        self._started: dist.Work | None = None
+
+    def start(self, *, here: bool = False) -> dist.Work:
+        if self._started is None and self._on_gpu:
+            # A new stream would come from a small pool, and might be another communicator's.
+            stream = torch.accelerator.current_stream(self._outputs[0].device)
+            self._started = StreamWork(self._job, stream, [], self._outputs)
+        elif self._started is None:
+            self._started = work = ThreadWork(self._job, self._outputs)
+            work.run() if here else start_thread(work.run)
+        return self._started
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self.start(here=not timeout).wait(timeout)  # type: ignore[arg-type]
+
+    def is_completed(self) -> bool:
+        if self._on_gpu and not all(work.is_completed() for work in self._transfers):
+            return False  # starting now would make the current stream wait for them
+        return self.start().is_completed()
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        return self.start().get_future()
+
+    def result(self) -> list[Tensor]:
+        return self.start(here=True).result()
+
+
+class _Worker:
+    """Runs a group's jobs in order. Its thread lives only while there are some."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: deque[ThreadWork] = deque()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return self._thread is None
+
+    def submit(self, work: ThreadWork) -> None:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError(
+                "a float8comm collective cannot start from the callback of another on its group: "
+                "ranks would disagree on the order. Start it from the thread that waits."
+            )
+        with self._lock:
+            self._queue.append(work)
+            if self._thread is None:
+                self._thread = start_thread(self._drain)
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._thread = None
+                    return
+            self._queue.popleft().run()
+
+
+def start_thread(target: Job) -> threading.Thread:
+    # A daemon, so that a rank that fails can exit while a collective is waiting on its peers.
+    thread = threading.Thread(target=target, name="float8comm", daemon=True)
+    _threads.add(thread)
+    thread.start()
+    return thread
+
+
+@atexit.register
+def _let_threads_finish() -> None:
+    # A thread that is cut off on its way out of PyTorch's C++ aborts the process.
+    for thread in list(_threads):
+        thread.join(timeout=1)
+
+
+_workers: WeakKeyDictionary[dist.ProcessGroup, _Worker] = WeakKeyDictionary()
+_streams: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, torch.Stream]] = (
+    WeakKeyDictionary()
+)
+
+
+def side_stream(group: dist.ProcessGroup, device: torch.device) -> torch.Stream:
+    streams = _streams.setdefault(group, {})
+    if device not in streams:
+        streams[device] = torch.Stream(device, priority=-1)
+    return streams[device]
+
+
+def launch(
+    operation: str,
+    group: dist.ProcessGroup,
+    collective: Callable[[Link], None],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    async_op: bool = False,
+) -> dist.Work | None:
+    """Runs ``collective``, which reads ``inputs`` and writes ``outputs``, in the group's order."""
+    link = open_link(operation, group, outputs[0].device)
+
+    def job() -> None:
+        collective(link)
+
+    if isinstance(link, GlooLink):
+        worker = _workers.setdefault(group, _Worker())
+        if async_op or not worker.is_idle:
+            work = ThreadWork(job, outputs)
+            worker.submit(work)
+            if async_op:
+                return work
+            work.wait()
+            return None
+    elif async_op and outputs[0].device.type != "cpu" and not _compat.has_own_dispatch(outputs[0]):
+        return StreamWork(job, side_stream(group, outputs[0].device), inputs, outputs)
+    with torch.no_grad():
+        job()
+    return finished(outputs) if async_op else None
+
+
+def finished(outputs: Sequence[Tensor]) -> dist.Work:
+    work = ThreadWork(lambda: None, outputs)
+    work.run()
+    return work

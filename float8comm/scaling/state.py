@@ -1,0 +1,176 @@
+"""One kind of a model's traffic, such as its weights, and what it remembers between steps."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from float8comm import hardware
+from float8comm.codec.layout import Segment
+from float8comm.codec.rounding import LIMITED_GROUP, AmaxState, Rounding, seed_from
+from float8comm.format import WireFormat
+from float8comm.scaling.errors import rounding_error
+from float8comm.scaling.feedback import ErrorFeedback
+from float8comm.scaling.policies import Policy
+from float8comm.scaling.scales import PolicyScales
+from float8comm.tracking import TrafficMeter
+
+Owner = tuple[nn.Module, str]  # a module, and a parameter's name in it
+
+_PASSES_BEFORE_WARNING = 1000
+
+
+class CommSpec(NamedTuple):
+    """How a parameter, or its gradient, travels."""
+
+    format: WireFormat | None = None
+    scaling: Policy | None = None
+    error_feedback: bool | torch.dtype = False
+    seed: int = 0
+
+
+class ParamInfo(NamedTuple):
+    owner: Owner
+    name: str
+    spec: CommSpec
+    ranks: int  # in the group that carries it
+    numel: int  # of the tensor that each of them reduces
+
+
+class CollectiveContext(NamedTuple):
+    """What one collective takes from past steps, and leaves for later ones."""
+
+    seed: int = 0
+    terms: AmaxState | None = None
+    sums: AmaxState | None = None  # if given, the sum is rounded under these
+    dropped: Tensor | None = None  # zeros shaped like the input, to which rounding errors are added
+
+
+class CompressionState:
+    """A member's place in the list is its key."""
+
+    def __init__(self, name: str, params: Sequence[ParamInfo], device: torch.device) -> None:
+        self.name, self.params, self._device = name, params, device
+        self.key_of = {param.owner: key for key, param in enumerate(params)}
+        _, _, specs, ranks, numels = zip(*params, strict=True) if params else [()] * 5
+        policies = [spec.scaling for spec in specs]
+        self.scales = PolicyScales(policies, ranks, numels, device) if any(policies) else None
+        self.feedback = ErrorFeedback(device) if any(r.error_feedback for r in specs) else None
+        self.is_stochastic = any(r.format and r.format.rounding == "stochastic" for r in specs)
+        self._seed = seed_from(*name.encode(), *sorted({spec.seed for spec in specs}))
+        self.steps = self.passes = 0  # of the optimiser, and of backward
+        self._passes_in_step, self._is_used = 0, False
+        self._reduced: set[int] = set()
+        self.loss_scale = 0.0  # unknown
+        self.updater: object = None  # kept alive here
+
+    def segment(
+        self, key: int, shape: Sequence[int], like: Tensor, *, groups_cross_rows: bool = True
+    ) -> Segment:
+        format, scaling, _, _ = self.params[key].spec
+        key = key if self.scales or self.is_stochastic else 0  # so that equal layers share layouts
+        segment = Segment.of(shape, format, like, groups_cross_rows=groups_cross_rows, key=key)
+        return segment._replace(group=min(segment.group, LIMITED_GROUP)) if scaling else segment
+
+    def gathering(self) -> CollectiveContext:
+        """It is the same all through a step, so backward gathers the bytes that forward did."""
+        self._use()
+        return CollectiveContext(
+            seed_from(self._seed, self.steps), self.scales.terms if self.scales else None
+        )
+
+    @contextmanager
+    def reducing(
+        self,
+        meter: TrafficMeter,
+        keys: Sequence[int],
+        segments: Sequence[Segment],
+        parts: Tensor,
+        out: Tensor,
+    ) -> Iterator[CollectiveContext]:
+        """Around the reduction of ``parts``, whose columns hold these gradients, into ``out``."""
+        if not self._reduced.isdisjoint(keys):
+            self.end_pass()
+        self._reduced.update(keys)
+        self._use()
+        context = CollectiveContext(seed_from(self._seed, self.passes))
+        if self.scales is not None:
+            context = context._replace(terms=self.scales.terms, sums=self.scales.sums)
+        numels = [segment.numel for segment in segments]
+        if self.feedback is not None:
+            self.feedback.add_to(dict(zip(keys, parts.split(numels, 1), strict=True)))
+        self.report_errors(meter, context, keys, segments, parts)
+        if self.feedback is None:
+            yield context
+            return
+        self.feedback.watch([parts])
+        dropped = torch.zeros_like(parts)
+        yield context._replace(dropped=dropped)
+        self.feedback.watch([out])
+        for key, piece in zip(keys, dropped.split(numels, 1), strict=True):
+            if dtype := self.params[key].spec.error_feedback:
+                self.feedback.store(key, piece, dtype)
+
+    def report_errors(
+        self,
+        meter: TrafficMeter,
+        context: CollectiveContext,
+        keys: Sequence[int],
+        segments: Sequence[Segment],
+        parts: Tensor,
+    ) -> None:
+        if not meter.wants_errors:
+            return
+        kind, rounding = (
+            "weight" if self.name == "weights" else "gradient",
+            Rounding(context.seed, context.terms),
+        )
+        pieces = parts.split([segment.numel for segment in segments], 1)
+        for key, segment, piece in zip(keys, segments, pieces, strict=True):
+            if segment.group and segment.numel:
+                meter.add_error(
+                    self.params[key].name, kind, rounding_error(segment, piece, rounding)
+                )
+
+    def _use(self) -> None:
+        if (self.scales or self.feedback) and hardware.is_capturing(self._device):
+            raise RuntimeError(
+                "a CUDA graph cannot capture a scaling policy or error feedback, which change from "
+                "step to step; turn those off, or capture only the model's blocks"
+            )
+        self._is_used = True
+
+    def end_pass(self) -> None:
+        if not self._reduced:
+            return
+        if self.feedback is not None:
+            self.feedback.end_pass([k for k in range(len(self.params)) if k not in self._reduced])
+        self._reduced.clear()
+        self.passes += 1
+        self._passes_in_step += 1
+        if self.scales is not None and self._passes_in_step == _PASSES_BEFORE_WARNING:
+            warnings.warn(
+                f"{_PASSES_BEFORE_WARNING} backward passes have had no optimiser step, so the "
+                "scales are stale; step a torch.optim.Optimizer that holds the model's own "
+                "parameters, or drop the scaling policy",
+                stacklevel=2,
+            )
+
+    def end_step(self) -> Tensor | None:
+        """Returns what this rank observed, if the ranks must now share that."""
+        if not self._is_used:
+            return None
+        self.end_pass()
+        passes, self._passes_in_step, self._is_used = self._passes_in_step, 0, False
+        self.steps += 1
+        return None if self.scales is None else self.scales.observations(passes)
+
+    def set_loss_scale(self, scale: float) -> None:
+        self.end_pass()
+        if self.loss_scale and scale != self.loss_scale:
+            for part in filter(None, (self.scales, self.feedback)):
+                part.rescale(scale / self.loss_scale)  # type: ignore[attr-defined]
+        self.loss_scale = scale
