@@ -10,7 +10,8 @@ from torchao.quantization import Float8Tensor
 
 from float8comm import Float8CommTensor, PerRow, WireFormat, codec
 from float8comm.check.measure import alternate
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import Layout
+from float8comm.codec.segment import Segment
 
 SHAPE = 2048, 2048
 
@@ -41,7 +42,7 @@ def against_torchao(repeats: int) -> Table:
 
 
 def round_trip(x: Tensor, format: WireFormat) -> Callable[[], Tensor]:
-    layout = Layout.packed([Segment.of(x.shape, format, x)])
+    layout = Layout.packed([Segment.of(x.shape, format, x.dtype, x.device)])
 
     def call() -> Tensor:
         out = x.new_empty((1, x.numel()))

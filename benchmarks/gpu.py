@@ -11,7 +11,8 @@ from torchao.quantization import Float8Tensor
 
 from float8comm import PerRow, WireFormat, codec, hardware
 from float8comm.check.measure import Row, alternate
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import Layout
+from float8comm.codec.segment import Segment
 
 BURST = 20  # calls for each timing, so that the host keeps ahead of the device
 
@@ -41,7 +42,7 @@ def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
         calls = {name: call for name, call in calls.items() if "compiled" not in name}
 
     def add(name: str, format: WireFormat) -> None:
-        layout = Layout.packed([Segment.of(x.shape, format, x)])
+        layout = Layout.packed([Segment.of(x.shape, format, x.dtype, x.device)])
         message, each = codec.encode(layout, flat), layout.nbytes / x.numel()
         terms, again = (layout, message[None], flat, 0, 0.5), torch.empty_like(message)
         calls[f"encode: {name}"] = lambda: codec.encode(layout, flat, again), 2 + each

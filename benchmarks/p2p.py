@@ -17,7 +17,8 @@ from torch import Tensor
 from float8comm import WireFormat, codec
 from float8comm.check import launcher
 from float8comm.check.measure import Row, alternate
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import Layout
+from float8comm.codec.segment import Segment
 from float8comm.format import FP8_DTYPES
 
 # isort: split
@@ -40,7 +41,7 @@ class Transfer:
     def __init__(self, x: Tensor, data_type: str, pairs: Pairs) -> None:
         self.x, self.pairs = x, pairs
         format, like = FORMATS.get(data_type), x[:0].to(PLAIN.get(data_type, x.dtype))
-        self.layout = Layout.packed([Segment.of(x.shape, format, like)])
+        self.layout = Layout.packed([Segment.of(x.shape, format, like.dtype, like.device)])
         self.is_fp16 = data_type == "fp16"
         self.message = x.view(torch.uint8) if self.is_fp16 else codec.encode(self.layout, x)
         sources = [source for source, to in pairs if to == dist.get_rank()]

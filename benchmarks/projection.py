@@ -19,7 +19,7 @@ NBYTES = 16 << 20
 def against_measurements(gbit: float, repeats: int) -> list[Row]:
     """With the rates that ``python -m float8comm`` measures."""
     per_node = dist.get_world_size() // 2
-    rates = {"local": math.inf} | links.link_rates(launcher.nodes(), NBYTES // 4, CPU)
+    rates = {"local": math.inf} | links.link_rates(launcher.nodes(CPU), NBYTES // 4, CPU)
     cluster = Cluster(2, per_node, **rates, codec=machine.codec_rate(CPU), on_gloo=True)
     row = {"Gbit/s": f"{gbit:g}", "ranks a node": per_node}
     for name in COLLECTIVES:

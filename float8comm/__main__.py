@@ -71,7 +71,7 @@ def _check_machine(device: torch.device) -> None:
 def _measure(device: torch.device, quick: bool) -> dict[str, float]:
     """Returns the rates that it could measure, by their names in ``Cluster``."""
     sizes = [1 << n for n in range(12, 23 if quick else 27 if device.type == "cpu" else 31, 2)]
-    nodes = launcher.nodes()
+    nodes = launcher.nodes(device)
     rates = {"codec": machine.codec_rate(device)} | links.link_rates(nodes, sizes[-1] // 4, device)
     _say(f"ranks        {dist.get_world_size()} on {len(nodes)} node(s), {dist.get_backend()}")
     for name, rate in rates.items():

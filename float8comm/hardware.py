@@ -1,7 +1,10 @@
 """What a device supports."""
 
+from collections.abc import Sequence
+from ctypes import byref
 from typing import NamedTuple
 
+import pynvml
 import torch
 from torchao.quantization import PerTensor
 
@@ -42,6 +45,28 @@ def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
     return torch.float8_e4m3fn
 
 
+def nvlink_domain(device: torch.device) -> str | None:
+    """Names the NVLink fabric that joins this GPU to other hosts' GPUs, as in an NVL72 rack."""
+    if device.type != "cuda" or torch.version.hip is not None or not torch.cuda.is_available():
+        return None
+    return fabric_of(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+
+
+def fabric_of(gpu_uuid: str) -> str | None:
+    fabric = pynvml.c_nvmlGpuFabricInfoV_t()
+    try:
+        pynvml.nvmlInit()
+        pynvml.nvmlDeviceGetGpuFabricInfoV(
+            pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid), byref(fabric)
+        )
+    except pynvml.NVMLError:  # the GPU or its driver knows of no fabrics
+        return None
+    cluster = bytes(fabric.clusterUuid)
+    if fabric.state != pynvml.NVML_GPU_FABRIC_STATE_COMPLETED or not any(cluster):
+        return None
+    return f"{cluster.hex()}/{fabric.cliqueId}"
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is recording the current stream."""
     is_gpu = device.type == "cuda" and torch.cuda.is_available()
@@ -54,6 +79,11 @@ def native_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     if not gpu.per_tensor:
         return ()
     return tuple(dtype for dtype in FP8_DTYPES if str(dtype).endswith("fnuz") == gpu.fnuz)
+
+
+def can_multiply(shape: Sequence[int]) -> bool:
+    """Whether cuBLAS and hipBLASLt take an FP8 weight of this shape."""
+    return all(size % 16 == 0 for size in shape)
 
 
 def check_weight_format(format: WireFormat, device: torch.device) -> None:

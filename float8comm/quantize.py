@@ -210,6 +210,7 @@ def _store_compressed(module: nn.Module, weight: nn.Parameter, format: WireForma
 
 def _attach_comm_config(module: nn.Module) -> module_config.ModuleCommConfig:
     comm_config = module_config.add_comm_config(module)
+    ddp.reread_configs()
     _watch_forward(module)  # the root may be a container, whose own hooks never run
     _compat.on_fsdp_init(module, partial(fsdp.install_comms, comm_config))
     return comm_config
@@ -223,10 +224,8 @@ def _watch_forward(module: nn.Module) -> None:
 def _before_forward(module: nn.Module, args: Any) -> None:
     if torch.compiler.is_exporting():
         _warn_of_tracing()
-    _take_up_running_ddp()
-    # Reading this makes compiled code, which skips the call above, recompile under another DDP.
-    if (replica := _compat.running_ddp()) is not None and not replica._float8comm_has_looked:
-        raise AssertionError
+    _install_in_running_ddp()
+    _guard_compiled_code_on_ddp()
     if not torch.compiler.is_compiling() and _compat.is_managed_by_fsdp(module):
         # Normally done already. If it failed then, it must fail again rather than go uncompressed.
         comm_config = next(filter(None, map(module_config.comm_config_of, module.modules())), None)
@@ -236,6 +235,17 @@ def _before_forward(module: nn.Module, args: Any) -> None:
                 raise ValueError(
                     "quantize_ cannot work with FullyShardedDataParallel; use fully_shard"
                 )
+            _compat.remove_forward_pre_hook(module, _before_forward)  # its work is done
+
+
+def _guard_compiled_code_on_ddp() -> None:
+    """Compiled code skips the installation, so it must be compiled again under another DDP.
+
+    Reading this attribute makes the compiler guard on it. A hook that DDP called on the modules it
+    wraps would replace this.
+    """
+    if (replica := _compat.running_ddp()) is not None and not replica._float8comm_has_looked:
+        raise RuntimeError("this DDP ran a compiled module before its gradients were compressed")
 
 
 @torch.compiler.assume_constant_result
@@ -247,7 +257,7 @@ def _warn_of_tracing() -> None:
 
 
 @torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph
-def _take_up_running_ddp() -> None:
+def _install_in_running_ddp() -> None:
     if (replica := _compat.running_ddp()) is not None:
         ddp.install_comms(replica)
         replica._float8comm_has_looked = True

@@ -1,6 +1,7 @@
 """A tensor stored as FP8 codes and scales."""
 
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, ClassVar
 
 import torch
@@ -24,10 +25,12 @@ _SAVED_VERSION = 1
 _DEFAULT_FORMAT = WireFormat(granularity=PerRow())
 
 
-class Product:
-    """How a matrix product treats the tensor. Plain numbers, which the compiler can guard on."""
+class MatmulMode(Enum):
+    """How a matrix product treats the tensor."""
 
-    DEQUANTIZED, SCALED, EMULATED = range(3)
+    DEQUANTIZED = auto()  # like any other operator, unless fp8_matmul gathered it
+    SCALED = auto()  # by torch._scaled_mm, on a GPU that multiplies FP8
+    EMULATED = auto()  # the same operands in fp32, on a CPU or with emulate=True
 
 
 class Float8CommTensor(Tensor):
@@ -43,7 +46,7 @@ class Float8CommTensor(Tensor):
 
     _state: Blocks | Callable[[], Blocks]  # callable while a collective is producing it
     _read_only: bool  # a view whose scales are copies, or cover more than it does
-    _product: int
+    _matmul_mode: MatmulMode
 
     @staticmethod
     def from_hp(x: Tensor, format: WireFormat = _DEFAULT_FORMAT) -> "Float8CommTensor":
@@ -117,12 +120,12 @@ class Float8CommTensor(Tensor):
         _like: Tensor | None = None,
         _device: torch.device | None = None,
         _read_only: bool = False,
-        _product: int = Product.DEQUANTIZED,
+        _matmul_mode: MatmulMode = MatmulMode.DEQUANTIZED,
     ) -> "Float8CommTensor":
         like = state.qdata if isinstance(state, Blocks) and _like is None else _like
         assert like is not None
         self = _compat.make_wrapper(cls, like, dtype, _device or like.device)
-        self._state, self._read_only, self._product = state, _read_only, _product
+        self._state, self._read_only, self._matmul_mode = state, _read_only, _matmul_mode
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -145,16 +148,16 @@ class Float8CommTensor(Tensor):
             block_size_may_differ,
             self.dtype,
             self._read_only,
-            self._product,
+            self._matmul_mode,
         )
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, size: Any, stride: Any
     ) -> "Float8CommTensor":
-        block, block_size_may_differ, dtype, read_only, product = context
+        block, block_size_may_differ, dtype, read_only, mode = context
         blocks = Blocks(inner["qdata"], inner["scale"], block, block_size_may_differ)
-        return Float8CommTensor(blocks, dtype, _read_only=read_only, _product=product)
+        return Float8CommTensor(blocks, dtype, _read_only=read_only, _matmul_mode=mode)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)
@@ -173,7 +176,10 @@ class Float8CommTensor(Tensor):
         return _rebuild(version, *self._blocks.cloned(), dtype, requires_grad, is_parameter)
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Any]:
-        return gathered.inputs(self._blocks, _compat.parameter_being_prepared(), mesh.size())
+        """For a model that has not been through ``quantize_``, which sets hooks of its own."""
+        if "_sharded_as" not in vars(self):
+            self._sharded_as = _compat.parameter_holding(self)
+        return gathered.inputs(self._blocks, self._sharded_as, mesh.size())
 
     def fsdp_post_all_gather(
         self, outputs: Sequence[Tensor], metadata: Any, dtype: torch.dtype, *, out: Any = None

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -102,8 +102,13 @@ def track(*, error: bool = False) -> Iterator[Traffic]:
 class TrafficMeter:
     """Reports one call to the blocks that were open when it started."""
 
+    input_ratio = 1.0  # for input that is already compressed: how much larger it was
+    _rows: Sequence[OperationTraffic] = ()
+    _error_sums: Sequence[dict[tuple[str, str], Tensor]] = ()
+
     def __init__(self, operation: str) -> None:
-        self.compression_ratio = 1.0  # for input that is already compressed: how much larger it was
+        if not _active:
+            return
         with _lock:
             self._error_sums = [t._error_sums for t in _active if t._error_sums is not None]
             self._rows = [t.operations.setdefault(operation, OperationTraffic()) for t in _active]
@@ -121,8 +126,7 @@ class TrafficMeter:
                 table[name, kind] = table.get((name, kind), 0) + sums
 
     def add(self, sent: int, compression_ratio: float) -> None:
-        """``compression_ratio`` is how many times larger the bytes would be uncompressed."""
-        with _lock:
-            for row in self._rows:
+        for row in self._rows:
+            with _lock:
                 row.bytes_sent += sent
-                row.bytes_uncompressed += round(sent * compression_ratio * self.compression_ratio)
+                row.bytes_uncompressed += round(sent * compression_ratio * self.input_ratio)

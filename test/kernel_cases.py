@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from support import FLOATS, FP8, assert_equal
 
 from float8comm.codec import reference
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import SKIP, Layout
 from float8comm.codec.rounding import AmaxState, Rounding
+from float8comm.codec.segment import Segment
 
 CODE_TYPES = [*FP8, torch.int8, torch.int4]
 ODDITIES = [0.0, -0.0, 1e-38, 1e-41, 6e4, 3e38, 3.4028234e38, torch.inf, -torch.inf, torch.nan]
@@ -34,13 +35,18 @@ def cases(draw):
     """The arguments of ``check``."""
     dtype = draw(st.sampled_from(FLOATS))
     layout = Layout.packed(draw(st.lists(segments(dtype), min_size=1, max_size=3)))
+    if layout.numel and draw(st.booleans()):
+        shares = [slot.segment for slot in layout.slots]
+        extents = [draw(st.just(3 * s.numel) | st.integers(1, 3 * s.numel)) for s in shares]
+        layout = Layout.partitioned(shares, extents, 3)
+    rows, numel = (1, layout.partitioned_numel) if layout.partitioned_numel else (3, layout.numel)
     generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
     size = draw(st.sampled_from([1.0, 1e-3, 1e-37, 1e30, 0.0]))
     # Parts that are not aligned, and not next to each other.
-    gap = draw(st.sampled_from([0, 1, 16]))
-    values = (torch.randn(3, layout.numel + gap, generator=generator) * size).to(dtype)[:, gap:]
+    gap = draw(st.sampled_from([0, 1, 4, 16]))
+    values = (torch.randn(rows, numel + gap, generator=generator) * size).to(dtype)[:, gap:]
     for oddity in draw(st.lists(st.sampled_from(ODDITIES), max_size=3)) if layout.numel else ():
-        values[draw(st.integers(0, 2)), draw(st.integers(0, layout.numel - 1))] = torch.tensor(
+        values[draw(st.integers(0, rows - 1)), draw(st.integers(0, numel - 1))] = torch.tensor(
             oddity
         )
     limit = draw(st.none() | st.just([0.0, size, 100 * size]))
@@ -62,7 +68,7 @@ def moved(tensor, device):
 
 
 def check(kernels, layout, values, own_at=1, seed=5, limit=None, device="cpu"):
-    """``values`` has three parts."""
+    """``values`` has three rows, unless the layout partitions them into three."""
     found, expected = (
         _results(chosen, layout, moved(values, place), own_at, seed, limit)
         for chosen, place in ((kernels, device), (reference, "cpu"))
@@ -81,19 +87,24 @@ def _results(kernels, layout, values, own_at, seed, limit):
         rounding = Rounding(
             seed, AmaxState(counts + torch.tensor(limit).to(values.device), counts.float(), counts)
         )
-    # Padding is never written, so it shows any write that strays.
-    messages = values.new_full((2, layout.nbytes), 0x55, dtype=torch.uint8)
-    again = messages[:1].clone()
-    kernels.encode(layout, values, messages, messages, own_at, rounding)
-    decoded, total = values.new_ones(2, layout.numel + 3), values.new_ones(1, layout.numel + 3)
-    kernels.decode(layout, messages, messages, decoded[:, 1:-2])
-    terms = layout, messages[:, None], values[own_at, None], own_at, 1 / 3
-    kernels.decode_sum(*terms, total[:, :-3])
+    others = layout.over([SKIP if part == own_at else (part + 1) % 3 for part in range(3)])
+    own = layout.over([(own_at + 1) % 3])
+    # Padding and skipped parts are never written, so they show any write that strays.
+    messages = values.new_full((3, layout.nbytes), 0x55, dtype=torch.uint8)
+    again, every = messages[:1].clone(), messages.clone()
+    kernels.encode(others, values, messages, messages, rounding)
+    kernels.encode(layout, values, every, every, rounding)
+    decoded = values.new_ones(len(values), values.size(1) + 3)
+    kernels.decode(others, messages, messages, decoded[:, 1:-2])
+    terms = own, messages[:, None], values, own_at, 1 / 3
+    total = values.new_ones(2, layout.numel + 3)
+    kernels.decode_sum(*terms, total[:1, :-3])
+    kernels.decode_sum(own, every[:, None], None, -1, 1 / 3, total[1:, :-3])
     wide = values.new_empty((1, layout.numel), dtype=torch.float32)
     kernels.decode_sum(*terms, wide)
     kernels.decode_sum_encode(*terms, again, rounding)
     results = {"decoded": decoded, "total": total, "wide": wide}
-    for name, data in ("messages", messages), ("sum's message", again):
+    for name, data in ("messages", messages), ("every part", every), ("sum's message", again):
         results[name] = _with_one_nan(layout, data)
     return results | (rounding.limits._asdict() if rounding.limits else {})
 
@@ -101,7 +112,7 @@ def _results(kernels, layout, values, own_at, seed, limit):
 def _with_one_nan(layout, messages):
     """Uncompressed segments may hold any NaN."""
     messages = messages.cpu().clone()
-    for segment, _, at, _ in layout.slots:
+    for segment, _, at, *_ in layout.slots:
         if not segment.group:
             plain = messages[:, at : at + segment.code_bytes].view(segment.dtype)
             plain[plain.isnan()] = torch.nan

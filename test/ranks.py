@@ -1,4 +1,8 @@
-"""Runs a test's body on real gloo ranks, which start once for each world size."""
+"""Runs a test's body on real ranks, which start once for each world size.
+
+RANKS_BACKEND chooses gloo, strict (see strict_backend.py) or nccl. The last two take the NCCL route,
+here with chunks so small that most calls have several.
+"""
 
 import atexit
 import faulthandler
@@ -12,34 +16,53 @@ import time
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import strict_backend
 import torch
 import torch.distributed as dist
+import wiretap
 
 import float8comm
+from float8comm.distributed.transport.nccl import NcclTransport
 
 TIMEOUT = int(os.environ.get("RANKS_TIMEOUT", 300))  # seconds; compiling can take a minute
+BACKEND = os.environ.get("RANKS_BACKEND", "gloo")
+ON_GLOO = BACKEND == "gloo"
+DEVICE = "cuda" if BACKEND == "nccl" else "cpu"  # also the ranks' default device
+SMALL_CHUNKS = {
+    "smallest_chunk": 1 << 15,
+    "largest_chunk": 1 << 17,
+    "chunk_per_hop": 0,
+    "part_multiple": 1 << 10,
+    "one_step_numel": 1 << 15,
+}
 
 # Forking from a server that has imported PyTorch is quick, but CUDA does not survive a fork.
 context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 context.set_forkserver_preload(["float8comm.distributed", "torch._inductor.compile_fx", "pytest"])
 
+SKIPPED = "skipped: "
 _bodies = {}
 _pools = {}
 
 
-def on_ranks(*sizes, backend="gloo"):
-    """The decorated test runs on every rank of a world of each size."""
+def on_ranks(*sizes, backend=BACKEND, gloo_only=None):
+    """The decorated test runs on every rank of a world of each size.
+
+    ``gloo_only`` gives the reason why it cannot take the NCCL route.
+    """
 
     def decorate(body):
         _bodies[body.__module__, body.__name__] = body
 
         def test(*args):
+            if gloo_only and not ON_GLOO:
+                pytest.skip(gloo_only)
             for size in sizes:
                 if (size, backend) not in _pools:
                     _pools[size, backend] = Pool(size, backend)
@@ -53,11 +76,11 @@ def on_ranks(*sizes, backend="gloo"):
 
 class Pool:
     def __init__(self, size, backend):
-        self.key, self.directory = (size, backend), tempfile.TemporaryDirectory()
+        self.key, self.store = (size, backend), new_store()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            place = rank, size, self.directory.name, TIMEOUT, backend
+            place = rank, size, self.store.port, TIMEOUT, backend
             process = context.Process(target=_serve, args=(theirs, *place))
             process.start()
             theirs.close()
@@ -81,6 +104,8 @@ class Pool:
                 if failure:
                     failures.append(f"rank {self.pipes.index(pipe)}: {failure}")
                     deadline = time.monotonic() + 1  # the others may be waiting for this one
+        if failures and all(SKIPPED in failure for failure in failures) and not waiting:
+            pytest.skip(failures[0].partition(SKIPPED)[2])
         if failures or waiting:
             del _pools[self.key]
             self.close()
@@ -91,18 +116,64 @@ class Pool:
         for process in self.processes:
             process.kill()
             process.join()
-        self.directory.cleanup()
 
 
-def join_world(rank, size, directory, timeout, backend="gloo"):
+def new_store():
+    """As under torchrun: a TCP store that is no rank's own."""
+    return dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
+def join_world(rank, size, port, timeout, backend="gloo"):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if Path("/proc").exists() else "lo0")
     torch.set_num_threads(1)
-    if backend == "nccl":
-        torch.cuda.set_device(rank)
-    store = dist.FileStore(f"{directory}/store", size)
-    dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=timeout)
-    )
+    prepare_backend(backend, rank, size)
+    limit = timedelta(seconds=timeout)
+    store = dist.TCPStore("127.0.0.1", port, timeout=limit)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+
+
+def prepare_backend(backend, rank, size):
+    if backend == strict_backend.NAME:
+        strict_backend.register()
+    if backend != "nccl":
+        return
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    if size > torch.cuda.device_count():
+        # NCCL lets ranks share a GPU if it takes them for different hosts. They talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(NCCL_NVLS_ENABLE="0", NCCL_MNNVL_ENABLE="0")
+
+
+def on_own_ranks(body, *args, size=2, survivors=None, timeout=60, backend="gloo"):
+    """For a test that breaks its world. Returns the exit codes of the first ``survivors``."""
+    store = new_store()
+    ranks = [
+        context.Process(
+            target=_joined, args=((rank, size, store.port, timeout, backend), body, args)
+        )
+        for rank in range(size)
+    ]
+    for process in ranks:
+        process.start()
+    for process in ranks[:survivors]:
+        process.join(120)
+    codes = [process.exitcode for process in ranks[:survivors]]
+    for process in ranks:
+        process.kill()
+    return codes
+
+
+def _joined(place, body, args):
+    join_world(*place)
+    body(*args)
+
+
+def signal_through_store(name):
+    dist.group.WORLD.get_group_store().set(name, "")
+
+
+def wait_in_store(name):
+    dist.group.WORLD.get_group_store().wait([name])
 
 
 def in_new_process(function, *args):
@@ -112,6 +183,8 @@ def in_new_process(function, *args):
 
 def _serve(pipe, *place):
     join_world(*place)
+    NcclTransport.tuning = NcclTransport.tuning._replace(**SMALL_CHUNKS)
+    torch.set_default_device(DEVICE if DEVICE != "cpu" else None)
     for category in DeprecationWarning, FutureWarning:
         warnings.filterwarnings("error", category=category, module="float8comm")
     while True:
@@ -122,6 +195,8 @@ def _serve(pipe, *place):
             torch.manual_seed(0)
             _bodies[module, name](*args)
             pipe.send(None)
+        except pytest.skip.Exception as skip:
+            pipe.send(SKIPPED + skip.msg)
         except BaseException:
             pipe.send(traceback.format_exc())
         faulthandler.cancel_dump_traceback_later()
@@ -133,15 +208,23 @@ def _bytes_written():
 
 @contextmanager
 def measured():
-    """Gives ``wire``, the bytes that the kernel saw this rank write, and ``track()``'s result."""
+    """Gives ``track()``'s result, and ``wire``: the bytes that this rank really sent.
+
+    On gloo that is the kernel's count. On the NCCL route it is what NCCL would send for the calls.
+    """
     dist.barrier()
-    has_counter = Path("/proc/self/io").exists()
+    has_counter = ON_GLOO and Path("/proc/self/io").exists()
     before = _bytes_written() if has_counter else 0
-    with float8comm.track() as traffic:
+    with (
+        float8comm.track() as traffic,
+        nullcontext() if has_counter else wiretap.recording() as calls,
+    ):
         result = SimpleNamespace(traffic=traffic)
         yield result
     dist.barrier()
-    result.wire = _bytes_written() - before if has_counter else traffic.bytes_sent
+    result.wire = (
+        _bytes_written() - before if has_counter else wiretap.bytes_by_destination(calls).total()
+    )
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Inputs and comparisons that many tests share."""
 
 import torch
+import torch.distributed._functional_collectives as funcol
 
 from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat
 
@@ -15,7 +16,8 @@ def each(*values):
 
 
 def randn(*shape, seed, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return values.to(torch.get_default_device(), dtype)
 
 
 def rounded(x, format=PER_ROW):
@@ -25,6 +27,10 @@ def rounded(x, format=PER_ROW):
 def rounded_flat(x):
     """As the drop-in calls round one rank's part by default."""
     return rounded(x.reshape(-1), WireFormat()).view(x.shape)
+
+
+def gather(x, dim, group):
+    return getattr(funcol, "all_gather_single", funcol.all_gather_tensor)(x, dim, group)
 
 
 def error(actual, expected):

@@ -28,7 +28,10 @@ def shard(model, **options):
 
 def tokens(seed=None, shape=(2, 16)):
     seed = dist.get_rank() if seed is None else seed
-    return torch.randint(256, shape, generator=torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(256, shape, generator=generator, device="cpu").to(
+        torch.get_default_device()
+    )
 
 
 def step(model, optimizer=None, batch=None):

@@ -24,9 +24,19 @@ class ShardedParameter(NamedTuple):
     shard_dim: int
     dtype: torch.dtype  # once gathered
     has_own_all_gather: bool  # a tensor subclass with FSDP2's extension hooks
+    local_type: type
 
 
-def _sharded_parameter(fsdp_param: Any) -> ShardedParameter:
+class GatherInput(NamedTuple):
+    """One tensor in a rank's row of FSDP2's all-gather buffer."""
+
+    parameter: ShardedParameter
+    dtype: torch.dtype
+    start: int  # in bytes
+    nbytes: int
+
+
+def describe(fsdp_param: Any) -> ShardedParameter:
     info = fsdp_param._module_info
     shared = zip(info.shared_modules, info.shared_param_names, strict=True)
     return ShardedParameter(
@@ -36,10 +46,11 @@ def _sharded_parameter(fsdp_param: Any) -> ShardedParameter:
         fsdp_param.fsdp_placement.dim,
         getattr(fsdp_param, "param_dtype", None) or fsdp_param._sharded_local_tensor.dtype,
         hasattr(fsdp_param._sharded_local_tensor, "fsdp_pre_all_gather"),
+        type(fsdp_param._sharded_local_tensor),
     )
 
 
-class _HookedParam(FSDPParam):
+class _ParamWithHooks(FSDPParam):
     all_gather_hooks: tuple[Callable[..., Any], Callable[..., Any]]
 
     @property
@@ -48,6 +59,7 @@ class _HookedParam(FSDPParam):
         hooked = shard.detach()
         hooked.fsdp_pre_all_gather = lambda mesh: before(shard.to(self.device), mesh)
         hooked.fsdp_post_all_gather = after
+        hooked.to = lambda *_, **__: hooked  # CPU offload's copy would have no hooks
         return hooked
 
 
@@ -87,6 +99,15 @@ class ParameterGroup:
     def comms(self) -> list[Any]:
         return [self.all_gather, self.reduce_scatter, self.all_reduce if self.replicates else None]
 
+    def all_gather_inputs(self) -> list[GatherInput]:
+        """What the group would gather now. This makes the inputs again, so keep the answer."""
+        found, start = [], 0
+        for fsdp_param in self._group.fsdp_params:
+            for tensor in fsdp_param.all_gather_inputs:
+                found.append(GatherInput(describe(fsdp_param), tensor.dtype, start, tensor.nbytes))
+                start += tensor.nbytes
+        return found
+
     def set_all_gather_hooks(
         self, parameter: ShardedParameter, before: Callable[..., Any], after: Callable[..., Any]
     ) -> None:
@@ -94,8 +115,8 @@ class ParameterGroup:
 
         Only FSDP2 sees them, so the optimiser and checkpoints keep a plain tensor.
         """
-        (found,) = (p for p in self._group.fsdp_params if _sharded_parameter(p) == parameter)
-        found.__class__, found.all_gather_hooks = _HookedParam, (before, after)
+        (found,) = (p for p in self._group.fsdp_params if describe(p) == parameter)
+        found.__class__, found.all_gather_hooks = _ParamWithHooks, (before, after)
         found._init_extensions()
 
     @property
@@ -104,7 +125,7 @@ class ParameterGroup:
 
     @property
     def parameters(self) -> list[ShardedParameter]:
-        return [_sharded_parameter(fsdp_param) for fsdp_param in self._group.fsdp_params]
+        return [describe(fsdp_param) for fsdp_param in self._group.fsdp_params]
 
     @property
     def all_gather(self) -> AllGather | None:
@@ -148,7 +169,10 @@ class ParameterGroup:
 
 
 class _AllReduceRedirect:
-    """Stands in for the group that FSDP2 hands to ``dist.all_reduce``, and for nothing else."""
+    """Stands in for the group that FSDP2 hands to ``dist.all_reduce``, and for nothing else.
+
+    The all-reduce comm of PyTorch 2.16 replaces this.
+    """
 
     def __init__(self, real: dist.ProcessGroup, comm: Callable[..., Any]) -> None:
         self.real, self.all_reduce_comm = real, comm
@@ -182,45 +206,46 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
-def _fsdp_call(function: str) -> dict[str, Any]:
-    # FSDP2 hands a custom comm one flat buffer, and says nowhere what is in it. That changes from
-    # step to step, by rules that change from version to version, so ask the caller, not a copy of
-    # its rules.
+def reduced_in_calling_frame() -> tuple[Any, ...]:
+    """From inside a custom reduce-scatter or all-reduce: whose gradients it holds, to ``describe``.
+
+    That changes from step to step, by rules that change from version to version, and FSDP2 does
+    not say. A comm that was told its buffer's parameters would replace this.
+    """
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == function and "._fully_shard." in frame.f_globals["__name__"]:
-            return frame.f_locals
+        if (
+            frame.f_code.co_name == "foreach_reduce"
+            and "._fully_shard." in frame.f_globals["__name__"]
+        ):
+            return tuple(frame.f_locals["fsdp_params"])
         frame = frame.f_back
     raise RuntimeError(
-        f"expected to be called from FSDP2's {function}; "
+        "expected to be called from FSDP2's foreach_reduce; "
         f"this float8comm may not support PyTorch {torch.__version__}"
     )
 
 
-def parameters_being_reduced() -> list[ShardedParameter]:
-    """From inside a custom reduce-scatter or all-reduce: whose gradients it holds, in order."""
-    return [_sharded_parameter(p) for p in _fsdp_call("foreach_reduce")["fsdp_params"]]
-
-
-def parameters_being_gathered() -> Iterator[tuple[ShardedParameter, torch.dtype, int]]:
-    """From inside a custom all-gather: the parameter, dtype and size of each input, in order."""
-    call = _fsdp_call("foreach_all_gather")
-    for fsdp_param, dtypes, numels in zip(
-        call["fsdp_params"],
-        call["param_all_gather_input_dtypes"],
-        call["param_all_gather_input_numels"],
-        strict=True,
-    ):
-        for dtype, numel in zip(dtypes, numels, strict=True):
-            yield _sharded_parameter(fsdp_param), dtype, numel
-
-
-def parameter_being_prepared() -> ShardedParameter:
-    """From inside ``fsdp_pre_all_gather``, whose form that is told this refuses uneven shards."""
-    return _sharded_parameter(_fsdp_call("all_gather_inputs")["self"])
+def parameter_holding(shard: Tensor) -> ShardedParameter:
+    """For ``fsdp_pre_all_gather``, whose form that is told the shapes refuses uneven shards."""
+    every = [
+        p for m in sharded_modules() for g in parameter_groups(m) for p in g._group.fsdp_params
+    ]
+    found = [p for p in every if p.sharded_param._local_tensor is shard] or [
+        p  # CPU offload passes a copy
+        for p in every
+        if p.offload_to_cpu
+        and type(p.sharded_param._local_tensor) is type(shard)
+        and p.sharded_size == shard.shape
+    ]
+    if len({describe(p)[1:] for p in found}) != 1:
+        raise ValueError("cannot tell which parameter this shard is; call quantize_ on its model")
+    return describe(found[0])
 
 
 class _FSDPInitWatcher(OrderedDict):
+    """A module's state-dict hooks. A hook that FSDP2 called at lazy init would replace this."""
+
     callback: Callable[[], None] | None = None
 
     def __setitem__(self, key: int, hook: Callable[..., Any]) -> None:
@@ -242,3 +267,8 @@ def on_fsdp_init(module: nn.Module, callback: Callable[[], None]) -> None:
 
 def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
     return hook in module._forward_pre_hooks.values()
+
+
+def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
+        del module._forward_pre_hooks[key]

@@ -1,14 +1,13 @@
 """Process groups and their collectives."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-
-from float8comm._compat.tensors import foreach_copy
 
 functional_ops = torch.ops._c10d_functional
 
@@ -22,11 +21,86 @@ def group_named(group: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
 
 
-def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     try:
-        return group._get_backend(device).name()
+        return group._get_backend(device)
     except RuntimeError as error:
         raise ValueError(f"this process group has no backend for {device.type} tensors") from error
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    """As it was given to ``init_process_group``, if that made the group."""
+    backend = backend_of(group, device)
+    config = dist.distributed_c10d._world.pg_backend_config.get(group, "")
+    names = dict(entry.split(":") for entry in config.split(",") if ":" in entry)
+    return names.get(device.type) or backend.name()
+
+
+def timeout_reader(group: dist.ProcessGroup, device: torch.device) -> Callable[[], timedelta]:
+    """Reads the group's time-out, which its user may change at any time."""
+    try:
+        options = backend_of(group, device).options
+    except (AttributeError, RuntimeError):  # a backend need not have any
+        options = None
+    return lambda: getattr(options, "_timeout", dist.default_pg_timeout)
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    return max(timeout_reader(group, device)() for device in group._device_types)
+
+
+def _in_stream_order(options: Any) -> Any:
+    options.asyncOp = False  # NCCL then uses the current stream, and returns no Work
+    return options
+
+
+# The group's own methods, since torch.distributed's functions take only groups that it lists.
+_GATHER = _in_stream_order(torch._C._distributed_c10d.AllgatherOptions())
+_EXCHANGE = _in_stream_order(dist.AllToAllOptions())
+_ALL_GATHER = (
+    "all_gather_single" if hasattr(dist.ProcessGroup, "all_gather_single") else "_allgather_base"
+)
+
+
+def all_gather_on_stream(group: Any, out: Tensor, own: Tensor) -> None:
+    if (work := getattr(group, _ALL_GATHER)(out, own, _GATHER)) is not None:
+        work.wait()
+
+
+def all_to_all_on_stream(
+    group: Any, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]
+) -> None:
+    if (work := group.alltoall_base(inbox, outbox, received, sent, _EXCHANGE)) is not None:
+        work.wait()
+
+
+def before_barriers(prepare: Callable[[dist.ProcessGroup], Any]) -> torch.library.Library:
+    """While the result lives, a barrier calls ``prepare``, and also waits for a future it returns.
+
+    A way to add a ``Work`` to a backend's own queue would replace this.
+    """
+    key = torch.DispatchKey.BackendSelect
+
+    def barrier(keys: Any, tensor: Tensor, group: Any, devices: Any, *options: Any) -> Any:
+        pending = prepare(unboxed_group(group))
+        is_async = options[0] if options and isinstance(options[0], bool) else True
+        if pending is not None and not is_async:
+            pending.wait()
+        work = torch.ops.c10d.barrier.default.redispatch(
+            keys.remove(key), tensor, group, devices, *options
+        )
+        if pending is None or not is_async:
+            return work
+        both = torch.futures.collect_all([pending, dist.Work.unbox(work).get_future()])
+        return _boxed_work(both.then(lambda done: [future.wait() for future in done.wait()][-1]))
+
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl("barrier", barrier, key.name, with_keyset=True)
+    return library
+
+
+def source_rank(work: dist.Work) -> int:
+    return work._source_rank()
 
 
 def premultiplier(op: Any) -> float | Tensor:
@@ -46,26 +120,6 @@ def reduce_scatter_single(
     return call(out, parts, op=op, group=group, async_op=async_op)
 
 
-def start_all_to_all(
-    outputs: list[Tensor], inputs: list[Tensor], group: dist.ProcessGroup
-) -> Callable[[], Any]:
-    """Starts the list form of all-to-all on flat tensors, and returns its ``wait``."""
-    if backend_name(group, inputs[0].device) != "gloo":
-        return dist.all_to_all(outputs, inputs, group=group, async_op=True).wait
-    # Gloo's list form is missing on 2.11, and later it takes equal sizes only.
-    sizes = [output.numel() for output in outputs]
-    received = inputs[0].new_empty(sum(sizes))
-    work = dist.all_to_all_single(
-        received, torch.cat(inputs), sizes, [t.numel() for t in inputs], group=group, async_op=True
-    )
-
-    def wait() -> None:
-        work.wait()
-        foreach_copy(outputs, received.split(sizes))
-
-    return wait
-
-
 def unboxed_group(group: Any) -> dist.ProcessGroup:
     return dist.ProcessGroup.unbox(group)
 
@@ -74,6 +128,10 @@ def boxed_finished_work(result: Any) -> Any:
     """What a ``c10d`` operator returns for a call that has already run."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
+    return _boxed_work(future)
+
+
+def _boxed_work(future: torch.futures.Future[Any]) -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -91,18 +92,18 @@ def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
 def in_order(op: Any) -> Callable[..., Any]:
     """Stops the compiler from reordering, repeating or dropping calls of a custom operator."""
     op.register_effect(torch.library.EffectType.ORDERED)
+    return partial(call_once, op)
 
-    def call(*args: Any) -> Any:
-        if (mode := get_proxy_mode()) is None:
-            return op(*args)
-        nodes = mode.tracer.graph.nodes
-        before, result = len(nodes), op(*args)
-        # Before 2.16, activation checkpointing tries to repeat the call in backward, and fails.
-        for node in islice(reversed(nodes), len(nodes) - before):
-            node.meta.pop("recompute", None)
-        return result
 
-    return call
+def call_once(op: Any, *args: Any) -> Any:
+    """Before 2.16, activation checkpointing tries to repeat an ordered call in backward, and fails."""
+    if (mode := get_proxy_mode()) is None:
+        return op(*args)
+    nodes = mode.tracer.graph.nodes
+    before, result = len(nodes), op(*args)
+    for node in islice(reversed(nodes), len(nodes) - before):
+        node.meta.pop("recompute", None)
+    return result
 
 
 def dtensor_like(x: DTensor, local: Tensor, placements: tuple[Placement, ...]) -> DTensor:

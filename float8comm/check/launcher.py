@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from float8comm import _compat
-from float8comm.distributed.transport.store import share
-from float8comm.distributed.transport.topology import Topology, node_label
+from float8comm.distributed.transport.nodes import discover_nodes
+from float8comm.distributed.transport.topology import Topology
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -38,6 +38,6 @@ def join() -> torch.device:
     return device
 
 
-def nodes() -> list[list[int]]:
+def nodes(device: torch.device) -> list[list[int]]:
     """The ranks on each node."""
-    return Topology(share(_compat.default_group(), "node", node_label())).nodes
+    return Topology(discover_nodes(_compat.default_group(), device)).nodes

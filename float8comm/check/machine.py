@@ -8,8 +8,9 @@ from torchao.quantization import PerRow, PerTensor
 from float8comm import codec, hardware
 from float8comm.check.measure import alternate
 from float8comm.codec import reference
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import PLAIN
+from float8comm.codec.segment import Segment
 from float8comm.format import WIRE_DTYPES, WireFormat
 
 
@@ -49,12 +50,12 @@ def self_test(device: torch.device) -> list[str]:
     formats = [WireFormat(dtype) for dtype in WIRE_DTYPES] + [WireFormat(torch.int8, rotate=True)]
     failed = []
     for format in formats:
-        layout = Layout.packed([Segment.of(values.shape[1:], format, values)])
+        layout = Layout.packed([Segment.of(values.shape[1:], format, values.dtype, values.device)])
         results: list[torch.Tensor] = []
         for x in values.to(device), values:
             chosen = reference if results else codec.select(x)
             messages, out = x.new_zeros((2, layout.nbytes), dtype=torch.uint8), torch.zeros_like(x)
-            chosen.encode(layout, x, messages, messages, None, PLAIN)
+            chosen.encode(layout, x, messages, messages, PLAIN)
             chosen.decode(layout, messages[:1], messages[:1], out[:1])
             chosen.decode_sum(layout, messages[:, None], x[:1], 1, 0.5, out[1:])
             results.append(torch.cat([messages, out.float().nan_to_num(-1)], 1).cpu())
@@ -66,7 +67,7 @@ def self_test(device: torch.device) -> list[str]:
 def codec_rate(device: torch.device) -> float:
     """Bytes of bf16 a second, in one direction."""
     x = torch.randn(1, 1 << (23 if device.type == "cpu" else 26), device=device).bfloat16()
-    layout = Layout.packed([Segment.of(x.shape, WireFormat(), x)])
+    layout = Layout.packed([Segment.of(x.shape, WireFormat(), x.dtype, x.device)])
     message = codec.encode(layout, x)
     calls = {"both": lambda: codec.decode(layout, codec.encode(layout, x, message), x)}
     return 2 * x.nbytes / alternate(calls, 7, device)["both"]

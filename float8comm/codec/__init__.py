@@ -1,7 +1,7 @@
 """Encode, decode and decode-and-sum, on the fastest kernels that the device has.
 
-``values`` are fp32, bf16 or fp16 of shape (parts, layout.numel), and ``messages`` are uint8 of
-shape (parts, layout.nbytes). Each part is contiguous; the parts need not be.
+``messages`` are uint8 of shape (parts, layout.nbytes). ``values`` are fp32, bf16 or fp16, with a
+row for each part unless the layout says otherwise. Each row is contiguous; the rows need not be.
 """
 
 import importlib
@@ -15,10 +15,12 @@ from torch import Tensor
 
 from float8comm import _compat
 from float8comm.codec import reference
-from float8comm.codec.layout import Layout, Segment
-from float8comm.codec.rounding import PLAIN, Rounding
+from float8comm.codec.layout import Layout
+from float8comm.codec.rounding import PLAIN, AmaxState, Rounding
+from float8comm.codec.segment import Segment
 from float8comm.format import HIGH_PRECISION_DTYPES
 
+_VALUES, _BYTES = HIGH_PRECISION_DTYPES, (torch.uint8,)
 _DEVICE_TYPES = {"native": "cpu", "triton": "cuda"}
 _REMEDIES = {
     "native": "Install a C compiler and Python's headers, then reinstall float8comm.",
@@ -27,44 +29,36 @@ _REMEDIES = {
 
 
 def encode(
-    layout: Layout,
-    values: Tensor,
-    out: Tensor | None = None,
-    *,
-    skip: int | None = None,
-    rounding: Rounding = PLAIN,
+    layout: Layout, values: Tensor, out: Tensor | None = None, *, rounding: Rounding = PLAIN
 ) -> Tensor:
-    """Returns one message for each part of ``values`` but part ``skip``."""
-    _check_values(layout, values, values.size(0))
-    if skip is not None and not 0 <= skip < values.size(0):
-        raise ValueError(f"cannot skip part {skip} of {values.size(0)}")
-    parts = values.size(0) - (skip is not None)
+    """Returns a message for each part."""
+    parts = _check_values(layout, values)
     if out is None:
         out = values.new_empty((parts, layout.nbytes), dtype=torch.uint8)
-    _check_messages(layout, out, parts)
-    _check_limits(layout, rounding, out)
-    if parts:
-        select(values, out).encode(layout, values, out, out, skip, rounding)
+    else:
+        _check("messages", out, (parts, layout.nbytes), _BYTES)
+    if rounding.limits is not None:
+        _check_limits(layout, rounding.limits, out)
+    select(values, out).encode(layout, values, out, out, rounding)
     return out
 
 
 def decode(layout: Layout, messages: Tensor, out: Tensor) -> None:
-    _check_values(layout, out, out.size(0))
-    _check_messages(layout, messages, out.size(0))
+    _check("messages", messages, (_check_values(layout, out), layout.nbytes), _BYTES)
     select(messages, out).decode(layout, messages, messages, out)
 
 
 def decode_sum(
-    layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
+    layout: Layout, messages: Tensor, own: Tensor | None, own_at: int, factor: float, out: Tensor
 ) -> None:
-    """Sums, in fp32 and in order, ``factor`` times each term.
+    """Sums, in fp32 and in order, ``factor`` times each term, into a row of ``out`` for each part.
 
-    The terms are ``messages``, of shape (terms, parts, nbytes), with the unrounded ``own`` inserted
-    at ``own_at``. ``out`` may be ``own``.
+    The terms are ``messages``, of shape (terms, parts, nbytes). The unrounded values ``own``, if
+    given, stand in for term ``own_at``, which is not read. ``out`` may be that part of ``own``.
     """
-    _check_terms(layout, messages, own, own_at)
-    _check_values(layout, out, own.size(0))
-    select(messages, own, out).decode_sum(layout, messages, own, own_at, factor, out)
+    _check("sums", out, (_check_terms(layout, messages, own, own_at), layout.numel), _VALUES)
+    chosen = select(messages, out) if own is None else select(messages, own, out)
+    chosen.decode_sum(layout, messages, own, -1 if own is None else own_at, factor, out)
 
 
 def decode_sum_encode(
@@ -77,43 +71,53 @@ def decode_sum_encode(
     rounding: Rounding = PLAIN,
 ) -> None:
     """As ``decode_sum``, but encodes the fp32 sums as the messages ``out``."""
-    _check_terms(layout, messages, own, own_at)
-    _check_messages(layout, out, own.size(0))
-    _check_limits(layout, rounding, out)
+    _check("messages", out, (_check_terms(layout, messages, own, own_at), layout.nbytes), _BYTES)
+    if rounding.limits is not None:
+        _check_limits(layout, rounding.limits, out)
     chosen = select(messages, own, out)
     chosen.decode_sum_encode(layout, messages, own, own_at, factor, out, rounding)
+
+
+def prepare(like: Tensor, *, to_encode: Layout, to_decode: Layout) -> None:
+    """Puts two new layouts on the device of ``like`` in one upload, where it would take two."""
+    if upload := getattr(select(like), "upload", None):
+        upload(like.device, (to_encode, True), (to_decode, False))
 
 
 def quantize(segment: Segment, values: Tensor, rounding: Rounding = PLAIN) -> tuple[Tensor, Tensor]:
     """Returns the FP8 codes of one tensor, in its shape, and its scales, flat."""
     layout, flat = Layout.unpacked(segment), values.contiguous().view(1, -1)
-    _check_values(layout, flat, 1)
+    _check_values(layout, flat)
     codes = flat.new_empty(values.shape, dtype=segment.dtype)
     scales = flat.new_empty(segment.scale_count, dtype=torch.float32)
-    _check_limits(layout, rounding, flat)
-    select(flat).encode(layout, flat, _bytes(codes), _bytes(scales), None, rounding)
+    if rounding.limits is not None:
+        _check_limits(layout, rounding.limits, flat)
+    select(flat).encode(layout, flat, _bytes(codes), _bytes(scales), rounding)
     return codes, scales
 
 
 def dequantize(segment: Segment, codes: Tensor, scales: Tensor, out: Tensor) -> None:
     """The inverse of ``quantize``, into a contiguous ``out``."""
     layout, flat = Layout.unpacked(segment), out.view(1, -1)
-    _check_values(layout, flat, 1)
+    _check_values(layout, flat)
     if not segment.numel:
         return
     code_bytes, scale_bytes = _bytes(codes), _bytes(scales)
-    _check("codes", code_bytes, (1, segment.numel), (torch.uint8,))
-    _check("scales", scale_bytes, (1, 4 * segment.scale_count), (torch.uint8,))
+    _check("codes", code_bytes, (1, segment.numel), _BYTES)
+    _check("scales", scale_bytes, (1, 4 * segment.scale_count), _BYTES)
     select(codes, scales, out).decode(layout, code_bytes, scale_bytes, flat)
 
 
 def select(*tensors: Tensor) -> ModuleType:
     """The kernels for these tensors."""
-    device = tensors[0].device
-    if any(tensor.device != device for tensor in tensors):
-        raise ValueError(f"expected tensors on one device, got {[t.device for t in tensors]}")
-    if any(map(_compat.has_own_dispatch, tensors)):
-        return reference  # these have no memory to point at
+    device, has_memory = tensors[0].device, True
+    for tensor in tensors:
+        if tensor.device != device:
+            raise ValueError(f"expected tensors on one device, got {[t.device for t in tensors]}")
+        if type(tensor) is not Tensor and _compat.has_own_dispatch(tensor):
+            has_memory = False
+    if not has_memory:
+        return reference
     return _load(os.environ.get("FLOAT8COMM_KERNELS", ""), device.type)
 
 
@@ -149,26 +153,29 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().as_strided((1, count), (count, 1)).view(torch.uint8)
 
 
-def _check_values(layout: Layout, values: Tensor, parts: int) -> None:
-    _check("values", values, (parts, layout.numel), HIGH_PRECISION_DTYPES)
+def _check_values(layout: Layout, values: Tensor) -> int:
+    """Returns the number of parts."""
+    rows = values.shape[0]
+    if layout.partitioned_numel:
+        shape = 1, layout.partitioned_numel
+    else:
+        shape = (rows if rows > layout.last_row else layout.last_row + 1), layout.numel
+    _check("values", values, shape, _VALUES)
+    return layout.parts or rows
 
 
-def _check_messages(layout: Layout, messages: Tensor, *leading: int) -> None:
-    _check("messages", messages, (*leading, layout.nbytes), (torch.uint8,))
+def _check_terms(layout: Layout, messages: Tensor, own: Tensor | None, own_at: int) -> int:
+    """Returns the number of parts."""
+    terms = messages.shape[0]
+    parts = (layout.parts or messages.shape[1]) if own is None else _check_values(layout, own)
+    _check("messages", messages, (terms, parts, layout.nbytes), _BYTES)
+    if not 0 <= own_at < terms:
+        raise ValueError(f"cannot replace term {own_at} of {terms}")
+    return parts
 
 
-def _check_terms(layout: Layout, messages: Tensor, own: Tensor, own_at: int) -> None:
-    _check_values(layout, own, own.size(0))
-    _check_messages(layout, messages, messages.size(0), own.size(0))
-    if not 0 <= own_at <= messages.size(0):
-        raise ValueError(f"cannot insert a term at {own_at} among {messages.size(0)}")
-
-
-def _check_limits(layout: Layout, rounding: Rounding, like: Tensor) -> None:
-    if rounding.limits is None:
-        return
-    limits = rounding.limits
-    count = max([len(limits.limit), *(slot.segment.key + 1 for slot in layout.slots)])
+def _check_limits(layout: Layout, limits: AmaxState, like: Tensor) -> None:
+    count = max(len(limits.limit), layout.last_key + 1)
     for column, dtype in zip(limits, (torch.float32, torch.float32, torch.int64), strict=True):
         _check("limits", column, (count,), (dtype,))
     select(like, *limits)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchao.quantization import PerGroup, PerRow
 
 from float8comm import _compat, codec
-from float8comm.codec.layout import Segment, ceil_div
+from float8comm.codec.segment import Segment, ceil_div
 from float8comm.format import Granularity
 
 # A block size that is left to the shapes: the dimension divides evenly among its scales. That is

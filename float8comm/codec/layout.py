@@ -1,174 +1,144 @@
-"""Where codes and scales lie in a message. Sizes follow from shapes and formats alone."""
+"""Where segments lie in a message and among the values: all that a kernel needs to know.
 
-import math
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+Making a layout is the slow part of a call, so plans keep theirs, and the rest are cached.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-from torchao.quantization import PerGroup, PerRow
+import numpy as np
 
-from float8comm.format import INT4, WireFormat
-from float8comm.hardware import wire_dtype
+from float8comm.codec.segment import Segment, aligned, ceil_div
+from float8comm.format import HIGH_PRECISION_DTYPES, INT4, WIRE_DTYPES
 
-ALIGNMENT = 16  # bytes: the widest load a GPU thread makes
+TYPES = (*HIGH_PRECISION_DTYPES, *WIRE_DTYPES)
+TYPE_IDS = {dtype: index for index, dtype in enumerate(TYPES)}
 
-
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
-
-
-class Segment(NamedTuple):
-    """One tensor's share of a message. No scale group crosses a row, or so a segment."""
-
-    dtype: torch.dtype  # as it travels
-    numel: int
-    row: int
-    group: int  # elements to a scale; 0 if uncompressed
-    rotate: bool = False
-    stochastic: bool = False
-    key: int = 0  # which tensor it is: selects its noise, and its entry in a table of limits
-    offset: int = 0  # of a piece in the tensor, so that its noise is not every other piece's
-
-    @staticmethod
-    def uncompressed(numel: int, dtype: torch.dtype) -> "Segment":
-        return Segment(dtype, numel, numel, 0)
-
-    @staticmethod
-    def compressed(
-        numel: int, row: int, group: int, dtype: torch.dtype, rotate: bool = False
-    ) -> "Segment":
-        group = max(min(group, 1 << (row - 1).bit_length() if rotate else row), 1)
-        # Where groups tile the rows exactly, rows make no difference.
-        return Segment(dtype, numel, row if numel and row % group else numel, group, rotate)
-
-    @staticmethod
-    def of(
-        shape: Sequence[int],
-        format: WireFormat | None,
-        like: torch.Tensor,
-        *,
-        groups_cross_rows: bool = True,
-        key: int = 0,
-    ) -> "Segment":
-        """The segment for a tensor of ``shape`` with the dtype and device of ``like``."""
-        numel = math.prod(shape)
-        if format is None:
-            return Segment.uncompressed(numel, like.dtype)
-        row = group = numel
-        if isinstance(format.granularity, PerGroup):
-            group = format.granularity.group_size
-            if shape and not groups_cross_rows:
-                row = shape[-1]
-        elif isinstance(format.granularity, PerRow) and shape:
-            group = shape[-1]
-        dtype = wire_dtype(format, like.device)
-        segment = Segment.compressed(numel, row, group, dtype, format.rotate)
-        return Segment(*segment[:5], format.rounding == "stochastic", key)
-
-    @property
-    def scale_count(self) -> int:
-        if not self.group or not self.numel:
-            return 0
-        return self.numel // self.row * ceil_div(self.row, self.group)
-
-    @property
-    def row_bytes(self) -> int:
-        """Each group's codes start on a byte. A rotated group has all its codes, even if short."""
-        if not self.group:
-            return self.row * self.dtype.itemsize
-        whole, rest = divmod(self.row, self.group)
-        if self.rotate and rest:
-            whole, rest = whole + 1, 0
-        per_byte = 2 if self.dtype == INT4 else 1
-        return whole * ceil_div(self.group, per_byte) + ceil_div(rest, per_byte)
-
-    @property
-    def code_bytes(self) -> int:
-        return self.numel and self.numel // self.row * self.row_bytes
-
-    @property
-    def nbytes(self) -> int:
-        return _aligned(self.code_bytes) + _aligned(4 * self.scale_count)
-
-    @property
-    def split_multiple(self) -> int:
-        """The segment can be cut at multiples of this without changing any scale."""
-        return self.row if self.row < self.numel else self.group or 1
-
-    def resized(self, numel: int, start: int = 0) -> "Segment":
-        """A piece that starts at a multiple of ``split_multiple``."""
-        if not self.group:
-            return Segment.uncompressed(numel, self.dtype)
-        piece = Segment.compressed(numel, min(self.row, numel), self.group, self.dtype, self.rotate)
-        offset = self.offset + start if self.stochastic else 0
-        return Segment(*piece[:5], self.stochastic, self.key, offset)
-
-    def cut(self, limit: int) -> Iterator["Segment"]:
-        """Pieces of at most ``limit`` elements, or of one grain if that is more."""
-        step = max(limit // self.split_multiple, 1) * self.split_multiple
-        for start in range(0, self.numel, step):
-            yield self.resized(min(step, self.numel - start), start)
+SKIP = -1  # among a layout's rows: a part whose message is neither read nor written
 
 
 class Slot(NamedTuple):
     segment: Segment
-    start: int  # first element, among the values
+    start: int  # first element, in a row of the values
     codes_at: int  # byte offsets
     scales_at: int
+    # In a partitioned tensor, the piece that is cut into such segments: its start and its size.
+    source: int = 0
+    extent: int = 0
 
 
-class Layout(NamedTuple):
-    """The slots of a message, or of a tensor's separate codes and scales."""
+# A row of the table that the C and Triton kernels read.
+SLOT = np.dtype(
+    [(name, np.int64) for name in ("type", *Segment._fields[1:], "row_bytes", *Slot._fields[1:])]
+)
 
-    slots: tuple[Slot, ...]
-    numel: int
-    nbytes: int
+
+class Layout:
+    """The slots of a message, or of a tensor's separate codes and scales.
+
+    Attributes:
+        numel: elements in a row of the values.
+        rows: for each message, its row of the values. ``None`` pairs them in order.
+        partitioned_numel: if not 0, the values are one flat tensor of this size. Row ``r`` is then
+            the ``r``-th run of each slot's piece, with zeros where the piece has run out.
+    """
+
+    def __init__(
+        self,
+        table: np.ndarray,
+        numel: int,
+        nbytes: int,
+        rows: Sequence[int] | None = None,
+        partitioned_numel: int = 0,
+    ) -> None:
+        self.table, self.numel, self.nbytes = table, numel, nbytes
+        self.rows, self.partitioned_numel = rows, partitioned_numel
+        self.parts, self.last_row = (0, -1) if rows is None else (len(rows), max(rows))
+        self.table_bytes = table.tobytes()
+        self.rows_array = np.array(rows or (), np.int64)
+        self.rows_bytes = self.rows_array.tobytes()
+        self.launches: dict[Any, Any] = {}  # the Triton kernels keep theirs here
+
+    def __repr__(self) -> str:
+        return f"Layout({self.slots}, rows={self.rows})"
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(
+            Slot(Segment(TYPES[row[0]], *row[1:4], *map(bool, row[4:6]), *row[6:8]), *row[9:])
+            for row in self.table.tolist()
+        )
+
+    @cached_property
+    def last_key(self) -> int:
+        return int(self.table["key"].max(initial=-1))
+
+    def over(self, rows: Sequence[int]) -> "Layout":
+        """The same messages, for these rows of the values."""
+        return Layout(self.table, self.numel, self.nbytes, rows, self.partitioned_numel)
 
     @staticmethod
-    def packed(segments: Sequence[Segment]) -> "Layout":
-        """For segments that follow one another among the values."""
-        *starts, numel = accumulate((segment.numel for segment in segments), initial=0)
-        return Layout.scattered(segments, starts, numel)
+    def packed(segments: Iterable[Segment]) -> "Layout":
+        """For segments that follow one another, both in the message and among the values."""
+        return _packed(tuple(segments))
 
     @staticmethod
-    def scattered(segments: Sequence[Segment], starts: Sequence[int], numel: int) -> "Layout":
-        """Each segment's codes and then its scales, so that messages join by concatenation."""
-        slots, at = [], 0
-        for segment, start in zip(segments, starts, strict=True):
-            if segment.numel:
-                scales_at = at + _aligned(segment.code_bytes)
-                slots.append(Slot(segment, start, at, scales_at))
-                at += segment.nbytes
-        return Layout(tuple(slots), numel, at)
+    def partitioned(shares: Sequence[Segment], extents: Sequence[int], ranks: int) -> "Layout":
+        """For consecutive pieces of ``extents`` elements, each cut into ``ranks`` of its share."""
+        dense = Layout.packed(shares)
+        table = dense.table.copy()
+        table["extent"], table["source"] = extents, np.cumsum(extents) - extents
+        return Layout(table, dense.numel, dense.nbytes, range(ranks), sum(extents))
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def unpacked(segment: Segment) -> "Layout":
-        slots = (Slot(segment, 0, 0, 0),) if segment.numel else ()
-        return Layout(slots, segment.numel, segment.numel)
+        return Layout(_table([Slot(segment, 0, 0, 0)]), segment.numel, segment.numel)
 
+    @staticmethod
+    def of_runs(
+        like: Segment,
+        starts: np.ndarray,
+        numels: np.ndarray,
+        groups: np.ndarray,
+        numel: int,
+        smallest: int,
+    ) -> tuple["Layout", np.ndarray]:
+        """A segment for each run of the values, in the type and rounding of ``like``.
 
-def _aligned(nbytes: int) -> int:
-    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
-
-
-def batched(pieces: Iterable[Segment], limit: int) -> Iterator[tuple[slice, tuple[Segment, ...]]]:
-    """Runs of pieces with about ``limit`` elements in all, and the span of each run."""
-    batch: list[Segment] = []
-    start = stop = 0
-    for piece in pieces:
-        if batch and stop + piece.numel - start > limit:
-            yield slice(start, stop), tuple(batch)
-            batch, start = [], stop
-        batch.append(piece)
-        stop += piece.numel
-    if batch:
-        yield slice(start, stop), tuple(batch)
+        Also returns the bytes of each, which are at least ``smallest``.
+        """
+        per_byte, scale_counts = 2 if like.dtype == INT4 else 1, ceil_div(numels, groups)
+        whole, rest = (scale_counts, 0) if like.rotate else np.divmod(numels, groups)
+        code_bytes = whole * ceil_div(groups, per_byte) + ceil_div(rest, per_byte)
+        sizes = np.maximum(aligned(code_bytes) + aligned(4 * scale_counts), smallest)
+        table = np.zeros(len(numels), SLOT)
+        table["type"], table["rotate"] = TYPE_IDS[like.dtype], like.rotate
+        table["stochastic"], table["offset"] = like.stochastic, starts
+        table["numel"] = table["row"] = numels
+        table["group"], table["row_bytes"], table["start"] = groups, code_bytes, starts
+        table["codes_at"] = sizes.cumsum() - sizes
+        table["scales_at"] = table["codes_at"] + aligned(code_bytes)
+        return Layout(table[numels > 0], numel, int(sizes.sum())), sizes
 
 
 @lru_cache(maxsize=256)
-def chunked(segments: tuple[Segment, ...], limit: int) -> tuple[tuple[slice, Layout], ...]:
-    """Splits a message into chunks of about ``limit`` elements: each one's span and layout."""
-    pieces = (piece for segment in segments for piece in segment.cut(limit))
-    return tuple((span, Layout.packed(batch)) for span, batch in batched(pieces, limit))
+def _packed(segments: tuple[Segment, ...]) -> Layout:
+    *starts, numel = accumulate((segment.numel for segment in segments), initial=0)
+    *offsets, nbytes = accumulate((segment.nbytes for segment in segments), initial=0)
+    slots = [
+        Slot(segment, start, at, at + aligned(segment.code_bytes))
+        for segment, start, at in zip(segments, starts, offsets, strict=True)
+    ]
+    return Layout(_table(slots), numel, nbytes)
+
+
+def _table(slots: Sequence[Slot]) -> np.ndarray:
+    rows = [
+        (TYPE_IDS[segment.dtype], *segment[1:], segment.row_bytes, *offsets)
+        for segment, *offsets in slots
+        if segment.numel
+    ]
+    return np.array(rows, SLOT)

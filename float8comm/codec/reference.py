@@ -14,13 +14,15 @@ Hadamard transform of sums and differences, and its value is ``signs * H(code) *
 """
 
 import math
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from float8comm.codec.layout import Layout, Segment, Slot, ceil_div
+from float8comm.codec.layout import SKIP, Layout, Slot
 from float8comm.codec.rounding import AmaxState, Rounding, scrambled
+from float8comm.codec.segment import Segment, ceil_div
 from float8comm.format import INT4, largest_code
 
 _SMALLEST_NORMAL = 2.0**-126
@@ -29,15 +31,81 @@ LARGEST_AMAX = float.fromhex("0x1.fffffap127")
 
 
 def encode(
+    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding
+) -> None:
+    for parts, row in _runs(layout):
+        _encode(layout, _read(layout, values, row), codes[parts], scales[parts], rounding, parts)
+
+
+def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+    for parts, row in _runs(layout):
+        for slot in layout.slots:
+            if slot.segment.group:
+                decoded = _decoded(slot, codes[parts], scales[parts], 1.0, out.dtype)
+            else:
+                decoded = _codes(slot, codes[parts]).view(slot.segment.dtype)
+            place = _place(slot, out, row)
+            place.copy_(decoded[:, : place.size(1)])
+
+
+def decode_sum(
+    layout: Layout, messages: Tensor, own: Tensor | None, own_at: int, factor: float, out: Tensor
+) -> None:
+    dtype = out.dtype if own is None else own.dtype
+    for parts, row in _runs(layout):
+        exact = None if own is None else _read(layout, own, row)
+        for slot in layout.slots:
+            terms = (
+                _values(slot, exact).float() * factor
+                if index == own_at and exact is not None
+                else _decoded(slot, message, message, factor, dtype)
+                for index, message in enumerate(messages[:, parts])
+            )
+            _values(slot, out[parts]).copy_(reduce(torch.add, terms))
+
+
+def decode_sum_encode(
     layout: Layout,
-    values: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    skip: int | None,
+    messages: Tensor,
+    own: Tensor,
+    own_at: int,
+    factor: float,
+    out: Tensor,
     rounding: Rounding,
 ) -> None:
-    if skip is not None:
-        values = torch.cat([values[:skip], values[skip + 1 :]])
+    total = own.new_empty((out.size(0), layout.numel), dtype=torch.float32)
+    decode_sum(layout, messages, own, own_at, factor, total)
+    for parts, _ in _runs(layout):
+        _encode(layout, total[parts], out[parts], out[parts], rounding, parts)
+
+
+def _runs(layout: Layout) -> list[tuple[slice, int | None]]:
+    """Each part and its row, or all parts at once if they are the rows in order."""
+    if layout.rows is None:
+        return [(slice(0, None), None)]
+    return [(slice(part, part + 1), row) for part, row in enumerate(layout.rows) if row != SKIP]
+
+
+def _place(slot: Slot, values: Tensor, row: int | None) -> Tensor:
+    """Where a slot's elements lie. At the end of a partitioned piece there may be too few."""
+    if row is None:
+        return _values(slot, values)
+    if not slot.extent:
+        return _values(slot, values[row : row + 1])
+    piece, numel = values.narrow(1, slot.source, slot.extent), slot.segment.numel
+    return piece[:, row * numel : (row + 1) * numel]
+
+
+def _read(layout: Layout, values: Tensor, row: int | None) -> Tensor:
+    if not layout.partitioned_numel:
+        return values if row is None else values[row : row + 1]
+    places = ((_place(slot, values, row), slot.segment.numel) for slot in layout.slots)
+    return torch.cat([F.pad(place, (0, numel - place.size(1))) for place, numel in places], 1)
+
+
+def _encode(
+    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding, parts: slice
+) -> None:
     for slot in layout.slots:
         segment = slot.segment
         if not segment.group:
@@ -56,48 +124,9 @@ def encode(
         scaled = torch.where(scale.isnan(), 0.0, groups * scale.reciprocal())
         scaled = scaled.clamp(-largest, largest)
         if segment.stochastic:
-            scaled = _to_random_neighbour(scaled, segment, rounding.seed)
+            scaled = _to_random_neighbour(scaled, segment, rounding.seed, parts.start)
         _codes(slot, codes).copy_(_packed(scaled, segment))
         _scales(slot, scales).copy_(scale.flatten(1))
-
-
-def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    for slot in layout.slots:
-        if slot.segment.group:
-            _values(slot, out).copy_(_decoded(slot, codes, scales, 1.0, out.dtype))
-        else:
-            _values(slot, out).copy_(_codes(slot, codes).view(slot.segment.dtype))
-
-
-def decode_sum(
-    layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
-) -> None:
-    for slot in layout.slots:
-        terms: list[Tensor | None] = [*messages]
-        terms.insert(own_at, None)
-        total = None
-        for message in terms:
-            if message is None:
-                term = _values(slot, own).float() * factor
-            else:
-                term = _decoded(slot, message, message, factor, own.dtype)
-            total = term if total is None else total + term
-        assert total is not None
-        _values(slot, out).copy_(total)
-
-
-def decode_sum_encode(
-    layout: Layout,
-    messages: Tensor,
-    own: Tensor,
-    own_at: int,
-    factor: float,
-    out: Tensor,
-    rounding: Rounding,
-) -> None:
-    total = own.new_empty(own.shape, dtype=torch.float32)
-    decode_sum(layout, messages, own, own_at, factor, total)
-    encode(layout, total, out, out, None, rounding)
 
 
 def _limited(groups: Tensor, amax: Tensor, limits: AmaxState, key: int) -> Tensor:
@@ -108,12 +137,12 @@ def _limited(groups: Tensor, amax: Tensor, limits: AmaxState, key: int) -> Tenso
     return torch.where(applies, limit, amax)
 
 
-def _to_random_neighbour(scaled: Tensor, segment: Segment, seed: int) -> Tensor:
+def _to_random_neighbour(scaled: Tensor, segment: Segment, seed: int, first_part: int) -> Tensor:
     def count(dim: int) -> Tensor:
         return torch.arange(scaled.size(dim), device=scaled.device).view(-1, *[1] * (3 - dim))
 
     position = count(1) * segment.row + count(2) * segment.group + count(3) + segment.offset
-    stream = scrambled(scrambled(seed + segment.key) + count(0))
+    stream = scrambled(scrambled(seed + segment.key) + first_part + count(0))
     noise = ((scrambled(stream + position) >> 16).float() + 0.5) * 2.0**-16
     step: Tensor | float = 1.0
     if segment.dtype.is_floating_point:

@@ -45,7 +45,7 @@ def _wrap_view(x: Float8CommTensor, view: Blocks, cuts: int | None) -> Tensor:
         x.dtype,
         _like=view.qdata,
         _read_only=x._read_only or not (whole_blocks and shares_scales),
-        _product=x._product,
+        _matmul_mode=x._matmul_mode,
     )
 
 
@@ -63,7 +63,7 @@ def _alias(x: Float8CommTensor) -> Tensor:
     with torch.inference_mode(x.is_inference()):
         state = x._state if not callable(x._state) else lambda: x._blocks
         return Float8CommTensor(
-            state, x.dtype, _like=x, _read_only=x._read_only, _product=x._product
+            state, x.dtype, _like=x, _read_only=x._read_only, _matmul_mode=x._matmul_mode
         )
 
 
@@ -193,7 +193,7 @@ def _to_copy(x: Float8CommTensor, dtype: torch.dtype | None = None, **options: A
     qdata = torch.ops.aten._to_copy(x.qdata, **options)
     scale = torch.ops.aten._to_copy(x.scale, **options | {"memory_format": torch.contiguous_format})
     blocks = x._blocks._replace(qdata=qdata, scale=scale)
-    return Float8CommTensor(blocks, dtype or x.dtype, _product=x._product)
+    return Float8CommTensor(blocks, dtype or x.dtype, _matmul_mode=x._matmul_mode)
 
 
 @handles("aten::_pin_memory")

@@ -13,8 +13,7 @@ from float8comm.dispatch.aten import check_writable
 from float8comm.dispatch.table import dequantized, handles
 from float8comm.distributed.algorithms import stored
 from float8comm.distributed.collectives.arguments import check_root, reduction_factor, split_sizes
-from float8comm.distributed.transport.base import Link
-from float8comm.distributed.transport.work import launch
+from float8comm.distributed.transport.launch import Call, launch
 from float8comm.tensor import Float8CommTensor
 
 
@@ -38,7 +37,7 @@ def _start(
     sizes: Sequence[int] = (),
     factor: float | None = None,
 ) -> Float8CommTensor:
-    """Starts one of the collectives in ``algorithms.stored``. The result waits for it when first used."""
+    """Starts a collective of ``algorithms.stored``. The result waits for it when first used."""
     blocks, dtype = x._blocks, x.dtype
     if _compat.is_being_traced(blocks.qdata):
         dry = _apply(
@@ -48,8 +47,8 @@ def _start(
         return Float8CommTensor(dry._replace(qdata=qdata, scale=scale), dtype)
     results: list[Blocks] = []
 
-    def run(link: Link) -> None:
-        results.append(_apply(name, stored.GroupComm(link), blocks, dtype, sizes, factor))
+    def run(call: Call) -> None:
+        results.append(_apply(name, stored.GroupComm(call, group), blocks, dtype, sizes, factor))
 
     work = launch(name, group, run, [], [blocks.qdata, blocks.scale], async_op=True)
 
@@ -76,13 +75,14 @@ def _traced(
     factor: float | None,
     group_name: str,
 ) -> tuple[Tensor, Tensor]:
+    group = _compat.group_named(group_name)
     blocks, results = Blocks(qdata, scale, tuple(block), block_size_may_differ), []
 
-    def run(link: Link) -> None:
-        comm = stored.GroupComm(link, may_refine=False)
+    def run(call: Call) -> None:
+        comm = stored.GroupComm(call, group, may_refine=False)
         results.append(_apply(name, comm, blocks, dtype, sizes, factor))
 
-    launch(name, _compat.group_named(group_name), run, [], [qdata, scale])
+    launch(name, group, run, [], [qdata, scale])
     return results[0].qdata.contiguous(), results[0].scale.contiguous()
 
 

@@ -12,6 +12,7 @@ from float8comm.distributed.collectives.drop_in import (
     reduce_scatter_tensor,
 )
 from float8comm.distributed.collectives.point_to_point import (
+    P2POp,
     batch_isend_irecv,
     irecv,
     isend,
@@ -26,7 +27,7 @@ from float8comm.distributed.tensor_parallel import (
     Float8CommPrepareModuleInput,
     Float8CommRowwiseParallel,
 )
-from float8comm.distributed.transport.topology import set_topology
+from float8comm.distributed.transport.nodes import set_topology
 
 all_gather_single = all_gather_into_tensor
 reduce_scatter_single = reduce_scatter_tensor
@@ -37,6 +38,7 @@ __all__ = [
     "Float8CommPipelineStage",
     "Float8CommPrepareModuleInput",
     "Float8CommRowwiseParallel",
+    "P2POp",
     "all_gather",
     "all_gather_into_tensor",
     "all_gather_single",

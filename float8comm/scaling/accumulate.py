@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from float8comm import codec
-from float8comm.codec.layout import Segment
 from float8comm.codec.rounding import LIMITED_GROUP, AmaxState, Rounding
+from float8comm.codec.segment import Segment
 from float8comm.format import check_compressible
 from float8comm.tensor import Float8CommTensor
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from float8comm import codec
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import AmaxState, Rounding
+from float8comm.codec.segment import Segment
 
 
 def rounding_error(segment: Segment, parts: Tensor, rounding: Rounding) -> Tensor:

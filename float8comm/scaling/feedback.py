@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8comm import codec
-from float8comm.codec.layout import Layout, Segment
+from float8comm import _compat, codec
+from float8comm.codec.layout import Layout
+from float8comm.codec.segment import Segment
 
 
 class ErrorFeedback:
@@ -24,15 +25,20 @@ class ErrorFeedback:
         for key, gradient in gradients.items():
             if (residual := self._residuals.pop(key, None)) is None:
                 continue
+            if residual.is_cuda and not _compat.has_own_dispatch(residual):
+                # One that came from a checkpoint was allocated on another stream.
+                residual.record_stream(torch.cuda.current_stream(residual.device))
             if residual.dtype == torch.uint8:
                 message, residual = residual, gradient.new_empty(gradient.shape)
                 codec.decode(_in_8_bits(gradient), message, residual)
             gradient.addcmul_(residual, self._keep)
 
-    def store(self, key: int, dropped: Tensor, dtype: torch.dtype | bool) -> None:
-        dropped = dropped.nan_to_num(0, 0, 0)
+    def store(self, key: int, residual: Tensor, dtype: torch.dtype | bool) -> None:
+        residual = residual.nan_to_num(0, 0, 0)
         in_8_bits = dtype == torch.int8
-        self._residuals[key] = codec.encode(_in_8_bits(dropped), dropped) if in_8_bits else dropped
+        self._residuals[key] = (
+            codec.encode(_in_8_bits(residual), residual) if in_8_bits else residual
+        )
 
     def watch(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:

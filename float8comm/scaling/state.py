@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from float8comm import hardware
-from float8comm.codec.layout import Segment
 from float8comm.codec.rounding import LIMITED_GROUP, AmaxState, Rounding, seed_from
+from float8comm.codec.segment import Segment
 from float8comm.format import WireFormat
 from float8comm.scaling.errors import rounding_error
 from float8comm.scaling.feedback import ErrorFeedback
@@ -43,14 +44,27 @@ class ParamInfo(NamedTuple):
 class CollectiveContext(NamedTuple):
     """What one collective takes from past steps, and leaves for later ones."""
 
-    seed: int = 0
+    seed: tuple[int, int]  # of a stream of noise, and the place in it
     terms: AmaxState | None = None
     sums: AmaxState | None = None  # if given, the sum is rounded under these
-    dropped: Tensor | None = None  # zeros shaped like the input, to which rounding errors are added
+    residual: Tensor | None = None  # zeros shaped like the input, for its rounding errors
+
+
+class Contents(NamedTuple):
+    """What a flat buffer holds, in order: each parameter's key, and its segment."""
+
+    keys: tuple[int, ...]
+    segments: tuple[Segment, ...]
+    is_compressed: bool  # any of it
+
+    @staticmethod
+    def of(pairs: Sequence[tuple[int, Segment]]) -> "Contents":
+        keys, segments = zip(*pairs, strict=True)
+        return Contents(keys, segments, any(segment.group for segment in segments))
 
 
 class CompressionState:
-    """A member's place in the list is its key."""
+    """One kind of a model's traffic. A parameter's place in the list is its key."""
 
     def __init__(self, name: str, params: Sequence[ParamInfo], device: torch.device) -> None:
         self.name, self.params, self._device = name, params, device
@@ -65,52 +79,55 @@ class CompressionState:
         self._passes_in_step, self._is_used = 0, False
         self._reduced: set[int] = set()
         self.loss_scale = 0.0  # unknown
+        self.checked_groups: WeakSet[object] = WeakSet()  # whose ranks have compared configs
         self.updater: object = None  # kept alive here
 
     def segment(
-        self, key: int, shape: Sequence[int], like: Tensor, *, groups_cross_rows: bool = True
+        self, key: int, shape: Sequence[int], dtype: torch.dtype, *, groups_cross_rows: bool = True
     ) -> Segment:
         format, scaling, _, _ = self.params[key].spec
         key = key if self.scales or self.is_stochastic else 0  # so that equal layers share layouts
-        segment = Segment.of(shape, format, like, groups_cross_rows=groups_cross_rows, key=key)
+        segment = Segment.of(
+            shape, format, dtype, self._device, groups_cross_rows=groups_cross_rows, key=key
+        )
         return segment._replace(group=min(segment.group, LIMITED_GROUP)) if scaling else segment
 
     def gathering(self) -> CollectiveContext:
         """It is the same all through a step, so backward gathers the bytes that forward did."""
         self._use()
         return CollectiveContext(
-            seed_from(self._seed, self.steps), self.scales.terms if self.scales else None
+            (self._seed, self.steps), self.scales.terms if self.scales else None
         )
 
     @contextmanager
     def reducing(
         self,
         meter: TrafficMeter,
-        keys: Sequence[int],
-        segments: Sequence[Segment],
+        contents: Contents,
         parts: Tensor,
         out: Tensor,
     ) -> Iterator[CollectiveContext]:
         """Around the reduction of ``parts``, whose columns hold these gradients, into ``out``."""
+        keys, segments, _ = contents
         if not self._reduced.isdisjoint(keys):
             self.end_pass()
         self._reduced.update(keys)
         self._use()
-        context = CollectiveContext(seed_from(self._seed, self.passes))
+        context = CollectiveContext((self._seed, self.passes))
         if self.scales is not None:
             context = context._replace(terms=self.scales.terms, sums=self.scales.sums)
-        numels = [segment.numel for segment in segments]
         if self.feedback is not None:
+            numels = [segment.numel for segment in segments]
             self.feedback.add_to(dict(zip(keys, parts.split(numels, 1), strict=True)))
-        self.report_errors(meter, context, keys, segments, parts)
+        self.report_errors(meter, context, contents, parts)
         if self.feedback is None:
             yield context
             return
         self.feedback.watch([parts])
-        dropped = torch.zeros_like(parts)
-        yield context._replace(dropped=dropped)
+        residual = torch.zeros_like(parts)
+        yield context._replace(residual=residual)
         self.feedback.watch([out])
-        for key, piece in zip(keys, dropped.split(numels, 1), strict=True):
+        for key, piece in zip(keys, residual.split(numels, 1), strict=True):
             if dtype := self.params[key].spec.error_feedback:
                 self.feedback.store(key, piece, dtype)
 
@@ -118,16 +135,16 @@ class CompressionState:
         self,
         meter: TrafficMeter,
         context: CollectiveContext,
-        keys: Sequence[int],
-        segments: Sequence[Segment],
+        contents: Contents,
         parts: Tensor,
     ) -> None:
         if not meter.wants_errors:
             return
         kind, rounding = (
             "weight" if self.name == "weights" else "gradient",
-            Rounding(context.seed, context.terms),
+            Rounding(seed_from(*context.seed), context.terms),
         )
+        keys, segments, _ = contents
         pieces = parts.split([segment.numel for segment in segments], 1)
         for key, segment, piece in zip(keys, segments, pieces, strict=True):
             if segment.group and segment.numel:

@@ -32,9 +32,9 @@ int main(void) {
         const Values in = {values, 0, type};
         const Encoded encoded = {message, message, 0};
         const Options options = {7};
-        encode_parts(&job, in, encoded, -1, &options);
+        encode_parts(&job, in, encoded, &options);
         decode_parts(&job, encoded, (Values){decoded, 0, type});
-        sum_and_encode_parts(&job, &(Terms){encoded, 1, 0, in, 0, .25f}, (Encoded){summed, summed, 0}, &options);
+        sum_and_encode_parts(&job, &(Terms){encoded, 2, 0, in, 0, .25f}, (Encoded){summed, summed, 0}, &options);
         printf("%08x\n", hash(hash(hash(0, message, sizeof message), summed, sizeof summed), decoded, sizeof decoded));
       }
     }

@@ -42,6 +42,34 @@ static char *values_of(Values values, int64_t part, const Segment *segment) {
   return values.data + part * values.pitch + segment->start * type_size(values.type);
 }
 
+static int64_t row_of(const Job *job, int64_t part) { return job->rows ? job->rows[part] : part; }
+
+/* One row's values of a segment. Past the end of a partitioned piece, `data` is a padded copy. */
+typedef struct {
+  char *data, *original;
+  int64_t present; /* bytes of the original, if there is a copy */
+  int is_copy;
+} Span;
+
+static int open_span(Span *span, Values values, int64_t row, const Segment *segment) {
+  *span = (Span){0};
+  if (!values.data) return 1;
+  if (!segment->extent) return span->data = values_of(values, row, segment), 1;
+  const int64_t size = type_size(values.type), before = min64(row * segment->numel, segment->extent);
+  span->data = span->original = values.data + (segment->source + before) * size;
+  if (before + segment->numel <= segment->extent) return 1;
+  span->is_copy = 1, span->present = (segment->extent - before) * size;
+  if (!(span->data = calloc(segment->numel, size))) return 0;
+  memcpy(span->data, span->original, span->present);
+  return 1;
+}
+
+static void close_span(Span span, int was_written) {
+  if (!span.is_copy) return;
+  if (was_written) memcpy(span.original, span.data, span.present);
+  free(span.data);
+}
+
 static Encoded encoded_of(Encoded encoded, int64_t offset, const Segment *segment) {
   return (Encoded){encoded.codes + offset + segment->codes_at,
                    encoded.scales + offset + segment->scales_at, 0};
@@ -107,27 +135,21 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
   }
 }
 
-static void sum_tile(const Job *job, const Segment *segment, const Terms *terms, int64_t part,
+static void sum_tile(const Job *job, const Segment *segment, const Terms *terms,
                      int64_t first, int64_t last, char *sums) {
-  int into = F32; /* the first term is stored, the rest are added */
-  for (int64_t term = 0; term <= terms->count; term++) {
-    if (term == terms->own_at) {
-      const Segment own = {.type = terms->own.type};
-      job->loops->decode(&own, values_of(terms->own, part, segment), NULL, first, last,
-                         terms->factor, sums, into, F32);
-      into = ACCUMULATE;
-    }
-    if (term < terms->count) {
-      const Encoded from =
-          encoded_of(terms->first, term * terms->pitch + part * terms->first.pitch, segment);
-      job->loops->decode(segment, from.codes, from.scales, first, last, terms->factor, sums, into,
-                         terms->own.type);
-      into = ACCUMULATE;
-    }
+  const Segment own = {.type = terms->own.type};
+  for (int64_t term = 0; term < terms->count; term++) {
+    const int into = term ? ACCUMULATE : F32;
+    const char *codes = terms->first.codes + term * terms->pitch;
+    const char *scales = terms->first.scales + term * terms->pitch;
+    if (term == terms->own_at)
+      job->loops->decode(&own, terms->own.data, NULL, first, last, terms->factor, sums, into, F32);
+    else
+      job->loops->decode(segment, codes, scales, first, last, terms->factor, sums, into, own.type);
   }
 }
 
-static void sum_segment(const Job *job, const Segment *segment, const Terms *terms, int64_t part,
+static void sum_segment(const Job *job, const Segment *segment, const Terms *terms,
                         char *out, int type) {
   const int threads = threads_for(job, segment->numel);
   const Segment total = {.type = F32};
@@ -135,14 +157,14 @@ static void sum_segment(const Job *job, const Segment *segment, const Terms *ter
     _Alignas(64) char sums[4 * SUM_TILE];
     for (int64_t at = first; at < last; at += SUM_TILE) {
       const int64_t count = min64(SUM_TILE, last - at);
-      sum_tile(job, segment, terms, part, at, at + count, sums);
+      sum_tile(job, segment, terms, at, at + count, sums);
       job->loops->decode(&total, sums, NULL, 0, count, 1.f, out + at * type_size(type), type, F32);
     }
   })
 }
 
 /* Sums and encodes groups [first, last), as many at a time as fit a tile. False if out of memory. */
-static int encode_sums(const Job *job, const Segment *segment, const Terms *terms, int64_t part,
+static int encode_sums(const Job *job, const Segment *segment, const Terms *terms,
                        int64_t first, int64_t last, Encoded to, Rounding *rounding) {
   const int64_t step = segment->group < SUM_TILE ? SUM_TILE / segment->group : 1;
   char *sums = aligned_alloc(64, (4 * step * segment->group + 63) & -64);
@@ -150,7 +172,7 @@ static int encode_sums(const Job *job, const Segment *segment, const Terms *term
     const int64_t end = min64(index + step, last);
     const int64_t start = start_of(segment, index), stop = start_of(segment, end);
     for (int64_t at = start; at < stop; at += SUM_TILE)
-      sum_tile(job, segment, terms, part, at, min64(at + SUM_TILE, stop), sums + 4 * (at - start));
+      sum_tile(job, segment, terms, at, min64(at + SUM_TILE, stop), sums + 4 * (at - start));
     job->loops->encode(segment, sums, F32, to.codes, to.scales, index, end, rounding);
   }
   const int done = sums != NULL;
@@ -159,9 +181,9 @@ static int encode_sums(const Job *job, const Segment *segment, const Terms *term
 }
 
 static int encode_sum_of_segment(const Job *job, const Segment *segment, const Terms *terms,
-                                 int64_t part, Encoded to, Rounding *rounding) {
+                                 Encoded to, Rounding *rounding) {
   if (!segment->group) {
-    sum_segment(job, segment, terms, part, to.codes, segment->type);
+    sum_segment(job, segment, terms, to.codes, segment->type);
     return 1;
   }
   const int threads = threads_for(job, segment->numel);
@@ -169,7 +191,7 @@ static int encode_sum_of_segment(const Job *job, const Segment *segment, const T
   int64_t saturated = 0, failures = 0;
   SHARE(threads, group_count(segment), reduction(max : largest) reduction(+ : saturated, failures), {
     Rounding own = *rounding;
-    failures += !encode_sums(job, segment, terms, part, first, last, to, &own);
+    failures += !encode_sums(job, segment, terms, first, last, to, &own);
     if (own.amax > largest) largest = own.amax;
     saturated += own.saturated;
   })
@@ -190,37 +212,57 @@ static void record(const Options *options, const Segment *segment, Rounding seen
   options->saturated[segment->key] += seen.saturated;
 }
 
-#define FOR_EACH_SEGMENT(job)                       \
-  for (int64_t part = 0; part < job->parts; part++) \
-    for (const Segment *segment = job->segments; segment < job->segments + job->segment_count; segment++)
+/* The terms, pointing at one segment of one part. */
+static Terms terms_of(Terms terms, int64_t part, const Segment *segment, Span own) {
+  terms.first = encoded_of(terms.first, part * terms.first.pitch, segment);
+  terms.own.data = own.data;
+  return terms;
+}
 
-void encode_parts(const Job *job, Values values, Encoded out, int64_t skip, const Options *options) {
-  FOR_EACH_SEGMENT(job) {
-    const int64_t source = skip >= 0 && part >= skip ? part + 1 : part;
+/* Runs `body` with `part`, `segment`, and the `span` of `values` that belongs to them. */
+#define FOR_EACH_SEGMENT(job, values, writes, body)                                          \
+  for (int64_t part = 0; part < job->parts; part++) {                                        \
+    for (int64_t index = 0; index < job->segment_count && row_of(job, part) >= 0; index++) { \
+      const Segment *segment = job->segments + index;                                        \
+      Span span;                                                                             \
+      if (!open_span(&span, values, row_of(job, part), segment)) return 0;                   \
+      body                                                                                   \
+      close_span(span, writes);                                                              \
+    }                                                                                        \
+  }
+
+int encode_parts(const Job *job, Values values, Encoded out, const Options *options) {
+  FOR_EACH_SEGMENT(job, values, 0, {
     Rounding rounding = rounding_of(options, segment, part);
-    encode_segment(job, segment, values_of(values, source, segment), values.type,
-                   encoded_of(out, part * out.pitch, segment), &rounding);
+    encode_segment(job, segment, span.data, values.type, encoded_of(out, part * out.pitch, segment),
+                   &rounding);
     record(options, segment, rounding);
-  }
-}
-
-void decode_parts(const Job *job, Encoded encoded, Values out) {
-  FOR_EACH_SEGMENT(job) {
-    decode_segment(job, segment, encoded_of(encoded, part * encoded.pitch, segment),
-                   values_of(out, part, segment), out.type);
-  }
-}
-
-void sum_parts(const Job *job, const Terms *terms, Values out) {
-  FOR_EACH_SEGMENT(job) sum_segment(job, segment, terms, part, values_of(out, part, segment), out.type);
-}
-
-int sum_and_encode_parts(const Job *job, const Terms *terms, Encoded out, const Options *options) {
-  FOR_EACH_SEGMENT(job) {
-    Rounding rounding = rounding_of(options, segment, part);
-    const Encoded to = encoded_of(out, part * out.pitch, segment);
-    if (!encode_sum_of_segment(job, segment, terms, part, to, &rounding)) return 0;
-    record(options, segment, rounding);
-  }
+  })
   return 1;
+}
+
+int decode_parts(const Job *job, Encoded encoded, Values out) {
+  FOR_EACH_SEGMENT(job, out, 1, {
+    decode_segment(job, segment, encoded_of(encoded, part * encoded.pitch, segment), span.data, out.type);
+  })
+  return 1;
+}
+
+int sum_parts(const Job *job, const Terms *every, Values out) {
+  FOR_EACH_SEGMENT(job, every->own, 0, {
+    const Terms terms = terms_of(*every, part, segment, span);
+    sum_segment(job, segment, &terms, values_of(out, part, segment), out.type);
+  })
+  return 1;
+}
+
+int sum_and_encode_parts(const Job *job, const Terms *every, Encoded out, const Options *options) {
+  int done = 1;
+  FOR_EACH_SEGMENT(job, every->own, 0, {
+    const Terms terms = terms_of(*every, part, segment, span);
+    Rounding rounding = rounding_of(options, segment, part);
+    done &= encode_sum_of_segment(job, segment, &terms, encoded_of(out, part * out.pitch, segment), &rounding);
+    record(options, segment, rounding);
+  })
+  return done;
 }

@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-/* In the order of _TYPE_IDS in codec/native.py. ACCUMULATE is an fp32 destination to add to. */
+/* In the order of TYPE_IDS in codec/layout.py. ACCUMULATE is an fp32 destination to add to. */
 enum { F32, BF16, F16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, INT8, INT4, ACCUMULATE };
 
 #define LARGEST_ROTATION 4096
@@ -18,11 +18,12 @@ static inline int64_t bytes_of(int type, int64_t count) {
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 
-/* One row of a layout's table. `group` is 0 for an uncompressed segment. */
+/* SLOT in codec/layout.py. `group` is 0 for an uncompressed segment. */
 typedef struct {
   int64_t type, numel, row, group, rotate, stochastic, key, offset, row_bytes;
   int64_t start;               /* first element, among the values */
   int64_t codes_at, scales_at; /* byte offsets */
+  int64_t source, extent;      /* in a partitioned tensor: the piece whose parts have this form */
 } Segment;
 
 static inline int64_t groups_per_row(const Segment *segment) {
@@ -80,9 +81,10 @@ typedef struct {
   const Segment *segments;
   int64_t segment_count, parts;
   int threads;
+  const int64_t *rows; /* of the values, for each part; negative to skip it. Null: in order. */
 } Job;
 
-/* The terms of a sum: messages `pitch` bytes apart, with `own` (if any) at position `own_at`. */
+/* The terms of a sum: messages `pitch` bytes apart, with `own` in place of number `own_at`, if any. */
 typedef struct {
   Encoded first;
   int64_t count, pitch;
@@ -99,7 +101,8 @@ typedef struct {
   int64_t *saturated;
 } Options;
 
-void encode_parts(const Job *, Values, Encoded, int64_t skip, const Options *);
-void decode_parts(const Job *, Encoded, Values);
-void sum_parts(const Job *, const Terms *, Values);
-int sum_and_encode_parts(const Job *, const Terms *, Encoded, const Options *); /* 0: no memory */
+/* Each returns 0 if it runs out of memory. */
+int encode_parts(const Job *, Values, Encoded, const Options *);
+int decode_parts(const Job *, Encoded, Values);
+int sum_parts(const Job *, const Terms *, Values);
+int sum_and_encode_parts(const Job *, const Terms *, Encoded, const Options *);

@@ -19,13 +19,14 @@ static void find_supported(void) {
   supported[supported_count++] = &baseline_loops;
 }
 
-/* (instruction set, table, parts, threads) */
+/* (instruction set, table, parts, threads, rows or nothing) */
 static int parse_job(PyObject *tuple, Job *job) {
   int index;
-  const char *table;
-  Py_ssize_t size;
+  const char *table, *rows;
+  Py_ssize_t size, rows_size;
   long long parts;
-  if (!PyArg_ParseTuple(tuple, "iy#Li", &index, &table, &size, &parts, &job->threads)) return 0;
+  if (!PyArg_ParseTuple(tuple, "iy#Liy#", &index, &table, &size, &parts, &job->threads, &rows, &rows_size))
+    return 0;
   if (index < 0 || index >= supported_count) {
     PyErr_Format(PyExc_ValueError, "this processor has no instruction set %d", index);
     return 0;
@@ -34,6 +35,7 @@ static int parse_job(PyObject *tuple, Job *job) {
   job->segments = (const Segment *)table;
   job->segment_count = size / sizeof(Segment);
   job->parts = parts;
+  job->rows = rows_size ? (const int64_t *)rows : NULL;
   return 1;
 }
 
@@ -80,39 +82,41 @@ static PyObject *encode(PyObject *module, PyObject *args) {
   Job job;
   Values values;
   Encoded out;
-  long long skip;
   Options options;
-  if (!PyArg_ParseTuple(args, "O&O&O&LO&", parse_job, &job, parse_values, &values, parse_encoded,
-                        &out, &skip, parse_options, &options))
+  int done;
+  if (!PyArg_ParseTuple(args, "O&O&O&O&", parse_job, &job, parse_values, &values, parse_encoded,
+                        &out, parse_options, &options))
     return NULL;
   Py_BEGIN_ALLOW_THREADS
-  encode_parts(&job, values, out, skip, &options);
+  done = encode_parts(&job, values, out, &options);
   Py_END_ALLOW_THREADS
-  return Py_BuildValue("");
+  return done ? Py_BuildValue("") : PyErr_NoMemory();
 }
 
 static PyObject *decode(PyObject *module, PyObject *args) {
   Job job;
   Encoded encoded;
   Values out;
+  int done;
   if (!PyArg_ParseTuple(args, "O&O&O&", parse_job, &job, parse_encoded, &encoded, parse_values, &out))
     return NULL;
   Py_BEGIN_ALLOW_THREADS
-  decode_parts(&job, encoded, out);
+  done = decode_parts(&job, encoded, out);
   Py_END_ALLOW_THREADS
-  return Py_BuildValue("");
+  return done ? Py_BuildValue("") : PyErr_NoMemory();
 }
 
 static PyObject *decode_sum(PyObject *module, PyObject *args) {
   Job job;
   Terms terms;
   Values out;
+  int done;
   if (!PyArg_ParseTuple(args, "O&O&O&", parse_job, &job, parse_terms, &terms, parse_values, &out))
     return NULL;
   Py_BEGIN_ALLOW_THREADS
-  sum_parts(&job, &terms, out);
+  done = sum_parts(&job, &terms, out);
   Py_END_ALLOW_THREADS
-  return Py_BuildValue("");
+  return done ? Py_BuildValue("") : PyErr_NoMemory();
 }
 
 static PyObject *decode_sum_encode(PyObject *module, PyObject *args) {

@@ -1,16 +1,18 @@
 """The Triton kernels, for GPU tensors. ``codec/__init__.py`` has checked every size."""
 
+import math
 import warnings
-from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from float8comm import hardware
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import PLAIN, Rounding
+from float8comm.codec.segment import ALIGNMENT, Segment
 from float8comm.codec.triton import plan
 from float8comm.codec.triton.kernel import transcode
 
@@ -20,31 +22,23 @@ _NATIVE_TYPES = {
     torch.float8_e4m3fnuz: tl.float8e4b8,
     torch.float8_e5m2fnuz: tl.float8e5b16,
 }
-_NO_SKIP = 2**31 - 1
 _converts: dict[tuple[torch.device, torch.dtype], bool] = {}
 
 
 def encode(
-    layout: Layout,
-    values: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    skip: int | None,
-    rounding: Rounding,
+    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding
 ) -> None:
-    _run(layout, _reading_values(values, skip) | _writing_codes(codes, scales, rounding))
+    _run(layout, "codes", (values, None, None, codes, scales), -1, 1.0, rounding)
 
 
 def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    reading = _reading_codes(codes[None], scales, 0, 1.0) | _value_type(out)
-    _run(layout, reading | _writing_values(out))
+    _run(layout, "values", (out, codes, scales, None, None), -1, 1.0, PLAIN)
 
 
 def decode_sum(
-    layout: Layout, messages: Tensor, own: Tensor, own_at: int, factor: float, out: Tensor
+    layout: Layout, messages: Tensor, own: Tensor | None, own_at: int, factor: float, out: Tensor
 ) -> None:
-    reading = _reading_values(own, None) | _reading_codes(messages, messages, own_at, factor)
-    _run(layout, reading | _writing_values(out))
+    _run(layout, "sums", (own, messages, messages, out, None), own_at, factor, PLAIN)
 
 
 def decode_sum_encode(
@@ -56,102 +50,161 @@ def decode_sum_encode(
     out: Tensor,
     rounding: Rounding,
 ) -> None:
-    reading = _reading_values(own, None) | _reading_codes(messages, messages, own_at, factor)
-    _run(layout, reading | _writing_codes(out, out, rounding))
+    _run(layout, "codes", (own, messages, messages, out, out), own_at, factor, rounding)
 
 
-_UNUSED: dict[str, Any] = {
-    **dict.fromkeys(["values", "codes", "scales", "out_scales"]),
-    **dict.fromkeys(["limits", "amaxes", "saturated", "maxima"]),
-    **dict.fromkeys(["values_pitch", "skip", "codes_pitch", "terms", "term_pitch", "own_at"], 0),
-    **{"factor": 1.0, "seed": 0, "maxima_pitch": 0, "READS_VALUES": False, "READS_CODES": False},
-}
+def upload(device: torch.device, *uses: tuple[Layout, bool]) -> None:
+    """Plans the launches of each layout, to encode or not, and uploads all their tables at once."""
+    planned = [(layout, encodes, plan.launches(layout, encodes)) for layout, encodes in uses]
+    arrays = [
+        array
+        for layout, _, launches in planned
+        for array in (layout.rows_array, *(launch.entries for launch in launches))
+    ]
+    tables = plan.Tables(arrays, device)
+    tensors = iter(tables.tensors)
+    for layout, encodes, launches in planned:
+        rows = next(tensors)
+        ready = [(launch, next(tensors)) for launch in launches]
+        layout.launches[device, encodes] = tables, None if layout.rows is None else rows, ready
 
 
-def _value_type(values: Tensor) -> dict[str, Any]:
-    return {"VALUES": plan.type_name(values.dtype), "LARGEST_VALUE": torch.finfo(values.dtype).max}
+class _Call:
+    """One launch, with every argument that does not change from call to call."""
+
+    def __init__(self, launch: plan.Launch, parts: int, arguments: dict[str, Any]) -> None:
+        self.grid, self.arguments = (launch.tiles, parts, 1), arguments
+        self.options = {"num_warps": launch.kind.warps}
+        self.fixed = [arguments[name] for name in transcode.arg_names if name in arguments]
+        self.maxima_shape = (parts, launch.groups) if arguments["WRITES"] == "maxima" else None
+        self.compiled: Any = None
+
+    def compile_and_run(self, changing: tuple[Any, ...]) -> None:
+        options = self.options | _compiler_options(self.arguments, torch.version.hip is not None)
+        kernel = transcode[self.grid](*changing, *self.fixed, **options)
+        # Later calls skip Triton's search for this kernel. Its interpreter returns none.
+        self.compiled = kernel and kernel[self.grid]
 
 
-def _addressed(values: Tensor) -> Tensor:
-    return values.view(torch.int16) if values.dtype == torch.bfloat16 else values
+class _Calls(NamedTuple):
+    tables: plan.Tables
+    calls: list[_Call]
 
 
-def _pitch(tensor: Tensor, dim: int) -> int:
-    return tensor.stride(dim) if tensor.size(dim) > 1 else 0  # 0 does not spoil the alignment
+# The kernel's first five arguments: values, codes, scales, out and out_scales.
+_Operands = tuple[Any, Any, Any, Any, Any]
 
 
-def _reading_values(values: Tensor, skip: int | None) -> dict[str, Any]:
-    return _value_type(values) | {
-        "READS_VALUES": True,
-        "values": _addressed(values),
+def _run(
+    layout: Layout,
+    writes: str,
+    operands: _Operands,
+    own_at: int,
+    factor: float,
+    rounding: Rounding,
+    native: bool | None = None,
+) -> None:
+    device = (operands[1] if operands[0] is None else operands[0]).device
+    if device.type != "cpu" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return _run(layout, writes, operands, own_at, factor, rounding, native)
+    # This has all that Triton specialises a kernel on, and all that the fixed arguments come from.
+    forms = [x is None or (x.dtype, x.shape, x.stride(), x.data_ptr() % 16) for x in operands]
+    key = writes, device, own_at, rounding.limits is None, native, *forms
+    if key not in layout.launches:
+        layout.launches[key] = _calls(layout, writes, operands, own_at, device, native)
+    tables, calls = layout.launches[key]
+    stream = None
+    if device.type != "cpu":
+        tables.use_on(stream := triton.runtime.driver.active.get_current_stream(device.index))
+    seed = rounding.seed - (rounding.seed >> 31 << 32)  # always an int32
+    changing = *operands, float(factor), seed, *(rounding.limits or (None,) * 3)
+    maxima = None
+    for call in calls:
+        if call.maxima_shape:
+            maxima = torch.zeros(call.maxima_shape, dtype=torch.int32, device=device)
+        arguments = *changing, maxima if call.arguments["maxima_pitch"] else None
+        if call.compiled is None:
+            call.compile_and_run(arguments)
+        else:
+            call.compiled(*arguments, *call.fixed, stream=stream)
+    return None
+
+
+def _calls(
+    layout: Layout,
+    writes: str,
+    operands: _Operands,
+    own_at: int,
+    device: torch.device,
+    native: bool | None,
+) -> _Calls:
+    values, codes, _, out, _ = operands
+    encodes, parts = writes == "codes", len(codes if out is None else out)
+    if (device, encodes) not in layout.launches:
+        upload(device, (layout, encodes))
+    tables, rows, launches = layout.launches[device, encodes]
+    has_terms, dtype = (
+        codes is not None and codes.ndim == 3,
+        (out if values is None else values).dtype,
+    )
+    shared = {
+        "rows": rows,
         "values_pitch": _pitch(values, 0),
-        "skip": _NO_SKIP if skip is None else skip,
-    }
-
-
-def _reading_codes(codes: Tensor, scales: Tensor, own_at: int, factor: float) -> dict[str, Any]:
-    return {
-        "READS_CODES": True,
-        "codes": codes,
-        "scales": scales,
-        "codes_pitch": _pitch(codes, 1),
-        "terms": codes.size(0),
-        "term_pitch": _pitch(codes, 0),
+        "codes_pitch": _pitch(codes, -2),
+        "terms": len(codes) if has_terms else 1,
+        "term_pitch": _pitch(codes, 0) if has_terms else 0,
         "own_at": own_at,
-        "factor": float(factor),
-    }
-
-
-def _writing_values(out: Tensor) -> dict[str, Any]:
-    return {
-        "WRITES": plan.type_name(out.dtype),
-        "out": _addressed(out),
         "out_pitch": _pitch(out, 0),
+        "VALUES": plan.type_name(dtype),
+        "READS_VALUES": values is not None and writes != "values",
+        "READS_CODES": codes is not None,
+        "WRITES": plan.type_name(out.dtype) if writes == "sums" else writes,
+        "LARGEST_VALUE": torch.finfo(dtype).max,
+        "PARTITIONED": layout.partitioned_numel > 0,
+        "HARDWARE": device.type != "cpu",
     }
+    has_aligned_codes = writes != "values" or _alignment(codes, ALIGNMENT) == ALIGNMENT
+    calls = []
+    for launch, table in launches if parts else ():
+        kind = launch.kind
+        converts = _hardware_converts(device, kind.dtype) if native is None else native
+        multiple = launch.source_multiple if layout.partitioned_numel else launch.start_multiple
+        arguments = shared | kind.constants
+        arguments |= {
+            "table": table,
+            "entries": len(launch.entries),
+            "maxima_pitch": launch.groups if encodes and kind.wide and kind.compressed else 0,
+            "VALUES_ALIGNMENT": (alignment := _alignment(values, multiple)),
+            "REALIGNS": alignment < 8
+            and has_aligned_codes
+            and kind.can_realign(dtype, writes == "values"),
+            "SUM_ALIGNMENT": _alignment(out if writes == "sums" else None, launch.start_multiple),
+            "NATIVE": _NATIVE_TYPES[kind.dtype] if converts else None,
+        }
+        if arguments["maxima_pitch"]:
+            calls.append(_Call(launch, parts, arguments | {"WRITES": "maxima"}))
+        calls.append(_Call(launch, parts, arguments))
+    return _Calls(tables, calls)
 
 
-def _writing_codes(codes: Tensor, scales: Tensor, rounding: Rounding) -> dict[str, Any]:
-    arguments = {
-        "WRITES": "codes",
-        "out": codes,
-        "out_scales": scales,
-        "out_pitch": _pitch(codes, 0),
-    }
-    arguments["seed"] = rounding.seed - (rounding.seed >> 31 << 32)  # always an int32
-    if rounding.limits is not None:
-        limit, amax, saturated = rounding.limits
-        arguments |= {"limits": limit, "amaxes": amax.view(torch.int32), "saturated": saturated}
-    return arguments
+def _pitch(tensor: Tensor | None, dim: int) -> int:
+    # 0 does not spoil the alignment.
+    return tensor.stride(dim) if tensor is not None and tensor.size(dim) > 1 else 0
 
 
-def _run(layout: Layout, arguments: dict[str, Any], native: bool | None = None) -> None:
-    out, encodes = arguments["out"], arguments["WRITES"] == "codes"
-    with torch.cuda.device(out.device) if out.is_cuda else nullcontext():
-        for launch in plan.launches(layout, encodes):
-            dtype, grid = launch.kind.dtype, (launch.tiles, out.size(0))
-            converts = _hardware_converts(out.device, dtype) if native is None else native
-            own = _UNUSED | arguments | launch.constants
-            own |= {"HARDWARE": out.is_cuda, "NATIVE": _NATIVE_TYPES[dtype] if converts else None}
-            own |= {
-                "table": plan.table_on(out.device, launch.entries),
-                "entries": len(launch.entries),
-            }
-            if encodes and launch.kind.wide and launch.kind.compressed:
-                maxima = out.new_zeros((out.size(0), launch.groups), dtype=torch.int32)
-                own |= {"maxima": maxima, "maxima_pitch": launch.groups}
-                _start(grid, own | {"WRITES": "maxima"})
-            _start(grid, own)
+def _alignment(values: Tensor | None, multiple: int) -> int:
+    """In bytes, of every row's elements at multiples of ``multiple``."""
+    if values is None:
+        return ALIGNMENT
+    elements = math.gcd(multiple, _pitch(values, 0))
+    return math.gcd(ALIGNMENT, values.data_ptr(), elements * values.itemsize)
 
 
-def _start(grid: tuple[int, int], arguments: dict[str, Any]) -> None:
-    backend = "hip" if torch.version.hip else "cuda"
-    transcode[grid](**arguments, **_compiler_options(arguments, backend))
-
-
-def _compiler_options(arguments: dict[str, Any], backend: str) -> dict[str, Any]:
+def _compiler_options(arguments: dict[str, Any], is_amd: bool) -> dict[str, Any]:
     # A fused multiply-add would round sums differently from the reference.
     options: dict[str, Any] = {"enable_fp_fusion": False}
-    if backend == "cuda" and arguments["READS_VALUES"] and arguments["READS_CODES"]:
+    if not is_amd and arguments["READS_VALUES"] and arguments["READS_CODES"]:
         options["maxnreg"] = 128  # given no limit, the assembler picks a low one and sums spill
     return options
 
@@ -177,11 +230,8 @@ def _gives_the_same_bytes(device: torch.device, dtype: torch.dtype) -> bool:
     def round_trip(native: bool) -> Tensor:
         message = values.new_zeros((1, layout.nbytes), dtype=torch.uint8)
         decoded = torch.empty_like(values)
-        _run(
-            layout, _reading_values(values, None) | _writing_codes(message, message, PLAIN), native
-        )
-        reading = _reading_codes(message[None], message, 0, 1.0) | _value_type(decoded)
-        _run(layout, reading | _writing_values(decoded), native)
+        _run(layout, "codes", (values, None, None, message, message), -1, 1.0, PLAIN, native)
+        _run(layout, "values", (decoded, message, message, None, None), -1, 1.0, PLAIN, native)
         return torch.cat([message, decoded.view(torch.uint8)], 1)
 
     expected = round_trip(False)

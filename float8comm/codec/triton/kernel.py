@@ -20,8 +20,9 @@ from float8comm.codec.triton.conversions import (
     store_values,
     values_of,
 )
+from float8comm.codec.triton.realign import load_shifted, misalignment
 
-COLUMNS = tl.constexpr(11)  # of the table: see Entry in plan.py
+COLUMNS = tl.constexpr(13)  # of the table, which `_launch` in plan.py makes
 _LARGEST_AMAX = tl.constexpr(LARGEST_AMAX)
 _INFINITY = tl.constexpr(0x7F800000)
 
@@ -55,17 +56,23 @@ def _as_pointer(pointer, TYPE: tl.constexpr):
         return pointer.to(tl.pointer_type(tl.int16))
 
 
-@triton.jit(do_not_specialize=["entries", "skip", "terms", "own_at", "seed", "maxima_pitch"])
+@triton.jit
+def _aligned(pointer, TYPE: tl.constexpr, offset, BYTES: tl.constexpr):
+    """Triton itself knows only whether an address is a multiple of 16."""
+    return tl.multiple_of(_as_pointer(pointer, TYPE) + offset, BYTES)
+
+
+@triton.jit(do_not_specialize=["seed", "entries", "terms", "own_at", "maxima_pitch"])
 def transcode(
-    table, entries,
-    values, values_pitch, skip,
-    codes, scales, codes_pitch, terms, term_pitch, own_at, factor,
-    out, out_scales, out_pitch,
-    seed, limits, amaxes, saturated, maxima, maxima_pitch,
+    # What changes from call to call.
+    values, codes, scales, out, out_scales, factor, seed, limits, amaxes, saturated, maxima,
+    # What a plan fixes.
+    table, entries, rows, values_pitch, codes_pitch, terms, term_pitch, own_at, out_pitch,
+    maxima_pitch,
     VALUES: tl.constexpr,  # the type of the values, whether they are read or written
     READS_VALUES: tl.constexpr,
     READS_CODES: tl.constexpr,
-    WRITES: tl.constexpr,  # a type of values, "codes" or "maxima"
+    WRITES: tl.constexpr,  # "values", "codes", "maxima", or the type of a sum
     LARGEST_VALUE: tl.constexpr,
     PLAIN: tl.constexpr,  # the type of an uncompressed segment, or ""
     MANTISSA: tl.constexpr,
@@ -78,64 +85,108 @@ def transcode(
     WIDTH: tl.constexpr,
     WIDE: tl.constexpr,
     RAGGED: tl.constexpr,  # whether there are several rows, each with a short last group
-    UNIT: tl.constexpr,  # divides every size and offset, which lets loads be wide
+    UNIT: tl.constexpr,  # divides every size, so that neighbouring elements share a mask
+    PARTITIONED: tl.constexpr,
+    VALUES_ALIGNMENT: tl.constexpr,  # in bytes, of every segment's first element
+    SUM_ALIGNMENT: tl.constexpr,
+    REALIGNS: tl.constexpr,  # the values, in registers
     HARDWARE: tl.constexpr,
     NATIVE: tl.constexpr,  # the FP8 type, if the hardware converts it
 ):  # fmt: skip
     part = tl.program_id(1).to(tl.int64)
+    values_row = part
+    if rows is not None:
+        values_row = tl.load(rows + part)
+        if values_row < 0:
+            return
     entry = _entry_of(table, entries, tl.program_id(0))
     tile = tl.program_id(0) - tl.load(entry)
     numel, key = tl.load(entry + 1), tl.load(entry + 2)
     row, group = tl.load(entry + 3) * UNIT, tl.load(entry + 4) * UNIT
-    start, codes_at = tl.load(entry + 5) * UNIT, tl.load(entry + 6) * UNIT
-    scales_at = tl.load(entry + 7)
+    extent, codes_at = tl.load(entry + 5) * UNIT, tl.load(entry + 6) * UNIT
+    scales_at, start = tl.load(entry + 7), tl.load(entry + 11)
 
-    # Which groups, and which of their columns.
+    # Where the tile starts takes 64 bits. Its groups lie within 32 bits of that, which is cheaper.
     if WIDE:
         tiles_per_group = tl.cdiv(group, WIDTH).to(tl.int32)
-        first_group = tile.to(tl.int32) // tiles_per_group
+        first_group = (tile.to(tl.int32) // tiles_per_group).to(tl.int64)
         first_column = (tile - first_group * tiles_per_group) * WIDTH
     else:
-        first_group, first_column = tile * GROUPS, 0
-    indices = (first_group + tl.arange(0, GROUPS)).to(tl.int64)
+        first_group, first_column = tile * GROUPS, tile * 0
+    indices = tl.arange(0, GROUPS)
     index = indices[:, None]
     group_bytes = group if PER_BYTE == 1 else _halved(group, UNIT)
     if RAGGED:
-        per_row = tl.cdiv(row, group)
-        which_row, in_row = index // per_row, index % per_row
+        per_row = tl.cdiv(row, group).to(tl.int32)
         row_bytes = tl.load(entry + 8) * ((UNIT + PER_BYTE - 1) // PER_BYTE)
-        at = which_row * row + in_row * group
-        code_at = which_row * row_bytes + in_row * group_bytes
+        first_row, first_in_row = first_group // per_row, first_group % per_row
+        tile_at = first_row * row + first_in_row * group
+        tile_code_at = first_row * row_bytes + first_in_row * group_bytes
+        in_row = first_in_row.to(tl.int32) + index
+        later_rows, in_row = in_row // per_row, in_row % per_row
+        later_groups = in_row - first_in_row.to(tl.int32)
+        at = later_rows * row.to(tl.int32) + later_groups * group.to(tl.int32)
+        code_at = later_rows * row_bytes.to(tl.int32) + later_groups * group_bytes.to(tl.int32)
+        last = _narrowed(row - (per_row - 1) * group - first_column)
+        count = tl.where(in_row == per_row - 1, last, _narrowed(group - first_column))
     else:
-        in_row, at, code_at = index, index * group, index * group_bytes
-    exists = at < numel
-    count = tl.where(exists, tl.minimum(group, row - in_row * group) - first_column, 0)
-    count = tl.minimum(count, WIDTH).to(tl.int32) // UNIT * UNIT
+        tile_at, tile_code_at = first_group * group, first_group * group_bytes
+        at, code_at = index * group.to(tl.int32), index * group_bytes.to(tl.int32)
+        count = _narrowed(group - first_column)
+    tile_at += first_column
+    tile_code_at += codes_at + first_column // PER_BYTE
+    left = _narrowed(numel - tile_at)
+    exists = at < left
+    count = tl.maximum(tl.minimum(tl.minimum(count, WIDTH), left - at), 0) // UNIT * UNIT
     columns = tl.arange(0, WIDTH)[None, :]
     mask = columns < count
-    at += first_column
     code_count = count if ROTATION < 0 else exists.to(tl.int32) * 2**ROTATION
     code_columns = tl.arange(0, WIDTH // PER_BYTE)[None, :]
     code_mask = code_columns < (code_count if PER_BYTE == 1 else _halved(code_count, UNIT))
-    code_at += codes_at + first_column // PER_BYTE
+    scales_at += 4 * first_group
 
-    if READS_VALUES:
-        source = part + (part >= skip).to(tl.int64)
-        x = load_values(values + source * values_pitch + start + at + columns, mask, VALUES)
+    if values is not None:
+        if PARTITIONED:
+            before = values_row * (numel // UNIT) * UNIT + tile_at
+            first = tl.load(entry + 12) + before
+            present = (
+                tl.minimum(tl.maximum(_narrowed(extent - before) - at, 0), count) // UNIT * UNIT
+            )
+        else:
+            first, present = values_row * values_pitch + start + tile_at, count
+        tile_values = _aligned(values, VALUES, first, VALUES_ALIGNMENT)
+    if REALIGNS and WRITES == "values":
+        scale_at = _as_pointer(scales + part * codes_pitch + scales_at, "float32") + indices
+        scale = 1.0 if PLAIN != "" else tl.load(scale_at, exists.reshape(GROUPS))[:, None]
+        segment = codes + part * codes_pitch + codes_at
+        _decode_realigned(
+            segment, tile_at if PLAIN != "" else tile_code_at - codes_at, code_at, scale, tile_values, at, present,
+            VALUES, PLAIN, MANTISSA, BIAS, WIDTH, HARDWARE, NATIVE,
+        )  # fmt: skip
+        return
+    if READS_VALUES and REALIGNS:
+        x = load_shifted(tile_values, misalignment(tile_values), at, present, 0, WIDTH, VALUES)
+    elif READS_VALUES:
+        x = load_values(tile_values + at + columns, columns < present, VALUES)
     if READS_CODES:
         if READS_VALUES:
             own = x * factor
         x = float_of(tl.full((GROUPS, WIDTH), -(2**31), tl.int32))  # -0 leaves any first term as is
-        for term in range(terms):
-            if READS_VALUES:  # noqa: SIM102
-                if term == own_at:
+        # The loop passes over the message that `own` replaces, so that no load is conditional.
+        for step in range(terms - 1 if READS_VALUES else terms):
+            term = step
+            if READS_VALUES:
+                if step == own_at:
                     x += own
+                term = step + (step >= own_at).to(tl.int32)
             message = part * codes_pitch + term * term_pitch.to(tl.int64)
             if PLAIN != "":
                 plain = _as_pointer(codes + message + codes_at, PLAIN)
-                x += load_values(plain + at + columns, mask, PLAIN) * factor
+                x += load_values(plain + tile_at + at + columns, mask, PLAIN) * factor
             else:
-                loaded = tl.load(codes + message + code_at + code_columns, code_mask, other=0)
+                loaded = tl.load(
+                    codes + message + tile_code_at + code_at + code_columns, code_mask, other=0
+                )
                 # One load for each group, not one for each of its elements.
                 scale_at = _as_pointer(scales + message + scales_at, "float32") + indices
                 scale = tl.load(scale_at, exists.reshape(GROUPS))[:, None]
@@ -149,16 +200,20 @@ def transcode(
                 else:
                     decoded = hadamard(decoded, ROTATION) * rotation_signs(WIDTH) * scale
                     decoded = tl.where(decoded > LARGEST_VALUE, LARGEST_VALUE, decoded)
-                    x += tl.where(decoded < -LARGEST_VALUE, -LARGEST_VALUE, decoded) * factor
+                    decoded = tl.where(decoded < -LARGEST_VALUE, -LARGEST_VALUE, decoded)
+                    x += decoded * factor
         if READS_VALUES:  # noqa: SIM102
-            if terms == own_at:
+            if own_at == terms - 1:
                 x += own
 
-    if WRITES != "codes" and WRITES != "maxima":
-        store_values(out + part * out_pitch + start + at + columns, x, mask, WRITES, HARDWARE)
+    if WRITES == "values":
+        store_values(tile_values + at + columns, x, columns < present, VALUES, HARDWARE)
+    elif WRITES != "codes" and WRITES != "maxima":
+        sums_at = _aligned(out, WRITES, part * out_pitch + start + tile_at, SUM_ALIGNMENT)
+        store_values(sums_at + at + columns, x, mask, WRITES, HARDWARE)
     elif PLAIN != "":
         plain = _as_pointer(out + part * out_pitch + codes_at, PLAIN)
-        store_values(plain + at + columns, x, mask, PLAIN, HARDWARE)
+        store_values(plain + tile_at + at + columns, x, mask, PLAIN, HARDWARE)
     else:
         if READS_CODES:
             x = tl.where(mask, x, 0.0)
@@ -166,7 +221,7 @@ def transcode(
             x = hadamard(x * (rotation_signs(WIDTH) * (1.0 / (1 << ROTATION))), ROTATION)
         magnitudes = bits_of(x) & 0x7FFFFFFF  # as integers, NaN is above Inf is above all else
         if WIDE:
-            maximum = maxima + part * maxima_pitch + tl.load(entry + 9) + index
+            maximum = maxima + part * maxima_pitch + tl.load(entry + 9) + first_group + index
         if WRITES == "maxima":
             tl.atomic_max(maximum, tl.max(magnitudes, 1, keep_dims=True), sem="relaxed")
         else:
@@ -180,15 +235,52 @@ def transcode(
                 x = tl.minimum(tl.maximum(x, -TOP), TOP)
             if STOCHASTIC:
                 stream = scrambled(scrambled((seed + key).to(tl.uint32)) + part.to(tl.uint32))
-                counters = stream + (tl.load(entry + 10) + at).to(tl.uint32) + columns.to(tl.uint32)
+                counters = (
+                    stream
+                    + (tl.load(entry + 10) + tile_at).to(tl.uint32)
+                    + (at + columns).to(tl.uint32)
+                )
                 x = random_neighbour(x, counters, MANTISSA, BIAS, TOP)
             packed = nearest_codes(x, MANTISSA, BIAS, NATIVE)
             if PER_BYTE == 2:
                 low, high = packed.reshape(GROUPS, WIDTH // 2, 2).split()
                 packed = (low & 15) | (high << 4)
-            tl.store(out + part * out_pitch + code_at + code_columns, packed, code_mask)
+            tl.store(
+                out + part * out_pitch + tile_code_at + code_at + code_columns, packed, code_mask
+            )
             to = _as_pointer(out_scales + part * out_pitch + scales_at, "float32")
-            tl.store(to + index, scale, exists & (tl.zeros_like(index) == first_column))
+            tl.store(to + index, scale, exists & (first_column == 0))
+
+
+@triton.jit
+def _decode_realigned(
+    codes, first_code, code_at, scale, values, at, count,
+    VALUES: tl.constexpr, PLAIN: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr,
+    WIDTH: tl.constexpr, HARDWARE: tl.constexpr, NATIVE: tl.constexpr,
+):  # fmt: skip
+    """Stores each group's aligned vectors whole, and the one vector's worth at its ends singly."""
+    SIZE: tl.constexpr = 4 if VALUES == "float32" else 2
+    VECTOR: tl.constexpr = 16 // SIZE
+    head = (-misalignment(values) & 15) // SIZE
+    columns, ends = tl.arange(0, WIDTH)[None, :], tl.arange(0, VECTOR)[None, :]
+    ends, has_ends = tl.where(ends < head, ends, count - VECTOR + ends), count > 0
+    if PLAIN != "":
+        plain = _as_pointer(codes, PLAIN) + first_code
+        body = load_shifted(plain, head * 0, at, count, head * SIZE, WIDTH, PLAIN)
+        edges = load_values(plain + at + ends, has_ends, PLAIN)
+    else:
+        body = load_shifted(codes + first_code, head * 0, code_at, count, head, WIDTH, "")
+        edges = tl.load(codes + first_code + code_at + ends, has_ends, other=0)
+        body = values_of(body, MANTISSA, BIAS, NATIVE) * scale
+        edges = values_of(edges, MANTISSA, BIAS, NATIVE) * scale
+    aligned = tl.multiple_of(values + head, 16)
+    store_values(aligned + at + columns, body, columns < count - VECTOR, VALUES, HARDWARE)
+    store_values(values + at + ends, edges, has_ends, VALUES, HARDWARE)
+
+
+@triton.jit
+def _narrowed(count):
+    return tl.minimum(tl.maximum(count, 0), 1 << 30).to(tl.int32)
 
 
 @triton.jit
@@ -205,7 +297,7 @@ def _limited(magnitudes, amax, limit_at, amax_at, saturated_at):
     limit, finite = bits_of(tl.load(limit_at)), amax < _INFINITY
     applies = finite & (limit > 0)
     largest = tl.max(tl.where(finite, amax, 0))
-    tl.atomic_max(amax_at, largest, sem="relaxed")
+    tl.atomic_max(amax_at.to(tl.pointer_type(tl.int32)), largest, sem="relaxed")
     if largest > limit:
         beyond = tl.sum((applies & (magnitudes > limit)).to(tl.int32))
         tl.atomic_add(saturated_at, beyond.to(tl.int64), sem="relaxed")

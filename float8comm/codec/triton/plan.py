@@ -1,12 +1,13 @@
 """Divides a layout into launches: one for each kind of segment, however many parts there are."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from float8comm.codec.layout import ALIGNMENT, Layout, Slot, ceil_div
+from float8comm.codec.layout import TYPES, Layout
+from float8comm.codec.segment import ALIGNMENT, ceil_div
 from float8comm.format import INT4, largest_code
 
 _TILE = 2048  # elements: 16 for each thread of 4 warps, or 16 bytes of codes
@@ -27,7 +28,7 @@ def type_name(dtype: torch.dtype) -> str:
 class Kind(NamedTuple):
     """What the kernel is compiled for."""
 
-    dtype: torch.dtype
+    type_id: int
     compressed: bool
     rotation: int
     stochastic: bool
@@ -36,24 +37,9 @@ class Kind(NamedTuple):
     ragged: bool
     unit: int
 
-    @staticmethod
-    def of(slot: Slot, encodes: bool) -> "Kind":
-        segment = slot.segment
-        group = segment.group or segment.numel
-        width = max(1 << (group - 1).bit_length(), 2)
-        wide = not segment.rotate and width > (_WIDEST_TILE if encodes else _TILE)
-        wide = wide or not segment.group
-        aligned = all(n % ALIGNMENT == 0 for n in (segment.row, group, slot.start, slot.codes_at))
-        return Kind(
-            segment.dtype,
-            compressed=segment.group > 0,
-            rotation=group.bit_length() - 1 if segment.rotate else -1,
-            stochastic=segment.stochastic and encodes,
-            width=_TILE if wide else width,
-            wide=wide,
-            ragged=segment.row < segment.numel,
-            unit=ALIGNMENT if aligned else 1,
-        )
+    @property
+    def dtype(self) -> torch.dtype:
+        return TYPES[self.type_id]
 
     @property
     def groups(self) -> int:
@@ -69,94 +55,107 @@ class Kind(NamedTuple):
             "TOP": largest_code(self.dtype) if self.compressed else 0.0,
             "PER_BYTE": 2 if self.dtype == INT4 else 1,
             "ROTATION": self.rotation,
-            "STOCHASTIC": self.stochastic,
+            "STOCHASTIC": bool(self.stochastic),
             "GROUPS": self.groups,
             "WIDTH": self.width,
-            "WIDE": self.wide,
-            "RAGGED": self.ragged,
+            "WIDE": bool(self.wide),
+            "RAGGED": bool(self.ragged),
             "UNIT": self.unit,
-            "num_warps": min(max(self.width // 512, 4), 16),
         }
 
+    def can_realign(self, values: torch.dtype, to_decode: bool) -> bool:
+        """Decoding shifts the message instead, so it needs a code for each value, in order."""
+        is_direct = (
+            self.rotation < 0 and self.dtype != INT4 and (self.compressed or self.dtype == values)
+        )
+        return self.unit == ALIGNMENT and (is_direct or not to_decode)
 
-class Entry(NamedTuple):
-    """A row of the kernel's table. Sizes marked ``u`` count the kind's units."""
-
-    first_tile: int
-    numel: int
-    key: int
-    row: int  # u
-    group: int  # u
-    start: int  # u
-    codes_at: int  # u
-    scales_at: int
-    row_bytes: int  # u, or half of that for int4
-    first_group: int
-    offset: int
+    @property
+    def warps(self) -> int:
+        return min(max(self.width // 512, 4), 16)
 
 
 class Launch(NamedTuple):
     kind: Kind
-    constants: dict[str, Any]
-    entries: tuple[Entry, ...]
+    entries: np.ndarray  # the kernel's table: a row for each segment, as `transcode` reads it
     tiles: int
     groups: int
+    start_multiple: int  # divides where each segment starts in a row
+    source_multiple: int  # likewise in a partitioned tensor, for every part
 
 
-@lru_cache(maxsize=1024)
 def launches(layout: Layout, encodes: bool) -> list[Launch]:
-    by_kind: dict[Kind, list[Slot]] = {}
-    for slot in layout.slots:
-        by_kind.setdefault(Kind.of(slot, encodes), []).append(slot)
-    return [_launch(kind, slots) for kind, slots in by_kind.items()]
+    """It works on whole columns, since an all-to-all has a segment for every rank."""
+    table = layout.table
+    compressed, rotate = table["group"] > 0, table["rotate"] > 0
+    group = np.where(compressed, table["group"], table["numel"])
+    log_width = np.ceil(np.log2(group)).astype(np.int64)
+    width = np.maximum(1 << log_width, 2)
+    wide = ~compressed | (~rotate & (width > (_WIDEST_TILE if encodes else _TILE)))
+    is_aligned = (table["row"] | group | table["extent"] | table["codes_at"]) % ALIGNMENT == 0
+    columns = (
+        table["type"],
+        compressed,
+        np.where(rotate, log_width, -1),
+        table["stochastic"] * encodes,
+        np.where(wide, _TILE, width),
+        wide,
+        table["row"] < table["numel"],
+        np.where(is_aligned, ALIGNMENT, 1),
+    )
+    kinds, which = np.unique(np.stack(columns, 1), axis=0, return_inverse=True)
+    return [
+        _launch(Kind(*kind), table[which.ravel() == index], group[which.ravel() == index])
+        for index, kind in enumerate(kinds.tolist())
+    ]
 
 
-def _launch(kind: Kind, slots: list[Slot]) -> Launch:
-    entries, tiles, groups = [], 0, 0
-    for segment, start, codes_at, scales_at in slots:
-        group, count = segment.group or segment.numel, segment.scale_count or 1
-        in_units = (n // kind.unit for n in (segment.row, group, start, codes_at))
-        row_bytes = segment.row_bytes // ceil_div(kind.unit, kind.constants["PER_BYTE"])
-        fields = tiles, segment.numel, segment.key, *in_units, scales_at, row_bytes, groups
-        entries.append(Entry._make((*fields, segment.offset)))
-        tiles += count * ceil_div(group, kind.width) if kind.wide else ceil_div(count, kind.groups)
-        groups += count
-    return Launch(kind, kind.constants, tuple(entries), tiles, groups)
+def _launch(kind: Kind, slots: np.ndarray, group: np.ndarray) -> Launch:
+    groups = slots["numel"] // slots["row"] * ceil_div(slots["row"], group)
+    tiles = groups * ceil_div(group, kind.width) if kind.wide else ceil_div(groups, kind.groups)
+    row_bytes = slots["row_bytes"] // ceil_div(kind.unit, kind.constants["PER_BYTE"])
+    # Sizes that count units let the compiler see that they are multiples of one.
+    in_units = (slots["row"], group, slots["extent"], slots["codes_at"])
+    columns = (
+        *(tiles.cumsum() - tiles, slots["numel"], slots["key"]),
+        *(size // kind.unit for size in in_units),
+        *(slots["scales_at"], row_bytes, groups.cumsum() - groups, slots["offset"]),
+        *(slots["start"], slots["source"]),
+    )
+    multiples = _power_of_two_in(slots["start"]), _power_of_two_in(slots["source"] | slots["numel"])
+    return Launch(kind, np.stack(columns, 1), int(tiles.sum()), int(groups.sum()), *multiples)
 
 
-class _Table:
-    def __init__(self) -> None:
-        self.tensor: Tensor | None = None
-        self.uploaded: Any = None  # an event
-        self.streams: set[Any] = set()
+def _power_of_two_in(sizes: np.ndarray) -> int:
+    bits = int(np.bitwise_or.reduce(sizes)) | ALIGNMENT
+    return bits & -bits
 
 
-_captured: set[_Table] = set()  # a CUDA graph keeps their addresses for good
+_captured: set["Tables"] = set()  # a CUDA graph keeps their addresses for good
 
 
-@lru_cache(maxsize=1024)
-def _table_for(entries: tuple[Entry, ...], device: torch.device) -> _Table:
-    return _Table()
+class Tables:
+    """Arrays that go to a device in one upload, without making the host wait."""
 
+    def __init__(self, arrays: list[np.ndarray], device: torch.device) -> None:
+        # Even lengths keep each one aligned, so that all share one compiled kernel.
+        padded = [np.append(array, [0] * (array.size % 2)).astype(np.int64) for array in arrays]
+        self._whole = torch.from_numpy(np.concatenate(padded))
+        self._streams: set[int] = set()
+        if device.type != "cpu":
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("run this call once, with these shapes, before capturing it")
+            self._whole = self._whole.pin_memory().to(device, non_blocking=True)
+            stream = torch.cuda.current_stream(device)
+            self._uploaded = stream.record_event()
+            self._streams.add(stream.cuda_stream)
+        self.tensors: tuple[Tensor, ...] = self._whole.split([len(array) for array in padded])
 
-def table_on(device: torch.device, entries: tuple[Entry, ...]) -> Tensor:
-    """The table, ready for the current stream, without making the host wait."""
-    if device.type == "cpu":
-        return torch.tensor(entries)
-    table = _table_for(entries, device)
-    if torch.cuda.is_current_stream_capturing():
-        if table.tensor is None:
-            raise RuntimeError("run this call once, with these shapes, before capturing it")
-        _captured.add(table)
-        return table.tensor
-    stream = torch.cuda.current_stream(device)
-    if table.tensor is None:
-        table.tensor = (
-            torch.tensor(entries, device="cpu").pin_memory().to(device, non_blocking=True)
-        )
-        table.uploaded = stream.record_event()
-    elif stream not in table.streams:
-        stream.wait_event(table.uploaded)
-        table.tensor.record_stream(stream)
-    table.streams.add(stream)
-    return table.tensor
+    def use_on(self, current_stream: int) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            _captured.add(self)
+        elif current_stream not in self._streams:
+            stream = torch.cuda.current_stream(self._whole.device)
+            stream.wait_event(self._uploaded)
+            self._whole.record_stream(stream)
+            self._streams.add(current_stream)

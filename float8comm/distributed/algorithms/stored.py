@@ -1,18 +1,21 @@
 """Collectives on tensors that are FP8 already. They send the stored codes and scales."""
 
-import json
 import math
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from float8comm.codec.blocks import EVEN, Blocks, concatenated, grid_shape
-from float8comm.codec.layout import Segment, ceil_div
-from float8comm.distributed.algorithms import flat
-from float8comm.distributed.transport.base import Exchange, Link, Steps
-from float8comm.distributed.transport.store import share
+from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
+from float8comm.distributed.algorithms import reduce
+from float8comm.distributed.algorithms.gather import gather_bytes
+from float8comm.distributed.transport.base import Signature, Steps
+from float8comm.distributed.transport.launch import Call
+from float8comm.distributed.transport.store import settle
 
 _GROUP = 128  # for sums that cannot keep their own grid on the way
 
@@ -34,9 +37,10 @@ class MetaComm:
         pass
 
     def exchange(
-        self, sends: list[Tensor], receives: list[Tensor], compression_ratio: float
-    ) -> None:
-        pass
+        self, sends: list[Tensor], sizes: list[int], compression_ratio: float
+    ) -> list[Tensor]:
+        """Returns each rank's message, whose bytes ``sizes`` gives."""
+        return [sends[0].new_empty(size) for size in sizes]
 
     def sum(self, blocks: Blocks, dtype: torch.dtype, factor: float) -> Tensor:
         """This rank's share of dimension 0, summed over the ranks in fp32."""
@@ -44,16 +48,18 @@ class MetaComm:
 
 
 class GroupComm(MetaComm):
-    def __init__(self, link: Link, *, may_refine: bool = True) -> None:
-        super().__init__(link.size, link.rank)
-        self._link, self._may_refine = link, may_refine
+    def __init__(self, call: Call, group: dist.ProcessGroup, *, may_refine: bool = True) -> None:
+        super().__init__(call.size, call.rank)
+        self._call, self._group, self._may_refine = call, group, may_refine
 
     def agree(self, blocks: Blocks) -> Blocks:
-        # A slice may have changed the blocks on some ranks and left the others no trace of it.
+        # Uneven slices can give ranks different block sizes, so agree on one before sending.
         if not blocks.block_size_may_differ and all(size <= 1 for size in blocks.block):
             return blocks
-        extents = [*map(json.loads, share(self._link.group, "grid", json.dumps(blocks.extents())))]
-        if not self._may_refine and any(other != extents[0] for other in extents):
+        extents = settle(
+            self._group, "grid", blocks.extents(), lambda every: [*set(map(tuple, every))]
+        )
+        if not self._may_refine and len(extents) > 1:
             raise RuntimeError(
                 f"the ranks' Float8CommTensors have different scale blocks, {extents}, after "
                 "uneven slicing; run this collective outside torch.compile, or use from_hp again"
@@ -61,34 +67,40 @@ class GroupComm(MetaComm):
         return blocks.refined_to([math.gcd(*sizes) for sizes in zip(*extents, strict=True)])
 
     def gather(self, messages: Tensor, compression_ratio: float) -> None:
-        self._link.run([self._link.gather(messages, compression_ratio)])
+        gather_bytes(self._call, messages, compression_ratio)
 
     def broadcast(self, message: Tensor, root: int, compression_ratio: float) -> None:
-        self._link.run([self._link.broadcast(message, root, compression_ratio)])
+        transport, size = self._call.transport, message.numel()
+        steps = transport.broadcast(message, root, self._call.meter, compression_ratio)
+        transport.run(Signature(f"a broadcast of bytes from {root}", size, size), [steps])
 
     def exchange(
-        self, sends: list[Tensor], receives: list[Tensor], compression_ratio: float
-    ) -> None:
-        def steps() -> Steps[None]:
-            peers = self._link.peers
-            yield Exchange(
-                [(p, sends[p]) for p in peers], [(p, receives[p]) for p in peers], compression_ratio
-            )
+        self, sends: list[Tensor], sizes: list[int], compression_ratio: float
+    ) -> list[Tensor]:
+        transport, filler = self._call.transport, sends[0].new_zeros(ALIGNMENT)
+        sends = [message if message.numel() else filler for message in sends]  # none may be empty
+        sent, received = [len(message) for message in sends], [n or ALIGNMENT for n in sizes]
+        inbox = filler.new_empty(sum(received))
 
-        receives[self.rank].copy_(sends[self.rank])
-        self._link.run([steps()])
+        def steps() -> Steps[None]:
+            yield transport.exchange(inbox, torch.cat(sends), received, sent)
+
+        self._call.meter.add(sum(sent) - sent[self.rank], compression_ratio)
+        signature = Signature("an all_to_all of bytes", np.array(sent), np.array(received))
+        transport.run(signature, [steps()])
+        return [message[:n] for message, n in zip(inbox.split(received), sizes, strict=True)]
 
     def sum(self, blocks: Blocks, dtype: torch.dtype, factor: float) -> Tensor:
         out = super().sum(blocks, dtype, factor)
         rows = [len(out)] * self.size
         pieces = [piece._replace(block_size_may_differ=False) for piece in blocks.split(0, rows)]
-        if self._link.topology.has_two_levels or 32 * pieces[0].scale.numel() > max(
-            out.numel(), 32
-        ):
+        if self._call.transport.geometry.topology.has_two_levels or 32 * pieces[
+            0
+        ].scale.numel() > max(out.numel(), 32):
             # Nodes send on sums, not stored bytes; and a grid cut this fine outweighs its codes.
             parts = blocks.dequantize(dtype).contiguous().view(self.size, out.numel())
             segment = Segment.compressed(out.numel(), out.numel(), _GROUP, blocks.qdata.dtype)
-            flat.reduce_scatter(self._link, (segment,), parts, out.view(-1), factor)
+            reduce.reduce_scatter(self._call, (segment,), parts, out.view(1, -1), factor)
             return out
         out.zero_()
         for term in _exchange(self, pieces, rows, dtype):
@@ -164,12 +176,9 @@ def _exchange(
     like = pieces[0]
     shapes = [(count, *like.qdata.shape[1:]) for count in rows]
     grids = [(*grid_shape([count], like.block[:1]), *like.scale.shape[1:]) for count in rows]
-    receives = [
-        like.qdata.new_empty(4 * math.prod(grid) + math.prod(shape), dtype=torch.uint8)
-        for shape, grid in zip(shapes, grids, strict=True)
-    ]
+    sizes = [4 * math.prod(g) + math.prod(shape) for shape, g in zip(shapes, grids, strict=True)]
     others = [piece for peer, piece in enumerate(pieces) if peer != comm.rank]
-    comm.exchange([_pack(piece) for piece in pieces], receives, _compression_ratio(others, dtype))
+    receives = comm.exchange([*map(_pack, pieces)], sizes, _compression_ratio(others, dtype))
     return list(map(_unpack, receives, [like] * len(rows), shapes, grids))
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8comm import _compat
-from float8comm.codec.layout import ceil_div
+from float8comm.codec.segment import ceil_div
 from float8comm.distributed.collectives import operators
 from float8comm.tensor import Float8CommTensor
 

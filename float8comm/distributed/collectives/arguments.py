@@ -72,12 +72,14 @@ def split_sizes(
                 f"{shape[0]} rows do not divide evenly among {ranks} ranks; pass {name}"
             )
         return [shape[0] // ranks] * ranks
-    if len(splits) != ranks or any(size < 0 for size in splits) or sum(splits) != shape[0]:
+    is_traced = torch.compiler.is_compiling() or torch.SymInt in set(map(type, splits))
+    is_negative = any(size < 0 for size in splits) if is_traced else min(splits) < 0
+    if len(splits) != ranks or is_negative or sum(splits) != shape[0]:
         raise ValueError(
             f"{name}={list(splits)} must be {ranks} sizes, none negative, "
             f"that add up to the tensor's {shape[0]} rows"
         )
-    return [size if isinstance(size, int | torch.SymInt) else int(size) for size in splits]
+    return list(splits if is_traced else map(int, splits))
 
 
 def check_root(root: int, ranks: int) -> None:

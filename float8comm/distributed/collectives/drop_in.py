@@ -6,15 +6,20 @@ A ``format`` of ``None`` calls PyTorch's own function.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torchao.quantization import PerRow
 
 from float8comm import _compat
-from float8comm.codec.layout import Segment
-from float8comm.distributed.algorithms import flat
+from float8comm.codec.segment import Segment
+from float8comm.distributed import algorithms
+from float8comm.distributed.algorithms import Runs
+from float8comm.distributed.collectives import traced
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
     group_rank,
@@ -24,8 +29,7 @@ from float8comm.distributed.collectives.arguments import (
     split_sizes,
 )
 from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
-from float8comm.distributed.transport.base import Link
-from float8comm.distributed.transport.work import launch
+from float8comm.distributed.transport.launch import Call, launch
 from float8comm.format import WireFormat, check_format
 from float8comm.tracking import TrafficMeter
 
@@ -43,6 +47,13 @@ def all_gather_into_tensor(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Every rank gets every rank's input, rounded once, its own included."""
+    if is_dynamo_compiling():
+        if not traced.fits_in_graph(group, async_op):
+            return traced.outside_graph(
+                all_gather_into_tensor, output_tensor, input_tensor, group, async_op, format=format
+            )
+        traced.run("all_gather", [output_tensor], input_tensor[None], group=group, format=format)
+        return None
     group = _member_of(group, "all_gather", format, input_tensor)
     if group is None:
         return None
@@ -63,6 +74,13 @@ def all_gather(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """As ``all_gather_into_tensor``, into one tensor for each rank, all of the input's shape."""
+    if is_dynamo_compiling():
+        if not traced.fits_in_graph(group, async_op):
+            return traced.outside_graph(
+                all_gather, tensor_list, tensor, group, async_op, format=format
+            )
+        traced.run("all_gather", tensor_list, tensor[None], group=group, format=format)
+        return None
     group = _member_of(group, "all_gather", format, tensor)
     if group is None:
         return None
@@ -77,10 +95,10 @@ def all_gather(
 def _all_gather(
     outputs: list[Tensor], own: Tensor, group: dist.ProcessGroup, async_op: bool, format: WireFormat
 ) -> dist.Work | None:
-    segments = (Segment.of(own.shape, format, own),)
+    segments = _segments(own.shape, format, own.dtype, own.device)
 
-    def run(link: Link, values: Tensor, out: Tensor) -> None:
-        flat.all_gather(link, segments, values, out.view(link.size, own.numel()))
+    def run(call: Call, values: Tensor, out: Tensor) -> None:
+        algorithms.all_gather(call, segments, values, out.view(call.size, segments[0].numel))
 
     return _launch("all_gather", group, run, [own], outputs, async_op)
 
@@ -95,7 +113,17 @@ def reduce_scatter_tensor(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Rank i gets the fp32 sum of all ranks' i-th parts. ``op`` is SUM, AVG or PREMUL_SUM."""
-    group = _member_of(group, "reduce_scatter", format, output, op=_op_name(op))
+    if is_dynamo_compiling():
+        if not traced.fits_in_graph(group, async_op, op):
+            return traced.outside_graph(
+                reduce_scatter_tensor, output, input, op, group, async_op, format=format
+            )
+        parts = input.reshape(_compat.group_size(traced.group_name(group)), *output.shape)
+        traced.run(
+            "reduce_scatter", [output], parts, traced.op_name(op), group=group, format=format
+        )
+        return None
+    group = _member_of(group, "reduce_scatter", format, output, op=op)
     if group is None:
         return None
     if format is None:
@@ -116,7 +144,17 @@ def reduce_scatter(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """As ``reduce_scatter_tensor``, from one tensor for each rank, all of the output's shape."""
-    group = _member_of(group, "reduce_scatter", format, output, op=_op_name(op))
+    if is_dynamo_compiling():
+        if not traced.fits_in_graph(group, async_op, op):
+            return traced.outside_graph(
+                reduce_scatter, output, input_list, op, group, async_op, format=format
+            )
+        parts = torch.stack(input_list)
+        traced.run(
+            "reduce_scatter", [output], parts, traced.op_name(op), group=group, format=format
+        )
+        return None
+    group = _member_of(group, "reduce_scatter", format, output, op=op)
     if group is None:
         return None
     if format is None:
@@ -135,12 +173,13 @@ def _reduce_scatter(
     async_op: bool,
     format: WireFormat,
 ) -> dist.Work | None:
-    segments = (Segment.of(output.shape, format, output),)
+    segments = _segments(output.shape, format, output.dtype, output.device)
     weight, factor = _weight_and_factor(op, group.size())
 
-    def run(link: Link, values: Tensor, out: Tensor) -> None:
-        values = values if weight is None else _weighted(link, values, weight)
-        flat.reduce_scatter(link, segments, values.view(link.size, len(out)), out, factor)
+    def run(call: Call, values: Tensor, out: Tensor) -> None:
+        values = values if weight is None else _weighted(call, values, weight)
+        parts = values.view(call.size, segments[0].numel)
+        algorithms.reduce_scatter(call, segments, parts, out, factor)
 
     return _launch("reduce_scatter", group, run, inputs, [output], async_op)
 
@@ -153,20 +192,25 @@ def all_reduce(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Every rank gets the same bits: an fp32 sum of rounded terms, rounded once more."""
-    group = _member_of(group, "all_reduce", format, tensor, op=_op_name(op))
+    """Every rank gets the same bits: an fp32 sum of rounded terms, rounded at most once more."""
+    if is_dynamo_compiling():
+        if not traced.fits_in_graph(group, async_op, op):
+            return traced.outside_graph(all_reduce, tensor, op, group, async_op, format=format)
+        traced.run("all_reduce", [tensor], tensor, traced.op_name(op), group=group, format=format)
+        return None
+    group = _member_of(group, "all_reduce", format, tensor, op=op)
     if group is None:
         return None
     if format is None:
         _count("all_reduce", 2 * tensor.nbytes * (group.size() - 1) // group.size())
         return dist.all_reduce(tensor, op, group, async_op)
     tensor = plain("tensor", tensor)
-    segments = (Segment.of(tensor.shape, format, tensor),)
+    segments = _segments(tensor.shape, format, tensor.dtype, tensor.device)
     weight, factor = _weight_and_factor(op, group.size())
 
-    def run(link: Link, values: Tensor, _: Tensor) -> None:
-        terms = values if weight is None else _weighted(link, values, weight)
-        flat.all_reduce(link, segments, terms, factor)
+    def run(call: Call, values: Tensor, _: Tensor) -> None:
+        terms = values if weight is None else _weighted(call, values, weight)
+        algorithms.all_reduce(call, segments, terms, factor, is_one_tensor=True)
         if terms is not values:
             values.copy_(terms)
 
@@ -184,24 +228,51 @@ def all_to_all_single(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Rank i gets each rank's i-th run of rows. The run that stays is rounded too."""
+    if is_dynamo_compiling():
+        if not traced.fits_in_graph(group, async_op):
+            return traced.outside_graph(
+                all_to_all_single,
+                output,
+                input,
+                output_split_sizes,
+                input_split_sizes,
+                group,
+                async_op,
+                format=format,
+            )
+        ranks = _compat.group_size(traced.group_name(group))
+        sent = split_sizes("input_split_sizes", input_split_sizes, input.shape, ranks)
+        received = split_sizes("output_split_sizes", output_split_sizes, output.shape, ranks)
+        traced.run("all_to_all", [output], input, received, sent, group=group, format=format)
+        return None
     group = _member_of(group, "all_to_all", format, input, any_shape=True)
     if group is None:
         return None
-    sent = split_sizes("input_split_sizes", input_split_sizes, input.shape, group.size())
-    received = split_sizes("output_split_sizes", output_split_sizes, output.shape, group.size())
+    ranks, rank = group.size(), group.rank()
+    sent = split_sizes("input_split_sizes", input_split_sizes, input.shape, ranks)
+    received = split_sizes("output_split_sizes", output_split_sizes, output.shape, ranks)
     if format is None:
-        _count("all_to_all", input.nbytes - input.split(sent)[group.rank()].nbytes)
+        _count("all_to_all", input.nbytes - input[: sent[rank]].nbytes)
         return dist.all_to_all_single(output, input, received, sent, group, async_op)
     values, out = plain("input", input), plain("output", output)
-    if out.shape[1:] != values.shape[1:]:
+    row = values.shape[1:]
+    if out.shape[1:] != row:
         raise ValueError(
             f"output {tuple(out.shape)} and input {tuple(values.shape)} must have the same shape "
             "after dimension 0"
         )
-    shapes = [[(rows, *out.shape[1:]) for rows in splits] for splits in (sent, received)]
-    return _all_to_all([out], [values], shapes[0], shapes[1], group, async_op, format)
+    if is_debugging():
+        check_splits(group, *([n * row.numel() for n in side] for side in (sent, received)))
+    _check_own_run(rank, (sent[rank], *row), (received[rank], *row))
+    form = row.numel(), row[-1] if row else 0
+    if input_split_sizes is None and output_split_sizes is None:
+        runs = Runs(sent[0], *form), Runs(received[0], *form)
+    else:
+        runs = Runs(tuple(sent), *form), Runs(tuple(received), *form)
+    return _all_to_all([out], [values], *runs, group, async_op, format)
 
 
+@torch.compiler.disable
 def all_to_all(
     output_tensor_list: list[Tensor],
     input_tensor_list: list[Tensor],
@@ -220,31 +291,38 @@ def all_to_all(
         return dist.all_to_all(output_tensor_list, input_tensor_list, group, async_op)
     inputs = _one_for_each_rank("input_tensor_list", input_tensor_list, group.size())
     outputs = _one_for_each_rank("output_tensor_list", output_tensor_list, group.size())
-    sent, received = [t.shape for t in inputs], [t.shape for t in outputs]
+    sent, received = (
+        Runs(tuple(t.numel() for t in side), 1, tuple(t.size(-1) if t.ndim else 1 for t in side))
+        for side in (inputs, outputs)
+    )
+    if is_debugging():
+        check_splits(group, sent.rows, received.rows)
+    rank, by_rows = group.rank(), isinstance(format.granularity, PerRow)
+    staying, arriving = inputs[rank].shape, outputs[rank].shape
+    if staying.numel() != arriving.numel() or (by_rows and staying[-1:] != arriving[-1:]):
+        _check_own_run(rank, tuple(staying), tuple(arriving))
     return _all_to_all(outputs, inputs, sent, received, group, async_op, format)
+
+
+def _check_own_run(rank: int, sent: tuple[int, ...], received: tuple[int, ...]) -> None:
+    if sent != received and (0 not in sent or 0 not in received):
+        raise ValueError(
+            f"rank {rank} sends itself {sent} but expects {received} from itself; "
+            "make the two splits agree"
+        )
 
 
 def _all_to_all(
     outputs: list[Tensor],
     inputs: list[Tensor],
-    sent_shapes: Sequence[Sequence[int]],
-    received_shapes: Sequence[Sequence[int]],
+    sent: Runs,
+    received: Runs,
     group: dist.ProcessGroup,
     async_op: bool,
     format: WireFormat,
 ) -> dist.Work | None:
-    sent = tuple(Segment.of(shape, format, inputs[0]) for shape in sent_shapes)
-    received = tuple(Segment.of(shape, format, inputs[0]) for shape in received_shapes)
-    if is_debugging():
-        check_splits(group, [s.numel for s in sent], [s.numel for s in received])
-    if sent[rank := group.rank()] != received[rank]:
-        raise ValueError(
-            f"rank {rank} sends itself {tuple(sent_shapes[rank])} but expects "
-            f"{tuple(received_shapes[rank])} from itself; make the two splits agree"
-        )
-
-    def run(link: Link, values: Tensor, out: Tensor) -> None:
-        flat.all_to_all(link, sent, values, received, out)
+    def run(call: Call, values: Tensor, out: Tensor) -> None:
+        algorithms.all_to_all(call, format, sent, values, received, out)
 
     return _launch("all_to_all", group, run, inputs, outputs, async_op)
 
@@ -259,6 +337,14 @@ def broadcast(
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
     """Every rank gets the source's tensor rounded once. So does the source, in place."""
+    if is_dynamo_compiling():
+        if not traced.fits_in_graph(group, async_op):
+            return traced.outside_graph(
+                broadcast, tensor, src, group, async_op, group_src, format=format
+            )
+        root = traced.root(traced.group_name(group), src, group_src)
+        traced.run("broadcast", [tensor], tensor, root, group=group, format=format)
+        return None
     group = _member_of(group, "broadcast", format, tensor, src=(src, group_src))
     if group is None:
         return None
@@ -267,10 +353,10 @@ def broadcast(
         _count("broadcast", tensor.nbytes * (group.rank() == root and group.size() > 1))
         return dist.broadcast(tensor, group=group, async_op=async_op, group_src=root)
     tensor = plain("tensor", tensor)
-    segments = (Segment.of(tensor.shape, format, tensor),)
+    segments = _segments(tensor.shape, format, tensor.dtype, tensor.device)
 
-    def run(link: Link, values: Tensor, _: Tensor) -> None:
-        flat.broadcast(link, segments, values, root)
+    def run(call: Call, values: Tensor, _: Tensor) -> None:
+        algorithms.broadcast(call, segments, values, root)
 
     return _launch("broadcast", group, run, None, [tensor], async_op)
 
@@ -283,9 +369,17 @@ def _member_of(
     group = member_group(group)
     if group is not None and is_debugging():
         facts = {"the call": call, "format": format, "dtype": getattr(part, "dtype", None)} | facts
+        facts |= {"op": _op_name(facts["op"])} if "op" in facts else {}
         facts["shape"] = None if any_shape else tuple(getattr(part, "shape", ()))
         check_same(group, "call", facts)
     return group
+
+
+@lru_cache(maxsize=256)
+def _segments(
+    shape: torch.Size, format: WireFormat, dtype: torch.dtype, device: torch.device
+) -> tuple[Segment]:
+    return (Segment.of(shape, format, dtype, device),)
 
 
 def _count(operation: str, nbytes: int) -> None:
@@ -295,12 +389,12 @@ def _count(operation: str, nbytes: int) -> None:
 def _launch(
     operation: str,
     group: dist.ProcessGroup,
-    run: Callable[[Link, Tensor, Tensor], None],
+    run: Callable[[Call, Tensor, Tensor], None],
     inputs: list[Tensor] | None,
     outputs: list[Tensor],
     async_op: bool,
 ) -> dist.Work | None:
-    """Calls ``run`` with one flat input and output. With no ``inputs``, they are one tensor."""
+    """Calls ``run`` with its input and its output as single rows. With no ``inputs``, they are one tensor."""
     first = outputs[0]
     for tensor in (*(inputs or ()), *outputs):
         if (tensor.dtype, tensor.device) != (first.dtype, first.device):
@@ -308,42 +402,48 @@ def _launch(
                 f"{operation} needs one dtype and device, but got {tensor.dtype} on "
                 f"{tensor.device} and {first.dtype} on {first.device}"
             )
-    if any(0 in out.stride() and not out.is_contiguous() for out in outputs):
-        raise ValueError(f"{operation} cannot write to an expanded tensor; clone it first")
     is_direct = len(outputs) == 1 and first.is_contiguous()
+    if not is_direct and any(0 in out.stride() and not out.is_contiguous() for out in outputs):
+        raise ValueError(f"{operation} cannot write to an expanded tensor; clone it first")
 
-    def staged(link: Link) -> None:
+    def staged(call: Call) -> None:
         values = _flat(outputs if inputs is None else inputs)
         if inputs is None:
             out = values
         else:
-            out = first.view(-1) if is_direct else first.new_empty(sum(map(torch.numel, outputs)))
-        run(link, values, out)
+            out = (
+                first.view(1, -1)
+                if is_direct
+                else first.new_empty(1, sum(map(torch.numel, outputs)))
+            )
+        run(call, values, out)
         if not is_direct:
-            pieces = zip(out.split([t.numel() for t in outputs]), outputs, strict=True)
+            pieces = zip(out[0].split([t.numel() for t in outputs]), outputs, strict=True)
             _compat.foreach_copy(outputs, [piece.view(t.shape) for piece, t in pieces])
 
     return launch(operation, group, staged, inputs or [], outputs, async_op)
 
 
 def _flat(tensors: list[Tensor]) -> Tensor:
-    flat = [tensor.contiguous().view(-1) for tensor in tensors]
-    return flat[0] if len(flat) == 1 else torch.cat(flat)
+    first, *others = tensors
+    if not others:
+        return first.contiguous().view(1, -1)
+    return torch.cat([tensor.reshape(1, -1) for tensor in tensors], 1)
 
 
 def _weight_and_factor(op: Any, ranks: int) -> tuple[Any, float]:
     """What this rank's input is multiplied by, and what every term is."""
-    if _op_name(op) != "premul_sum":
-        return None, reduction_factor(op, ranks)
+    if (name := _op_name(op)) != "premul_sum":
+        return None, reduction_factor(name, ranks)
     if not isinstance(op, dist.ReduceOp):
         raise ValueError("PREMUL_SUM needs a factor; pass ReduceOp.PREMUL_SUM(factor)")
     return _compat.premultiplier(op), 1.0  # each rank may have its own
 
 
-def _weighted(link: Link, values: Tensor, weight: Any) -> Tensor:
+def _weighted(call: Call, values: Tensor, weight: Any) -> Tensor:
     if values.dtype != torch.float16:
         return (values * weight).to(values.dtype)
-    link.meter.compression_ratio = 0.5
+    call.meter.input_ratio = 0.5
     return values.float() * weight  # a term may overflow fp16 where the sum does not
 
 

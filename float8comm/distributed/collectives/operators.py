@@ -66,6 +66,18 @@ def _exchanged(
     return x.new_empty((sum(received), *x.shape[1:]))
 
 
+@_compat.custom_op("broadcast")
+def _broadcast(x: Tensor, root: int, group: str, format: str) -> Tensor:
+    out = x.clone(memory_format=torch.contiguous_format)
+    drop_in.broadcast(out, group_src=root, **_options(group, format))
+    return out
+
+
+@_broadcast.register_fake
+def _received(x: Tensor, root: int, group: str, format: str) -> Tensor:
+    return x.new_empty(x.shape)
+
+
 def _options(group: str, format: str) -> dict[str, Any]:
     return {"group": _compat.group_named(group), "format": format_named(format)}
 
@@ -74,3 +86,4 @@ all_gather = _compat.in_order(_all_gather)
 reduce_scatter = _compat.in_order(_reduce_scatter)
 all_reduce = _compat.in_order(_all_reduce)
 all_to_all = _compat.in_order(_all_to_all)
+broadcast = _compat.in_order(_broadcast)

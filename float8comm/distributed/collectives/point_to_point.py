@@ -5,18 +5,20 @@ between two ranks match in the order of the calls, as PyTorch's do.
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
-from weakref import WeakKeyDictionary
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat, codec
-from float8comm.codec.layout import ALIGNMENT, Layout, Segment, chunked
-from float8comm.codec.rounding import Rounding, seed_from
+from float8comm.codec.layout import Layout
+from float8comm.codec.rounding import PLAIN, Rounding, seed_from
+from float8comm.codec.segment import ALIGNMENT, Segment
+from float8comm.distributed.algorithms.chunking import chunk_limit, chunked
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
     group_rank,
@@ -24,17 +26,17 @@ from float8comm.distributed.collectives.arguments import (
     plain,
 )
 from float8comm.distributed.transport.agreement import announce_send, expect_send, is_debugging
-from float8comm.distributed.transport.base import GlooLink, next_seed
-from float8comm.distributed.transport.work import DeferredWork
+from float8comm.distributed.transport.gloo import GlooTransport, tag_for
+from float8comm.distributed.transport.launch import uses_gloo
+from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.work import DeferredWork, has_streams
 from float8comm.format import WireFormat, check_format
 from float8comm.tracking import TrafficMeter
 
 Group = dist.ProcessGroup | None
 
-_last_from_anyone: WeakKeyDictionary[dist.ProcessGroup, dict[int, threading.Event]]
-_last_from_anyone = WeakKeyDictionary()
 
-
+@torch.compiler.disable
 def send(
     tensor: Tensor,
     dst: int | None = None,
@@ -49,6 +51,7 @@ def send(
         work.wait()
 
 
+@torch.compiler.disable
 def recv(
     tensor: Tensor,
     src: int | None = None,
@@ -64,36 +67,13 @@ def recv(
         return dist.recv(tensor, src, group, tag, group_src)
     if (group := member_group(group)) is None:
         return -1
-    tensor = plain("tensor", tensor)
-    if src is None and group_src is None:
-        return _from_anyone(tensor, group, tag, format)()
-    peer = _peer("src", group, src, group_src)
-    _start_receive(tensor, group, peer, tag, format, is_blocking=True).wait()
-    return dist.get_global_rank(group, peer)
+    work = irecv(tensor, src, group, tag, group_src, format=format)
+    assert work is not None
+    work.wait()
+    return dist.get_global_rank(group, _compat.source_rank(work))
 
 
-def _from_anyone(
-    tensor: Tensor, group: dist.ProcessGroup, tag: int, format: WireFormat
-) -> Callable[[], int]:
-    """These take turns, or one would take the second chunk of another's sender."""
-    turns, done = _last_from_anyone.setdefault(group, {}), threading.Event()
-    previous, turns[tag] = turns.get(tag), done
-
-    def receive() -> int:
-        try:
-            if previous is not None:
-                previous.wait()
-            first = tensor.new_empty(_chunks(tensor, group, format)[0][1].nbytes, dtype=torch.uint8)
-            source = dist.recv(first, group=group, tag=tag)
-            peer = dist.get_group_rank(group, source)
-            _start_receive(tensor, group, peer, tag, format, first, is_blocking=True).wait()
-            return source
-        finally:
-            done.set()
-
-    return receive
-
-
+@torch.compiler.disable
 def isend(
     tensor: Tensor,
     dst: int | None = None,
@@ -114,14 +94,17 @@ def isend(
     tensor = plain("tensor", tensor)
     if is_debugging():
         announce_send(group, peer, tag, _described(tensor, format))
+    transfer, works = _transfer_of(tensor, group, format), []
     values, meter = tensor.contiguous().view(1, -1), TrafficMeter("send")
-    works = [
-        group.send([_encode(layout, values[:, span], group, meter)], peer, tag)
-        for span, layout in _chunks(tensor, group, format)
-    ]
-    return DeferredWork(lambda: _wait_all(works), [tensor], works)
+    if transfer.signature is not None:
+        works.append(group.send([transfer.signature], peer, tag))
+    for span, layout in transfer.chunks:
+        message = _encode(layout, values[:, span], format, group, meter)
+        works.append(group.send([message], peer, transfer.tag(tag, layout)))
+    return DeferredWork(partial(_wait_all, works, group, tensor), [tensor], works)
 
 
+@torch.compiler.disable
 def irecv(
     tensor: Tensor,
     src: int | None = None,
@@ -131,22 +114,41 @@ def irecv(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Starts a ``recv`` from a given rank. The tensor is filled by the time the work is done."""
+    """Starts a ``recv``. The tensor is filled by the time the work is done."""
     check_format("format", format)
     if format is None:
         return dist.irecv(tensor, src, group, tag, group_src)
     if (group := member_group(group)) is None:
         return None
     tensor = plain("tensor", tensor)
-    if src is None and group_src is None:
-        return DeferredWork(_from_anyone(tensor, group, tag, format), [tensor]).start()
-    return _start_receive(tensor, group, _peer("src", group, src, group_src), tag, format)
+    peer = None if src is None and group_src is None else _peer("src", group, src, group_src)
+    return _Receive(tensor, group, peer, tag, format).start()
 
 
+class P2POp(dist.P2POp):
+    """PyTorch's ``P2POp``, which also takes this package's ``isend`` and ``irecv``.
+
+    Either way, the ``batch_isend_irecv`` that it is given to decides the format.
+
+    Raises:
+        ValueError: ``op`` is none of those four functions.
+    """
+
+    def __new__(cls, op: Callable[..., Any], *args: Any, **kwargs: Any) -> "P2POp":
+        return super().__new__(cls, _STOCK_OPS.get(op, op), *args, **kwargs)
+
+    def __init__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        super().__init__(_STOCK_OPS.get(op, op), *args, **kwargs)
+
+
+_STOCK_OPS: dict[Any, Any] = {isend: dist.isend, irecv: dist.irecv}
+
+
+@torch.compiler.disable
 def batch_isend_irecv(
     p2p_op_list: list[dist.P2POp], *, format: WireFormat | None = DEFAULT_FORMAT
 ) -> list[dist.Work]:
-    """Starts PyTorch's own ``P2POp``s together, and returns a work for each."""
+    """Starts ``P2POp``s together, and returns a work for each."""
     check_format("format", format)
     if not p2p_op_list or not all(isinstance(op, dist.P2POp) for op in p2p_op_list):
         raise ValueError("p2p_op_list must be a list of one or more torch.distributed.P2POp")
@@ -174,7 +176,7 @@ def batch_isend_irecv(
     works = dist.batch_isend_irecv([item.op for item in packed])
 
     def finish(item: Packed) -> None:
-        _wait_all(works)
+        _wait_all(works, group, tensors[0])
         item.unpack()
 
     return [
@@ -195,94 +197,159 @@ def pack(op: dist.P2POp, format: WireFormat | None, meter: TrafficMeter | None) 
             meter.add(op.tensor.nbytes, 1.0)
         return Packed(op, lambda: None)
     tensor = op.tensor.detach()
-    layout = Layout.packed([Segment.of(tensor.shape, format, tensor)])
+    (whole,) = _transfer(tensor.shape, format, tensor.dtype, tensor.device, False).chunks
+    _, layout = whole
     if op.op is dist.isend:
         assert meter is not None
-        message = _encode(layout, tensor.contiguous().view(1, -1), op.group, meter)
+        message = _encode(layout, tensor.contiguous().view(1, -1), format, op.group, meter)
         return Packed(_carrying(op, message), lambda: None)
     message = tensor.new_empty(layout.nbytes, dtype=torch.uint8)
-    whole = [(slice(None), layout)]
-    return Packed(_carrying(op, message), lambda: _decode_into(tensor, whole, [message], [None]))
+    return Packed(_carrying(op, message), lambda: _decode_into(tensor, [whole], [message]))
 
 
 def _carrying(op: dist.P2POp, message: Tensor) -> dist.P2POp:
-    return dist.P2POp(op.op, message, group=op.group, tag=op.tag, group_peer=op.group_peer)
+    tag = op.tag if uses_gloo(op.group, message.device) else 0
+    return dist.P2POp(op.op, message, group=op.group, tag=tag, group_peer=op.group_peer)
+
+
+class _Transfer(NamedTuple):
+    chunks: Sequence[tuple[slice, Layout]]
+    signature: Tensor | None  # on gloo it goes first: the number of elements, and a checksum
+
+    def tag(self, tag: int, layout: Layout) -> int:
+        return 0 if self.signature is None else tag_for(-1 - tag, layout.nbytes)  # NCCL has no tags
+
+
+def _transfer_of(tensor: Tensor, group: dist.ProcessGroup, format: WireFormat) -> _Transfer:
+    return _transfer(tensor.shape, format, tensor.dtype, tensor.device, _is_gloo(tensor, group))
+
+
+@lru_cache(maxsize=256)
+def _transfer(
+    shape: torch.Size, format: WireFormat, dtype: torch.dtype, device: torch.device, on_gloo: bool
+) -> _Transfer:
+    segment = Segment.of(shape, format, dtype, device)
+    limit = chunk_limit(GlooTransport.tuning, segment.numel) if on_gloo else segment.numel
+    chunks = [(span, Layout.packed(pieces)) for span, pieces in chunked([segment], limit)]
+    if not on_gloo:
+        return _Transfer(
+            chunks or [(slice(None), Layout(Layout.packed([]).table, 0, ALIGNMENT))], None
+        )
+    checksum = zlib.crc32(repr(segment).encode())
+    return _Transfer(chunks, torch.tensor([segment.numel, checksum], device="cpu"))
 
 
 def _encode(
-    layout: Layout, values: Tensor, group: dist.ProcessGroup, meter: TrafficMeter
+    layout: Layout,
+    values: Tensor,
+    format: WireFormat,
+    group: dist.ProcessGroup,
+    meter: TrafficMeter,
 ) -> Tensor:
-    meter.add(layout.nbytes, values.nbytes / max(layout.nbytes, 1))
-    rounding = Rounding(seed_from(next_seed(group), group.rank()))
+    meter.add(layout.nbytes, values.nbytes / layout.nbytes)
+    seed, rounding = state_of(group).next_seed(), PLAIN
+    if format.rounding == "stochastic":
+        rounding = Rounding(seed_from(seed_from(*seed), group.rank()))
     return codec.encode(layout, values, rounding=rounding)[0]
 
 
-def _start_receive(
-    tensor: Tensor,
-    group: dist.ProcessGroup,
-    peer: int,
-    tag: int,
-    format: WireFormat,
-    first: Tensor | None = None,
-    is_blocking: bool = False,
-) -> dist.Work:
-    if not is_debugging():
-        return _post_receive(tensor, group, peer, tag, format, first)
-    check = expect_send(group, peer, tag, _described(tensor, format))
-    if is_blocking:  # nothing need be posted yet, and gloo aborts on a message that is too long
-        check()
-        return _post_receive(tensor, group, peer, tag, format, first)
-    work = _post_receive(tensor, group, peer, tag, format, first)
-    return DeferredWork(lambda: check() or work.wait(), [tensor])
+class _Receive:
+    """Posts a receive. One from any source learns its sender from the signature, and posts then."""
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        group: dist.ProcessGroup,
+        peer: int | None,
+        tag: int,
+        format: WireFormat,
+    ) -> None:
+        self._tensor, self._group, self._peer, self._tag = tensor, group, peer, tag
+        self._format, self._transfer = format, _transfer_of(tensor, group, format)
+        self._works: list[dist.Work] = []
+        self._signature = torch.empty(2, dtype=torch.int64, device="cpu")
+        if self._transfer.signature is not None and peer is None:
+            self._works.append(group.recv_anysource([self._signature], tag))
+        elif self._transfer.signature is not None:
+            self._works.append(group.recv([self._signature], peer, tag))
+        elif peer is None:
+            raise ValueError("only gloo can receive from any source; pass src")
+
+    def start(self) -> DeferredWork:
+        queued, outputs = state_of(self._group).last_queued_receive, [self._tensor]
+        self._previous, self._posted = queued.get(self._tag), threading.Event()
+        # While an earlier receive has yet to post, this one might take its data.
+        if self._peer is None or (self._previous and not self._previous.is_set()):
+            queued[self._tag] = self._posted
+            work = DeferredWork(self._post_and_finish, outputs, source=self._source)
+            work.start()
+            return work
+        self._post()
+        return DeferredWork(self._finish, outputs, self._works, source=self._source)
+
+    def _source(self) -> int:
+        return _compat.source_rank(self._works[0]) if self._peer is None else self._peer
+
+    def _post(self) -> None:
+        group, peer, transfer = self._group, self._source(), self._transfer
+        self._check_in_store = None
+        if is_debugging():
+            self._check_in_store = expect_send(
+                group, peer, self._tag, _described(self._tensor, self._format)
+            )
+        self._messages = []
+        for _, layout in transfer.chunks:
+            self._messages.append(
+                message := self._tensor.new_empty(layout.nbytes, dtype=torch.uint8)
+            )
+            self._works.append(group.recv([message], peer, transfer.tag(self._tag, layout)))
+
+    def _post_and_finish(self) -> None:
+        try:
+            _wait_all(self._works, self._group, self._tensor)
+            if self._previous:
+                self._previous.wait()
+            self._post()
+        finally:
+            self._posted.set()
+        self._finish(has_signature=True)
+
+    def _finish(self, has_signature: bool = False) -> None:
+        if self._check_in_store:
+            self._check_in_store()
+        works = self._works
+        if (expected := self._transfer.signature) is not None:
+            _wait_all([] if has_signature else works[:1], self._group, self._tensor)
+            if not torch.equal(self._signature, expected):
+                raise ValueError(
+                    f"ranks disagree on a transfer: rank {self._source()} of the group sends "
+                    f"{self._signature[0]} elements, and rank {self._group.rank()} expects "
+                    f"{expected[0]}, with {_described(self._tensor, self._format)}"
+                )
+            works = works[1:]
+
+        def arriving() -> Iterator[Tensor]:
+            for work, message in zip(works, self._messages, strict=True):
+                _wait_all([work], self._group, self._tensor)
+                yield message
+
+        _decode_into(self._tensor, self._transfer.chunks, arriving())
 
 
 def _described(tensor: Tensor, format: WireFormat) -> str:
     return f"shape {tuple(tensor.shape)} as {format}"
 
 
-def _post_receive(
-    tensor: Tensor,
-    group: dist.ProcessGroup,
-    peer: int,
-    tag: int,
-    format: WireFormat,
-    first: Tensor | None,
-) -> dist.Work:
-    chunks = _chunks(tensor, group, format)
-    messages = [tensor.new_empty(layout.nbytes, dtype=torch.uint8) for _, layout in chunks]
-    if first is not None:
-        messages[0] = first
-    works = [None if m is first else group.recv([m], peer, tag) for m in messages]
-    decode = partial(_decode_into, tensor, chunks, messages, works)
-    return DeferredWork(decode, [tensor], [work for work in works if work is not None])
-
-
 def _decode_into(
-    tensor: Tensor,
-    chunks: Sequence[tuple[slice, Layout]],
-    messages: Sequence[Tensor],
-    works: Sequence[dist.Work | None],
+    tensor: Tensor, chunks: Sequence[tuple[slice, Layout]], messages: Iterable[Tensor]
 ) -> None:
     out = tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
-    for (span, layout), message, work in zip(chunks, messages, works, strict=True):
-        if work is not None:
-            work.wait()
-        if message.is_cuda and not _compat.has_own_dispatch(message):
-            message.record_stream(torch.cuda.current_stream(message.device))  # it may be another
+    for (span, layout), message in zip(chunks, messages, strict=True):
+        if has_streams(message):  # it may have been allocated on another
+            message.record_stream(torch.accelerator.current_stream(message.device))  # type: ignore[arg-type]
         codec.decode(layout, message[None], out.view(1, -1)[:, span])
     if out is not tensor:
         tensor.copy_(out)
-
-
-def _chunks(
-    tensor: Tensor, group: dist.ProcessGroup, format: WireFormat
-) -> Sequence[tuple[slice, Layout]]:
-    segment = Segment.of(tensor.shape, format, tensor)
-    if not segment.numel:  # gloo cannot receive nothing from an unnamed rank
-        return [(slice(None), Layout((), 0, ALIGNMENT))]
-    if _is_gloo(tensor, group):
-        return chunked((segment,), GlooLink.limit(segment.numel, 1))
-    return [(slice(None), Layout.packed([segment]))]
 
 
 def _is_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
@@ -299,6 +366,8 @@ def _peer(name: str, group: dist.ProcessGroup, rank: int | None, in_group: int |
     return peer
 
 
-def _wait_all(works: Sequence[dist.Work]) -> None:
+def _wait_all(works: Sequence[dist.Work], group: dist.ProcessGroup, like: Tensor) -> None:
+    # Gloo's transfers keep the time-out that the group began with. On NCCL, one blocks the host.
+    limit = [_compat.timeout_reader(group, like.device)()] if uses_gloo(group, like.device) else []
     for work in works:
-        work.wait()
+        work.wait(*limit)

@@ -1,4 +1,4 @@
-"""``fp8_matmul``: a gathered weight stays in FP8 and feeds ``torch._scaled_mm``."""
+"""Weights that FSDP2 gathers as codes and scales, and keeps so: stored ones, and ``fp8_matmul``'s."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,28 +9,38 @@ from torch import Tensor, nn
 
 from float8comm import _compat, hardware
 from float8comm.codec import gathered
-from float8comm.codec.blocks import EVEN, Blocks, block_of
+from float8comm.codec.blocks import Blocks, block_of
 from float8comm.config import Float8CommConfig
+from float8comm.distributed.data_parallel.selection import is_conv1d
 from float8comm.format import WireFormat
-from float8comm.tensor import Float8CommTensor, Product
-
-_MULTIPLE = 16  # of both of a weight's dimensions, for cuBLAS and hipBLASLt
+from float8comm.tensor import Float8CommTensor, MatmulMode
 
 
 def keep_in_fp8(
-    group: _compat.ParameterGroup, parameter: _compat.ShardedParameter, config: Float8CommConfig
+    group: _compat.ParameterGroup,
+    parameter: _compat.ShardedParameter,
+    config: Float8CommConfig | None,
 ) -> None:
-    """Other weights are decoded as usual: the hardware could not multiply by them."""
+    """If the weight is stored in FP8, or is to be multiplied in it. Others are decoded as usual."""
+    if config is None or config.weight_format is None:
+        return
+    if config.fp8_matmul and _can_multiply(parameter):
+        is_emulated = config.emulate or group.device.type == "cpu"
+        mode = MatmulMode.EMULATED if is_emulated else MatmulMode.SCALED
+    elif issubclass(parameter.local_type, Float8CommTensor):
+        mode = MatmulMode.DEQUANTIZED
+    else:
+        return
+    before = partial(_before_all_gather, parameter=parameter, format=config.weight_format)
+    group.set_all_gather_hooks(parameter, before, partial(_after_all_gather, mode=mode))
+
+
+def _can_multiply(parameter: _compat.ShardedParameter) -> bool:
     is_linear = all(
-        name == "weight" and (type(module).forward is nn.Linear.forward or _is_conv1d(module))
+        name == "weight" and (type(module).forward is nn.Linear.forward or is_conv1d(module))
         for module, name in parameter.owners
     )
-    if not is_linear or parameter.shard_dim or any(n % _MULTIPLE for n in parameter.shape):
-        return
-    assert config.weight_format is not None
-    product = Product.EMULATED if config.emulate or group.device.type == "cpu" else Product.SCALED
-    before = partial(_before_all_gather, format=config.weight_format)
-    group.set_all_gather_hooks(parameter, before, partial(_after_all_gather, product=product))
+    return is_linear and not parameter.shard_dim and hardware.can_multiply(parameter.shape)
 
 
 def check_device(config: Float8CommConfig, device: torch.device) -> None:
@@ -45,47 +55,27 @@ def check_device(config: Float8CommConfig, device: torch.device) -> None:
         )
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D"
-
-
-def _before_all_gather(shard: Tensor, mesh: Any, *, format: WireFormat) -> Any:
+def _before_all_gather(
+    shard: Tensor, mesh: Any, *, parameter: _compat.ShardedParameter, format: WireFormat
+) -> Any:
     if isinstance(shard, Float8CommTensor):
-        return shard.fsdp_pre_all_gather(mesh)
-    block, dtype = block_of(format.granularity, 2), hardware.wire_dtype(format, shard.device)
-    blocks = Blocks.quantize(shard, block, dtype)
-    return gathered.inputs(blocks, _compat.parameter_being_prepared(), mesh.size())
+        blocks = shard._blocks
+    else:
+        block, dtype = (
+            block_of(format.granularity, shard.ndim),
+            hardware.wire_dtype(format, shard.device),
+        )
+        blocks = Blocks.quantize(shard, block, dtype)
+    return gathered.inputs(blocks, parameter, mesh.size())
 
 
 def _after_all_gather(
-    outputs: Sequence[Tensor], metadata: Any, dtype: torch.dtype, *, product: int, out: Any = None
+    outputs: Sequence[Tensor],
+    metadata: Any,
+    dtype: torch.dtype,
+    *,
+    mode: MatmulMode,
+    out: Any = None,
 ) -> Any:
     blocks = gathered.assemble(outputs, metadata, out)
-    return None if blocks is None else (Float8CommTensor(blocks, dtype, _product=product), ())
-
-
-def multiply(x: Tensor, weight: Float8CommTensor) -> Tensor:
-    """``x @ weight``, with ``x`` rounded by rows and the weight's codes as they are."""
-    codes, scale = weight.qdata, weight.scale
-    dtype = x.dtype
-    if scale.size(0) > 1:
-        # These scales run along the sum, as in backward, so they go into the other operand.
-        x, scale = x * scale.t(), scale.new_ones((1, 1))
-    left = Blocks.quantize(x, (1, EVEN), codes.dtype)
-    scale = scale.expand(1, codes.size(1)).contiguous()
-    if weight._product == Product.EMULATED:
-        return ((left.qdata.float() @ codes.float()) * left.scale * scale).to(dtype)
-    by_columns = codes.view(torch.uint8).t().contiguous().t().view(codes.dtype)
-    return _compat.scaled_mm(left.qdata, by_columns, left.scale, scale).to(dtype)
-
-
-def can_multiply(x: Tensor, weight: Tensor) -> bool:
-    return (
-        isinstance(weight, Float8CommTensor)
-        and weight._product != Product.DEQUANTIZED
-        and not isinstance(x, Float8CommTensor)
-        and x.dtype == weight.dtype
-        and x.size(0) > 0
-        and all(size % _MULTIPLE == 0 for size in weight.shape)
-        and weight.scale.shape in ((1, 1), (1, weight.size(1)), (weight.size(0), 1))
-    )
+    return None if blocks is None else (Float8CommTensor(blocks, dtype, _matmul_mode=mode), ())

@@ -1,4 +1,4 @@
-"""Gives a sharded model the comms of ``_fsdp.py``, or says why it cannot have them."""
+"""Gives a sharded model the comms of ``fsdp_comms.py``, or says why it cannot have them."""
 
 from collections.abc import Callable, Sequence
 
@@ -34,7 +34,7 @@ def compression_states(root: nn.Module) -> list[CompressionState]:
 
 
 def install_comms(comm_config: module_config.ModuleCommConfig) -> None:
-    """Acts on all the marks in the sharded model that holds this one."""
+    """Gives comms to the whole of the sharded model that holds this module's config."""
     if comm_config.sharded:
         return
     trees = [(root, module_config.comm_configs_under(root)) for root in _compat.sharded_modules()]
@@ -55,12 +55,11 @@ def install_comms(comm_config: module_config.ModuleCommConfig) -> None:
     compressions = _install_gradient_comms(fresh, names, of_gradient, of_gradient)
     for group in groups:
         for parameter in group.parameters:
-            if (config := module_config.weight_config(parameter.owners)) and config.fp8_matmul:
-                fp8_weights.keep_in_fp8(group, parameter, config)
+            fp8_weights.keep_in_fp8(group, parameter, module_config.weight_config(parameter.owners))
     weights = _compression("weights", groups, names, _of_weight, lambda group: group.shard_ranks)
     for group in groups:
         if not _is_custom(group.all_gather):
-            group.all_gather = AllGather(weights)
+            group.all_gather = AllGather(weights, group)
     follow_optimizer([weights, *compressions], _process_groups(groups))
     for other in found:
         other.sharded = True

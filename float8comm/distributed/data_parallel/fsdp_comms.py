@@ -4,8 +4,8 @@ Each replaces the comm of a parameter group. FSDP2 calls it on the stream that i
 collective, so encoding and decoding overlap with compute as the transfer does.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat
-from float8comm._compat import ShardedParameter
-from float8comm.codec.layout import Segment
-from float8comm.distributed.algorithms import flat
+from float8comm._compat import GatherInput, ShardedParameter
+from float8comm.codec.segment import Segment
+from float8comm.distributed import algorithms
 from float8comm.distributed.collectives.arguments import parameter_rows, reduction_factor
+from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.transport.agreement import check_same_config
-from float8comm.distributed.transport.base import Link
-from float8comm.distributed.transport.work import launch
-from float8comm.format import WireFormat, check_compressible
-from float8comm.scaling.state import CompressionState
+from float8comm.distributed.transport.launch import Call, launch
+from float8comm.format import check_compressible
+from float8comm.scaling.state import CompressionState, Contents
 from float8comm.tracking import TrafficMeter
 
 
@@ -35,37 +35,21 @@ class Comm:
         return torch.empty(size, dtype=dtype, device=device)
 
 
-class _Input(NamedTuple):
-    """One parameter's bytes in FSDP2's all-gather buffer."""
+class _Stage(NamedTuple):
+    """The parts of FSDP2's all-gather buffer that travel together."""
 
-    parameter: ShardedParameter
     dtype: torch.dtype
-    start: int
-    nbytes: int
-    compression: CompressionState
-
-    @property
-    def key(self) -> int:
-        return self.compression.key_of[self.parameter.owners[0]]
-
-    @property
-    def format(self) -> WireFormat | None:
-        return self.compression.params[self.key].spec.format
-
-    def segments(self, like: Tensor) -> list[Segment]:
-        numel = self.nbytes // like.itemsize
-        if self.format is None or not numel:
-            return [Segment.uncompressed(numel, like.dtype)]
-        check_compressible(f"the weight {self.parameter.owners[0][1]!r}", like)
-        shard = self.compression.segment(
-            self.key, _rows(self.parameter), like, groups_cross_rows=False
-        )
-        # With an integer reshard_after_forward, a rank holds several shards as they were decoded.
-        # Encoding those again under the same groups gives the same values.
-        return [shard] * (numel // shard.numel)
+    spans: list[slice] | None  # in bytes, or None for the whole buffer
+    contents: Contents | None  # None if they travel as they are
 
 
 class AllGather(Comm, _compat.AllGather):
+    def __init__(self, compression: CompressionState, group: _compat.ParameterGroup) -> None:
+        super().__init__(compression)
+        self._group = group
+        # A buffer has one form, or two with an integer reshard_after_forward.
+        self._plans: dict[tuple[torch.dtype, int], tuple[list[_Stage], float]] = {}
+
     def __call__(
         self,
         output_tensor: Tensor,
@@ -74,51 +58,76 @@ class AllGather(Comm, _compat.AllGather):
         async_op: bool = False,
     ) -> dist.Work | None:
         check_same_config(self.compression, group)
-        inputs, start = [], 0
-        for parameter, dtype, numel in _compat.parameters_being_gathered():
-            nbytes = numel * dtype.itemsize
-            inputs.append(_Input(parameter, dtype, start, nbytes, self.compression))
-            start += nbytes
-        _check_size("all-gather", start, input_tensor.nbytes)
-        # FSDP2 gathers in place: the input is this rank's row of the output.
-        parts = output_tensor.view(torch.uint8).view(group.size(), start)
-        gather = partial(_gather, inputs=inputs, parts=parts)
+        if (form := (input_tensor.dtype, input_tensor.nbytes)) not in self._plans:
+            self._plans[form] = self._plan(input_tensor)
+        stages, input_ratio = self._plans[form]
+
+        def gather(call: Call) -> None:
+            call.context, call.meter.input_ratio = self.compression.gathering(), input_ratio
+            # FSDP2 gathers in place: the input is this rank's row of the output.
+            buffer = output_tensor.view(call.size, input_tensor.shape[0])
+            for stage in stages:
+                self._gather(call, stage, buffer)
+
         return launch("fsdp all_gather", group, gather, [], [output_tensor], async_op)
 
+    def _gather(self, call: Call, stage: _Stage, buffer: Tensor) -> None:
+        if stage.spans is not None:
+            places = [buffer.view(torch.uint8)[:, span] for span in stage.spans]
+            buffer = torch.cat(places, dim=1)
+        if stage.contents is None:
+            algorithms.gather_bytes(call, buffer.view(torch.uint8))
+        else:
+            parts = buffer.view(stage.dtype)
+            own = parts[call.rank : call.rank + 1]
+            self.compression.report_errors(call.meter, call.context, stage.contents, own)
+            algorithms.all_gather(call, stage.contents.segments, own, parts)
+        if stage.spans is not None:
+            _compat.foreach_copy(places, buffer.split([place.size(1) for place in places], dim=1))
 
-def _gather(link: Link, inputs: list[_Input], parts: Tensor) -> None:
-    if not parts.numel():
-        return
-    link.context = inputs[0].compression.gathering()
-    link.meter.compression_ratio = _plain_bytes(inputs) / parts.size(1)
-    dtypes = list(dict.fromkeys(i.dtype for i in inputs if i.format))
-    if not dtypes:
-        link.run([link.gather(parts, 1.0)])
-    elif len(dtypes) == 1 and all(i.nbytes % dtypes[0].itemsize == 0 for i in inputs):
-        _gather_as(link, inputs, parts.view(dtypes[0]))
-    else:
-        # The kernels take one dtype at a time, aligned, so these go through a copy.
-        for dtype in dict.fromkeys(i.dtype for i in inputs):
-            alike = [i for i in inputs if i.dtype == dtype]
-            places = [parts.narrow(1, i.start, i.nbytes) for i in alike]
-            staged = torch.cat(places, dim=1)
-            if dtype in dtypes:
-                _gather_as(link, alike, staged.view(dtype))
-            elif staged.numel():
-                link.run([link.gather(staged, 1.0)])
-            _compat.foreach_copy(places, staged.split([i.nbytes for i in alike], dim=1))
+    def _plan(self, buffer: Tensor) -> tuple[list[_Stage], float]:
+        inputs = [found for found in self._group.all_gather_inputs() if found.nbytes]
+        _check_size("all-gather", sum(found.nbytes for found in inputs), buffer.nbytes)
+        if not inputs:
+            return [], 1.0
+        dtypes = {found.dtype for found in inputs if self._format(found)}
+        if not dtypes:
+            stages = [_Stage(torch.uint8, None, None)]
+        elif len(dtypes) == 1 and not any(i.nbytes % d.itemsize for i in inputs for d in dtypes):
+            (dtype,) = dtypes
+            stages = [_Stage(dtype, None, self._contents(inputs, dtype, buffer.device))]
+        else:
+            # The kernels take one dtype at a time, aligned, so these go through a copy.
+            stages = []
+            for dtype in dict.fromkeys(found.dtype for found in inputs):
+                alike = [found for found in inputs if found.dtype == dtype]
+                spans = [slice(found.start, found.start + found.nbytes) for found in alike]
+                contents = self._contents(alike, dtype, buffer.device) if dtype in dtypes else None
+                stages.append(_Stage(dtype, spans, contents))
+        return stages, _uncompressed_bytes(inputs) / buffer.nbytes
+
+    def _format(self, found: GatherInput) -> object:
+        key = self.compression.key_of[found.parameter.owners[0]]
+        return self.compression.params[key].spec.format
+
+    def _contents(
+        self, inputs: list[GatherInput], dtype: torch.dtype, device: torch.device
+    ) -> Contents:
+        pairs, like = [], torch.empty(0, dtype=dtype, device=device)
+        for found in inputs:
+            owner, numel = found.parameter.owners[0], found.nbytes // dtype.itemsize
+            key, shard = self.compression.key_of[owner], Segment.uncompressed(numel, dtype)
+            if self._format(found):
+                check_compressible(f"the weight {owner[1]!r}", like)
+                rows = _rows(found.parameter)
+                shard = self.compression.segment(key, rows, dtype, groups_cross_rows=False)
+            # With an integer reshard_after_forward, a rank holds several shards as they were
+            # decoded. Encoding those again under the same groups gives the same values.
+            pairs += [(key, shard)] * (numel // shard.numel)
+        return Contents.of(pairs)
 
 
-def _gather_as(link: Link, inputs: list[_Input], parts: Tensor) -> None:
-    pairs = [(i.key, segment) for i in inputs for segment in i.segments(parts)]
-    keys, segments = zip(*pairs, strict=True)
-    inputs[0].compression.report_errors(
-        link.meter, link.context, keys, segments, parts[link.rank, None]
-    )
-    flat.all_gather(link, segments, parts[link.rank], parts)
-
-
-def _plain_bytes(inputs: list[_Input]) -> int:
+def _uncompressed_bytes(inputs: list[GatherInput]) -> int:
     """The size of the buffer if no parameter had compressed itself."""
     own = {i.parameter for i in inputs if i.parameter.has_own_all_gather}
     return sum(i.nbytes for i in inputs if not i.parameter.has_own_all_gather) + sum(
@@ -127,26 +136,20 @@ def _plain_bytes(inputs: list[_Input]) -> int:
 
 
 class _GradientComm(Comm):
-    def reduction(
-        self, algorithm: Callable[..., None], parts: Tensor, out: Tensor
-    ) -> Callable[[Link], None] | None:
-        """The job for the gradients in ``parts``, or ``None`` if none is to be compressed."""
-        parameters = _compat.parameters_being_reduced()
-        keys = [self.compression.key_of[parameter.owners[0]] for parameter in parameters]
-        segments = tuple(
-            self.compression.segment(key, _rows(parameter), out)
-            for key, parameter in zip(keys, parameters, strict=True)
+    def __init__(self, compression: CompressionState) -> None:
+        super().__init__(compression)
+        # Which parameters have a gradient may change from step to step.
+        self._contents = lru_cache(maxsize=16)(self._find_contents)
+
+    def _find_contents(self, reduced: tuple[Any, ...], dtype: torch.dtype, numel: int) -> Contents:
+        keys = {p: self.compression.key_of[p.owners[0]] for p in map(_compat.describe, reduced)}
+        contents = Contents.of(
+            [(key, self.compression.segment(key, _rows(p), dtype)) for p, key in keys.items()]
         )
-        if not any(segment.group for segment in segments):
-            return None
-        check_compressible("the gradient", out)
-        _check_size("gradient", sum(segment.numel for segment in segments), out.numel())
-
-        def job(link: Link) -> None:
-            with self.compression.reducing(link.meter, keys, segments, parts, out) as link.context:
-                algorithm(link, segments)
-
-        return job
+        if contents.is_compressed:
+            check_compressible("the gradient", torch.empty(0, dtype=dtype))
+            _check_size("gradient", sum(segment.numel for segment in contents.segments), numel)
+        return contents
 
 
 class ReduceScatter(_GradientComm, _compat.ReduceScatter):
@@ -159,13 +162,22 @@ class ReduceScatter(_GradientComm, _compat.ReduceScatter):
         async_op: bool = False,
     ) -> dist.Work | None:
         check_same_config(self.compression, group)
-        name, ranks = "fsdp reduce_scatter", group.size()
-        parts, factor = input_tensor.view(ranks, output_tensor.numel()), _factor(op, ranks)
-        reduce = partial(flat.reduce_scatter, parts=parts, out=output_tensor, factor=factor)
-        if job := self.reduction(reduce, parts, output_tensor):
-            return launch(name, group, job, [input_tensor], [output_tensor], async_op)
-        TrafficMeter(name).add(output_tensor.nbytes * (ranks - 1), 1.0)
-        return _compat.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
+        name, ranks, numel = "fsdp reduce_scatter", group.size(), output_tensor.numel()
+        contents = self._contents(_compat.reduced_in_calling_frame(), output_tensor.dtype, numel)
+        if not contents.is_compressed:
+            TrafficMeter(name).add(output_tensor.nbytes * (ranks - 1), 1.0)
+            return _compat.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
+        parts, out, factor = (
+            input_tensor.view(ranks, numel),
+            output_tensor[None],
+            _factor(op, ranks),
+        )
+
+        def reduce(call: Call) -> None:
+            with self.compression.reducing(call.meter, contents, parts, out) as call.context:
+                algorithms.reduce_scatter(call, contents.segments, parts, out, factor)
+
+        return launch(name, group, reduce, [input_tensor], [output_tensor], async_op)
 
 
 class AllReduce(_GradientComm):
@@ -174,17 +186,19 @@ class AllReduce(_GradientComm):
     ) -> dist.Work | None:
         check_same_config(self.compression, group)
         name, ranks = "fsdp all_reduce", group.size()
-        reduce = partial(flat.all_reduce, values=tensor, factor=_factor(op, ranks))
-        if ranks > 1 and (job := self.reduction(reduce, tensor[None], tensor)):
-            return launch(name, group, job, [], [tensor], async_op)
-        TrafficMeter(name).add(2 * tensor.nbytes * (ranks - 1) // ranks, 1.0)
-        return dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
+        contents = self._contents(_compat.reduced_in_calling_frame(), tensor.dtype, tensor.numel())
+        if ranks == 1 or not contents.is_compressed:
+            TrafficMeter(name).add(2 * tensor.nbytes * (ranks - 1) // ranks, 1.0)
+            return dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
+        return all_reduce_gradients(
+            name, self.compression, contents, tensor, group, _factor(op, ranks), async_op
+        )
 
 
 def _factor(op: Any, ranks: int) -> float:
-    if _compat.reduce_op_name(op) == "premul_sum":  # FSDP2's is a number, the same on every rank
+    if (name := _compat.reduce_op_name(op)) == "premul_sum":  # FSDP2's is the same on every rank
         return float(_compat.premultiplier(op))
-    return reduction_factor(op, ranks)
+    return reduction_factor(name, ranks)
 
 
 def _rows(parameter: ShardedParameter) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
-"""What ``quantize_`` leaves on a module: a note of how its parameters are to travel.
+"""What ``quantize_`` leaves on a module: how its parameters are to travel.
 
 The parameters themselves stay ordinary tensors, so optimisers, checkpoints and everything else see
-the model as it was. The note takes effect when FSDP2 or DDP first runs the module.
+the model as it was. The config takes effect when FSDP2 or DDP first runs the module.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,15 +16,13 @@ Owners = Iterable[tuple[nn.Module, str]]  # the modules that hold a parameter, a
 _ATTRIBUTE = "_float8comm"
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
-edits = 0  # so that a model which has read its marks can tell cheaply that none has changed
-
 
 @dataclass(eq=False)
 class ModuleCommConfig:
     config: Float8CommConfig | None = None  # for the parameters that are not among the weights
     weights: dict[str, Float8CommConfig] = field(default_factory=dict)
     prefix: str | None = None  # of its parameters' names, in the model that quantize_ was given
-    sharded: bool = False  # whether FSDP2 has taken it up
+    sharded: bool = False  # whether FSDP2's comms have been installed for it
 
 
 def comm_config_of(module: nn.Module) -> ModuleCommConfig | None:
@@ -32,8 +30,6 @@ def comm_config_of(module: nn.Module) -> ModuleCommConfig | None:
 
 
 def add_comm_config(module: nn.Module) -> ModuleCommConfig:
-    global edits
-    edits += 1
     return vars(module).setdefault(_ATTRIBUTE, ModuleCommConfig())
 
 
@@ -63,18 +59,18 @@ def weight_config(owners: Owners) -> Float8CommConfig | None:
 
 
 def gradient_config(owners: Owners, default: Float8CommConfig) -> Float8CommConfig:
-    marks = (comm_config_of(module) for module, _ in owners)
-    return weight_config(owners) or next((m.config for m in marks if m and m.config), default)
+    found = (comm_config_of(module) for module, _ in owners)
+    return weight_config(owners) or next((m.config for m in found if m and m.config), default)
 
 
-def configs_in(marks: Iterable[ModuleCommConfig]) -> list[Float8CommConfig]:
+def configs_in(found: Iterable[ModuleCommConfig]) -> list[Float8CommConfig]:
     return [
-        c for comm_config in marks for c in (comm_config.config, *comm_config.weights.values()) if c
+        c for comm_config in found for c in (comm_config.config, *comm_config.weights.values()) if c
     ]
 
 
-def commonest_config(marks: Iterable[ModuleCommConfig]) -> Float8CommConfig:
-    """The config for parameters that no mark covers."""
-    configs = configs_in(marks)
+def commonest_config(found: Iterable[ModuleCommConfig]) -> Float8CommConfig:
+    """The config for parameters that no module's config covers."""
+    configs = configs_in(found)
     distinct = {id(config): config for config in configs}.values()
     return max(distinct, key=configs.count)

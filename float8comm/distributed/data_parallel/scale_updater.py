@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from float8comm.distributed.transport.base import Link
-from float8comm.distributed.transport.work import launch
+from float8comm.distributed.algorithms import gather_bytes
+from float8comm.distributed.transport.launch import Call, launch
 from float8comm.scaling.state import CompressionState
 
 _updaters: WeakValueDictionary[int, "ScaleUpdater"] = (
@@ -64,8 +64,8 @@ class ScaleUpdater:
 def _gathered(own: Tensor, group: dist.ProcessGroup) -> Tensor:
     every = own.expand(group.size(), *own.shape).clone()
 
-    def gather(link: Link) -> None:
-        link.run([link.gather(every.flatten(1).view(torch.uint8), 1.0)])
+    def gather(call: Call) -> None:
+        gather_bytes(call, every.flatten(1).view(torch.uint8))
 
     launch("scaling maxima", group, gather, [], [every])
     return every.flatten(0, 1)

@@ -45,8 +45,12 @@ def own_weights(module: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _is_matrix_layer(module: nn.Module) -> bool:
-    # Hugging Face's Conv1D is a Linear with its weight transposed.
-    return isinstance(module, _MATRIX_LAYERS) or type(module).__name__ == "Conv1D"
+    return isinstance(module, _MATRIX_LAYERS) or is_conv1d(module)
+
+
+def is_conv1d(module: nn.Module) -> bool:
+    """Hugging Face's ``Conv1D``, which is a ``Linear`` with its weight transposed."""
+    return type(module).__name__ == "Conv1D"
 
 
 def _spared_modules(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:

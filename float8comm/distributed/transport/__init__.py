@@ -1,1 +1,1 @@
-"""Moves bytes between the ranks of a group."""
+"""Moves bytes between the ranks of a group, for the algorithms."""

@@ -1,17 +1,14 @@
-"""Checks that ranks are about to do the same thing, since messages carry no sizes or formats."""
+"""Checks that ranks are about to do the same thing, by comparing through the store."""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
-from weakref import WeakKeyDictionary, WeakSet
+from collections.abc import Callable
 
 import torch.distributed as dist
 
-from float8comm.distributed.transport.store import share
+from float8comm.distributed.transport.store import settle
 from float8comm.scaling.state import CompressionState
-
-_agreed: WeakKeyDictionary[CompressionState, WeakSet[dist.ProcessGroup]] = WeakKeyDictionary()
 
 
 def is_debugging() -> bool:
@@ -20,24 +17,30 @@ def is_debugging() -> bool:
 
 def check_same(group: dist.ProcessGroup, topic: str, facts: dict[str, object]) -> None:
     """Raises on every rank unless all have the same facts."""
-    text = json.dumps({name: str(value) for name, value in facts.items()})
-    if len(set(share(group, topic, hashlib.sha256(text.encode()).hexdigest()))) == 1:
+    texts = {name: str(value) for name, value in facts.items()}
+    digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()
+    if settle(group, topic, digest, lambda digests: len(set(digests)) == 1):
         return
-    first, *others = map(json.loads, share(group, topic, text))
     ranks = dist.get_process_group_ranks(group)
-    for rank, other in zip(ranks[1:], others, strict=True):
-        for name in first | other:
-            if first.get(name) != other.get(name):
-                raise ValueError(
-                    f"ranks disagree on {name}: rank {ranks[0]} has {first.get(name, 'none')} and "
-                    f"rank {rank} has {other.get(name, 'none')}; make it the same on every rank"
-                )
+
+    def difference(every: list[dict[str, str]]) -> str | None:
+        first, *others = every
+        for rank, other in zip(ranks[1:], others, strict=True):
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    return (
+                        f"{name}: rank {ranks[0]} has {first.get(name, 'none')} and "
+                        f"rank {rank} has {other.get(name, 'none')}"
+                    )
+        return None
+
+    if found := settle(group, topic, texts, difference):
+        raise ValueError(f"ranks disagree on {found}; make it the same on every rank")
 
 
 def check_same_config(compression: CompressionState, group: dist.ProcessGroup) -> None:
-    """The first time that a group carries a channel."""
-    agreed = _agreed.setdefault(compression, WeakSet())
-    if group in agreed:
+    """The first time that a group carries this traffic."""
+    if group in compression.checked_groups:
         return
     prefix = "weight_" if compression.name == "weights" else "grad_"
     facts: dict[str, object] = {}
@@ -46,7 +49,7 @@ def check_same_config(compression: CompressionState, group: dist.ProcessGroup) -
             option = prefix + field if field in ("format", "scaling") else field
             facts[f"{option} for {param.name}"] = value
     check_same(group, "config", facts)
-    agreed.add(group)
+    compression.checked_groups.add(group)
 
 
 def announce_send(group: dist.ProcessGroup, peer: int, tag: int, description: str) -> None:
@@ -62,7 +65,7 @@ def expect_send(
     key = f"{edge}/{store.add(f'{edge}/received', 1)}"
 
     def check() -> None:
-        sent = store.get(key).decode()
+        sent = store.clone().get(key).decode()  # this may be another thread, and it may wait long
         store.delete_key(key)
         if sent != description:
             raise ValueError(
@@ -73,13 +76,18 @@ def expect_send(
     return check
 
 
-def check_splits(group: dist.ProcessGroup, sent: Sequence[int], received: Sequence[int]) -> None:
+def check_splits(group: dist.ProcessGroup, sent: object, received: object) -> None:
     """For an all-to-all: the elements that this rank sends to, and expects from, each."""
-    every = [json.loads(text) for text in share(group, "splits", json.dumps([sent, received]))]
-    for source, (sends, _) in enumerate(every):
-        for to, (_, expects) in enumerate(every):
-            if sends[to] != expects[source]:
-                raise ValueError(
-                    f"ranks disagree on the splits: rank {source} of the group sends {sends[to]} "
-                    f"elements to rank {to}, which expects {expects[source]}"
-                )
+
+    def difference(every: list[list[list[int]]]) -> str | None:
+        for source, (sends, _) in enumerate(every):
+            for to, (_, expects) in enumerate(every):
+                if sends[to] != expects[source]:
+                    return (
+                        f"rank {source} of the group sends {sends[to]} elements to rank {to}, "
+                        f"which expects {expects[source]}"
+                    )
+        return None
+
+    if found := settle(group, "splits", [sent, received], difference):
+        raise ValueError(f"ranks disagree on the splits: {found}")

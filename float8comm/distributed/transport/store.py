@@ -1,32 +1,51 @@
-"""Small facts that ranks tell each other through the group's store, which involves no GPU."""
+"""Small facts that ranks settle through the group's store, which involves no GPU."""
 
-from collections import Counter
-from weakref import WeakKeyDictionary
+import json
+from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 
-_calls: WeakKeyDictionary[dist.ProcessGroup, Counter[str]] = WeakKeyDictionary()
+from float8comm import _compat
+from float8comm.distributed.transport.state import state_of
 
 
-def share(group: dist.ProcessGroup, topic: str, value: str) -> list[str]:
-    """Returns every rank's value, once all have made the same number of calls on this topic."""
-    if group.size() == 1 or dist.get_backend(group) == "fake":
-        return [value] * group.size()
-    calls = _calls.setdefault(group, Counter())
-    call, store = calls[topic], group.get_group_store()
-    calls[topic] += 1
+def settle(
+    group: dist.ProcessGroup, topic: str, value: Any, decide: Callable[[list[Any]], Any]
+) -> Any:
+    """Returns ``decide`` of every rank's value, once all have made as many calls on this topic.
 
-    def key(call: int, rank: int) -> str:
-        return f"float8comm/{topic}/{call}/{rank}"
+    The first rank alone reads the values and decides, so the store sees two reads for each rank.
+    Values and the answer are JSON.
+    """
+    rank, size, state = group.rank(), group.size(), state_of(group)
+    if size == 1 or dist.get_backend(group) == "fake":
+        return decide([value] * size)
+    store = group.get_group_store()
+    if state.worker.is_current_thread:
+        # A client serves one thread at a time, and this wait may outlast another group's.
+        store = state.worker_store = state.worker_store or store.clone()
+    call = state.store_calls[topic]
+    state.store_calls[topic] += 1
 
-    store.set(key(call, group.rank()), value)
+    def key(call: int, name: object) -> str:
+        return f"float8comm/{topic}/{call}/{name}"
+
+    store.set(key(call, rank), json.dumps(value))
+    keys = [key(call, "answer")] if rank else [key(call, other) for other in range(size)]
     try:
-        values = store.multi_get([key(call, rank) for rank in range(group.size())])
+        store.wait(keys, _compat.timeout_of(group))
     except dist.DistStoreError as error:
         raise RuntimeError(
             f"some ranks never told this one their {topic}; check that all are running, and that "
             "all make the same float8comm calls"
         ) from error
-    if call:  # every rank has reached this call, so none still reads the last
-        store.delete_key(key(call - 1, group.rank()))
-    return [found.decode() for found in values]
+    found = [json.loads(text) for text in store.multi_get(keys)]
+    if rank == 0:
+        found = [decide(found)]
+        store.set(key(call, "answer"), json.dumps(found[0]))
+        if call:  # every rank has reached this call, so none still reads the last
+            store.delete_key(key(call - 1, "answer"))
+    if call:
+        store.delete_key(key(call - 1, rank))
+    return found[0]

@@ -1,22 +1,17 @@
-"""Runs a collective now, or in the background with a ``Work`` to wait on.
-
-All phases of a collective are fixed in order when it is called: on a GPU they are enqueued at once
-on a side stream, and on a CPU they join the queue of the group's one worker.
-"""
+"""The ``Work`` of a call in the background: on a thread, on a stream, or yet to start."""
 
 import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat
-from float8comm.distributed.transport.base import GlooLink, Link, open_link
 
 Job = Callable[[], object]
 
@@ -79,7 +74,7 @@ class StreamWork(dist.Work):
         stream.wait_stream(torch.accelerator.current_stream(stream.device))
         for tensor in (*inputs, *outputs):
             tensor.record_stream(stream)  # the caller may free it before the stream is done
-        with stream, torch.no_grad():
+        with stream:
             job()
         self._event = stream.record_event()
 
@@ -110,12 +105,25 @@ class DeferredWork(dist.Work):
     """
 
     def __init__(
-        self, job: Job, outputs: Sequence[Tensor], transfers: Sequence[dist.Work] = ()
+        self,
+        job: Job,
+        outputs: Sequence[Tensor],
+        transfers: Sequence[dist.Work] = (),
+        source: Callable[[], int] | None = None,
     ) -> None:
         super().__init__()
         self._job, self._outputs, self._transfers = job, list(outputs), transfers
-        self._on_gpu = outputs[0].device.type != "cpu" and not _compat.has_own_dispatch(outputs[0])
+        self._on_gpu = has_streams(outputs[0])
         self._started: dist.Work | None = None
+        self._source = source
+
+    def source_rank(self) -> int:
+        """Of a receive that has finished: the sender's rank in the group."""
+        if self._source is None:
+            raise RuntimeError("only a receive has a source rank")
+        return self._source()
+
+    _source_rank = source_rank
 
     def start(self, *, here: bool = False) -> dist.Work:
         if self._started is None and self._on_gpu:
@@ -142,36 +150,49 @@ class DeferredWork(dist.Work):
         return self.start(here=True).result()
 
 
-class _Worker:
+class Worker:
     """Runs a group's jobs in order. Its thread lives only while there are some."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._queue: deque[ThreadWork] = deque()
+        self._queue: deque[ThreadWork] = deque()  # the first is running
         self._thread: threading.Thread | None = None
+        self.is_idle = True
 
     @property
-    def is_idle(self) -> bool:
-        return self._thread is None
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
 
     def submit(self, work: ThreadWork) -> None:
-        if threading.current_thread() is self._thread:
+        if self.is_current_thread:
             raise RuntimeError(
                 "a float8comm collective cannot start from the callback of another on its group: "
                 "ranks would disagree on the order. Start it from the thread that waits."
             )
         with self._lock:
             self._queue.append(work)
-            if self._thread is None:
-                self._thread = start_thread(self._drain)
+            if self.is_idle:
+                self._thread, self.is_idle = start_thread(self._drain), False
+
+    def last_future(self) -> torch.futures.Future[list[Tensor]] | None:
+        with self._lock:
+            return None if self.is_idle or self.is_current_thread else self._queue[-1].get_future()
+
+    def join(self) -> None:
+        if thread := self._thread:
+            thread.join()
 
     def _drain(self) -> None:
+        with self._lock:  # which `submit` holds until it has named this thread
+            work = self._queue[0]
         while True:
+            work.run()
             with self._lock:
+                self._queue.popleft()
                 if not self._queue:
-                    self._thread = None
+                    self._thread, self.is_idle = None, True
                     return
-            self._queue.popleft().run()
+                work = self._queue[0]
 
 
 def start_thread(target: Job) -> threading.Thread:
@@ -189,47 +210,8 @@ def _let_threads_finish() -> None:
         thread.join(timeout=1)
 
 
-_workers: WeakKeyDictionary[dist.ProcessGroup, _Worker] = WeakKeyDictionary()
-_streams: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, torch.Stream]] = (
-    WeakKeyDictionary()
-)
-
-
-def side_stream(group: dist.ProcessGroup, device: torch.device) -> torch.Stream:
-    streams = _streams.setdefault(group, {})
-    if device not in streams:
-        streams[device] = torch.Stream(device, priority=-1)
-    return streams[device]
-
-
-def launch(
-    operation: str,
-    group: dist.ProcessGroup,
-    collective: Callable[[Link], None],
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    async_op: bool = False,
-) -> dist.Work | None:
-    """Runs ``collective``, which reads ``inputs`` and writes ``outputs``, in the group's order."""
-    link = open_link(operation, group, outputs[0].device)
-
-    def job() -> None:
-        collective(link)
-
-    if isinstance(link, GlooLink):
-        worker = _workers.setdefault(group, _Worker())
-        if async_op or not worker.is_idle:
-            work = ThreadWork(job, outputs)
-            worker.submit(work)
-            if async_op:
-                return work
-            work.wait()
-            return None
-    elif async_op and outputs[0].device.type != "cpu" and not _compat.has_own_dispatch(outputs[0]):
-        return StreamWork(job, side_stream(group, outputs[0].device), inputs, outputs)
-    with torch.no_grad():
-        job()
-    return finished(outputs) if async_op else None
+def has_streams(tensor: Tensor) -> bool:
+    return tensor.device.type != "cpu" and not _compat.has_own_dispatch(tensor)
 
 
 def finished(outputs: Sequence[Tensor]) -> dist.Work:

@@ -7,9 +7,10 @@ import torch
 from hypothesis import given, settings
 from kernel_cases import CODE_TYPES, cases, check, check_every_value_and_code
 from parameterized import parameterized
-from support import each, randn
+from support import FLOATS, each, randn
 
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import Layout
+from float8comm.codec.segment import Segment
 
 kernels = pytest.importorskip("float8comm.codec.triton")
 
@@ -56,14 +57,25 @@ def test_aligned_rows_with_a_short_last_group(code_type):
     check(kernels, Layout.packed(segments), randn(3, 6 * 208, seed=0), device=DEVICE)
 
 
+@parameterized.expand(each(*FLOATS))
+def test_values_at_every_misalignment(dtype):
+    shapes = [(1600, 1600, 128), (3200, 1600, 1600), (3 * 208, 208, 128), (4112, 4112, 4112)]
+    segments = [Segment.compressed(*shape, torch.float8_e4m3fn) for shape in shapes]
+    layout = Layout.packed([*segments, Segment.uncompressed(2064, dtype)])
+    # Each of the three rows, and each of their copies in `check`, starts at another offset.
+    for gap in 1, 3, 5:
+        values = randn(3, layout.numel + gap, seed=gap, dtype=dtype)[:, gap:]
+        check(kernels, layout, values, own_at=gap % 3, device=DEVICE)
+
+
 def test_one_launch_serves_every_part_and_parameter(monkeypatch):
     layout = Layout.packed(
         [Segment.compressed(n, n, 128, torch.float8_e4m3fn) for n in (4096, 512, 12_288)]
     )
     values = torch.ones(64, layout.numel, device=DEVICE)
-    out = values.new_empty((63, layout.nbytes), dtype=torch.uint8)
+    out = values.new_empty((64, layout.nbytes), dtype=torch.uint8)
     kernels._hardware_converts(values.device, torch.float8_e4m3fn)
     grids = []
-    monkeypatch.setattr(kernels, "_start", lambda grid, _: grids.append(grid))
-    kernels.encode(layout, values, out, out, 5, kernels.PLAIN)
-    assert grids == [(9, 63)]
+    monkeypatch.setattr(kernels._Call, "compile_and_run", lambda call, _: grids.append(call.grid))
+    kernels.encode(layout.over(range(64)), values, out, out, kernels.PLAIN)
+    assert grids == [(9, 64, 1)]

@@ -7,8 +7,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, measured, on_ranks, topology
-from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, randn
+from ranks import (
+    DEVICE,
+    assert_same_on_all_ranks,
+    measured,
+    on_ranks,
+    signal_through_store,
+    topology,
+    wait_in_store,
+)
+from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, gather, randn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -29,10 +37,6 @@ def inputs(*shape, granularity=None):
 def values(result):
     assert isinstance(result, Float8CommTensor), type(result)
     return result.dequantize()
-
-
-def gather(x, dim, group):
-    return getattr(funcol, "all_gather_single", funcol.all_gather_tensor)(x, dim, group)
 
 
 def scatter(x, op, dim, group):
@@ -123,14 +127,16 @@ def test_slices_that_differ_between_ranks():
         assert_equal(values(gather(own.contiguous(), 0, dist.group.WORLD)), expected)
 
 
-@on_ranks(2)
+@on_ranks(2, gloo_only="NCCL's first call waits for its peers")
 def test_calls_stay_asynchronous_until_the_result_is_used():
     every, own = inputs(4, 64)
     if dist.get_rank() == 1:
-        dist.barrier()
+        wait_in_store("gather started")
     result = gather(own, 0, dist.group.WORLD).view(2, 4, 64)[1].T
     if dist.get_rank() == 0:
-        dist.barrier()  # rank 1 has not started yet, so waiting above would hang
+        signal_through_store(
+            "gather started"
+        )  # rank 1 has not started yet, so waiting above would hang
     assert_equal(values(result), every[1].T)
 
 
@@ -138,7 +144,7 @@ def test_calls_stay_asynchronous_until_the_result_is_used():
 @on_ranks(2)
 def test_bytes(granularity):
     _, own = inputs(512, 1024, granularity=granularity)
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(DEVICE, (2,))
     for source, target, share in [
         (Shard(0), Replicate(), 1),
         (Shard(1), Replicate(), 1),
@@ -173,20 +179,20 @@ def check_redistributions(mesh, shape, granularity):
 @on_ranks(3)
 def test_dtensor_on_one_dimension(granularity):
     for shape in (6, 96), (7, 50), (2, 32):
-        check_redistributions(init_device_mesh("cpu", (3,)), shape, granularity)
+        check_redistributions(init_device_mesh(DEVICE, (3,)), shape, granularity)
 
 
 @parameterized.expand(each(*GRANULARITIES))
 @on_ranks(4)
 def test_dtensor_on_two_dimensions(granularity):
-    mesh = init_device_mesh("cpu", (2, 2))
+    mesh = init_device_mesh(DEVICE, (2, 2))
     for shape in (8, 64), (7, 50):
         check_redistributions(mesh, shape, granularity)
 
 
 @on_ranks(2)
 def test_dtensor_construction_and_the_gpu_route_between_shards():
-    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    mesh, rank = init_device_mesh(DEVICE, (2,)), dist.get_rank()
     every, own = inputs(4, 64)
     checked = DTensor.from_local(own.clone(), mesh, [Replicate()], run_check=True)
     assert_equal(values(checked.to_local()), every[0])

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torchao.quantization
 from llama import Llama, next_token_loss
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, measured, on_ranks, topology
+from ranks import DEVICE, ON_GLOO, assert_same_on_all_ranks, measured, on_ranks, topology
 from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, randn, rounded
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -58,7 +58,8 @@ def test_bytes_and_gradients(granularity):
         with measured() as sent:
             step(model)
         wire.append(sent.wire)
-    assert_between(wire[1] / wire[0], 0.35, 0.41)  # gloo's own reduce-scatter sends double
+    # Gloo's own reduce-scatter sends double.
+    assert_between(wire[1] / wire[0], *((0.35, 0.41) if ON_GLOO else (0.5, 0.54)))
     for row in sent.traffic.operations.values():
         assert_between(row.bytes_sent / row.bytes_uncompressed, 0.5, 0.54)
     assert set(sent.traffic.operations) == {"fsdp all_gather", "fsdp reduce_scatter"}
@@ -144,13 +145,13 @@ def test_meta_device_construction():
         with torch.device(device):
             model = Llama(64, 1)
         quantize_(model, Float8CommConfig())
-        shard(model).to_empty(device="cpu")
+        shard(model).to_empty(device=DEVICE)
         for seed, parameter in enumerate(model.parameters()):
             local = parameter.detach().to_local()
             local.copy_(randn(*local.shape, seed=seed + dist.get_rank()) / 10)
         return model
 
-    on_meta, on_cpu = build("meta"), build("cpu")
+    on_meta, on_cpu = build("meta"), build(DEVICE)
     with measured() as sent:
         loss = step(on_meta)
     assert sent.traffic.bytes_sent < sent.traffic.bytes_uncompressed / 2
@@ -195,10 +196,10 @@ def test_a_custom_comm_is_not_replaced():
 @on_ranks(4)
 def test_parameters_on_several_meshes():
     if torch.__version__ < "2.13":
-        return  # PyTorch gives each module one mesh
+        pytest.skip("PyTorch gives each module one mesh before 2.13")
     from torch.distributed.fsdp._fully_shard._fsdp_common import FSDPMeshInfo, ShardPlacementResult
 
-    pair = FSDPMeshInfo(init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b"))["b"], 0)
+    pair = FSDPMeshInfo(init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("a", "b"))["b"], 0)
 
     def placement(parameter):
         return ShardPlacementResult(Shard(1), pair) if parameter.size(0) == 352 else None
@@ -226,7 +227,7 @@ def test_a_group_that_spans_nodes():
 @parameterized.expand([(True, True), (False, True), (True, False)])
 @on_ranks(4)
 def test_hsdp(shard_on, replicate_on):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
     plain, ours = twins(Llama(256, 1), Float8CommConfig(weight_format=None))
     step(shard(plain, mesh=mesh, mp_policy=BF16))
     shard(ours, mesh=mesh, mp_policy=BF16)

@@ -7,9 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from parameterized import parameterized
-from ranks import measured, on_ranks
-from support import assert_between, assert_equal, assert_near, each, randn
-from test_subclass_collectives import gather
+from ranks import DEVICE, measured, on_ranks
+from support import assert_between, assert_equal, assert_near, each, gather, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -80,7 +79,7 @@ def test_both_directions_are_compressed(name):
 @on_ranks(2)
 def test_compiled_with_dynamic_shapes(name):
     form, whole = FORMS[name]
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(DEVICE, (2,))
     for function in (
         lambda x: form(x * 1, mesh) * 1,
         lambda x: form(Float8CommTensor.from_hp(x), mesh).dequantize(),
@@ -95,7 +94,7 @@ def test_compiled_with_dynamic_shapes(name):
 
 @on_ranks(2)
 def test_inductor():
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(DEVICE, (2,))
 
     def function(x):
         stored = gather(Float8CommTensor.from_hp(x.detach()), 0, mesh).dequantize()
@@ -110,7 +109,7 @@ def test_inductor():
 @parameterized.expand(each(PerTensor(), PerRow(), PerGroup(128)))
 @on_ranks(2)
 def test_compiled_subclass_and_dtensor(granularity):
-    mesh, format = init_device_mesh("cpu", (2,)), WireFormat(None, granularity)
+    mesh, format = init_device_mesh(DEVICE, (2,)), WireFormat(None, granularity)
 
     def moved(t, source, target):
         return DTensor.from_local(t, mesh, [source]).redistribute(mesh, [target]).to_local()
@@ -165,7 +164,7 @@ def check_redistributions(mesh, shape):
 
 @on_ranks(3, 4)
 def test_every_redistribution():
-    mesh = init_device_mesh("cpu", (3,) if dist.get_world_size() == 3 else (2, 2))
+    mesh = init_device_mesh(DEVICE, (3,) if dist.get_world_size() == 3 else (2, 2))
     for shape in (7, 50), (2, 33):
         check_redistributions(mesh, shape)
 
@@ -173,7 +172,7 @@ def test_every_redistribution():
 @parameterized.expand(each(None, "static", "dynamic"))
 @on_ranks(2)
 def test_redistribute_compresses_a_partial_gradient(compiled):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(DEVICE, (2,))
 
     def call(x):
         whole = functional.redistribute(
@@ -191,7 +190,7 @@ def test_redistribute_compresses_a_partial_gradient(compiled):
 
 @on_ranks(2)
 def test_bad_input():
-    mesh, x = init_device_mesh("cpu", (2,)), torch.ones(3, 4)
+    mesh, x = init_device_mesh(DEVICE, (2,)), torch.ones(3, 4)
     sharded = DTensor.from_local(x, mesh, [Shard(0)])
     for call, message in [
         (lambda: functional.all_gather_tensor(x, 2, mesh), "gather_dim=2"),

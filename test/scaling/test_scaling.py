@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from llama import Llama
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, measured, on_ranks, shared_directory, topology
+from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, shared_directory, topology
 from support import assert_between, assert_equal, assert_near, each, error, randn
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -58,7 +58,7 @@ class Probe(nn.Module):
 
 
 def hybrid(model):
-    return fully_shard(model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("a", "b")))
+    return fully_shard(model, mesh=init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("a", "b")))
 
 
 class Reducer:

@@ -4,11 +4,9 @@ import torch
 from expert_parallel import parallelize
 from experts import MixtureOfExperts
 from llama import Llama, next_token_loss
-from ranks import measured, on_ranks
+from ranks import DEVICE, measured, on_ranks
 from support import assert_between, assert_near
 from training import assert_same_gradients, tokens
-
-CPU = torch.device("cpu")
 
 
 @on_ranks(4)
@@ -17,7 +15,10 @@ def test_experts_on_their_own_mesh():
     # A router that rounding cannot sway, and that sends one rank no tokens.
     router = model.layers[0].feed_forward.router = torch.nn.Linear(128, 4).bfloat16()
     router.bias.data = torch.tensor([5.0, 5.0, 0.0, 0.0]).bfloat16()
-    plain, ours = parallelize(copy.deepcopy(model), False, CPU), parallelize(model, True, CPU)
+    plain, ours = (
+        parallelize(copy.deepcopy(model), False, torch.device(DEVICE)),
+        parallelize(model, True, torch.device(DEVICE)),
+    )
     next_token_loss(expected := plain(batch), batch).backward()
     with measured() as forward:
         logits = ours(batch)

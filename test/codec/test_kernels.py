@@ -11,8 +11,9 @@ from support import FLOATS, assert_between, assert_equal, each, error, randn
 
 from float8comm import PerGroup, PerRow, WireFormat, codec
 from float8comm.codec import native, reference
-from float8comm.codec.layout import Layout, Segment
+from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import Rounding
+from float8comm.codec.segment import Segment
 
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", 400))
 
@@ -25,7 +26,9 @@ def on_each_instruction_set(call):
 
 
 def round_trip(x, format, seed=0):
-    layout = Layout.packed([Segment.of(x.shape, format, x, groups_cross_rows=False)])
+    layout = Layout.packed(
+        [Segment.of(x.shape, format, x.dtype, x.device, groups_cross_rows=False)]
+    )
     message = codec.encode(layout, x.reshape(1, -1), rounding=Rounding(seed))
     codec.decode(layout, message, out := x.new_empty(1, x.numel()))
     return out.view(x.shape)
@@ -58,7 +61,7 @@ def test_threads_change_nothing(code_type):
 def test_bytes_of_each_type():
     x = torch.empty(1024, 1024)
     for dtype, bytes_each in (None, 1), (torch.int8, 1), (torch.int4, 0.5):
-        assert Segment.of(x.shape, WireFormat(dtype), x).nbytes == x.numel() * (
+        assert Segment.of(x.shape, WireFormat(dtype), x.dtype, x.device).nbytes == x.numel() * (
             bytes_each + 4 / 128
         )
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from parameterized import parameterized
-from ranks import measured, on_ranks
+from ranks import DEVICE, measured, on_ranks
 from support import (
     GRANULARITIES,
     assert_between,
@@ -22,7 +22,6 @@ from training import assert_same_gradients
 from float8comm import WireFormat
 from float8comm.distributed import Float8CommPipelineStage
 
-CPU = torch.device("cpu")
 IS_OLD = torch.__version__ < "2.13"  # 2.11 cannot train with integer tensors or V schedules
 SCHEDULES = {
     "GPipe": [[0], [1]],
@@ -47,14 +46,14 @@ def run(schedule, is_first, is_last, x, target, method="step"):
 @on_ranks(2)
 def test_every_schedule(name):
     if IS_OLD and "V" in name:
-        return
+        pytest.skip("PyTorch 2.11 cannot train with a V schedule")
     own, count = SCHEDULES[name][dist.get_rank()], 2 * len(SCHEDULES[name][0])
     plain = layers(count).bfloat16()
     ours = copy.deepcopy(plain)
     x, target = (randn(2048, 256, seed=seed, dtype=torch.bfloat16) for seed in range(2))
     wire, outputs = [], []
     for model, kind in (plain, pipelining.PipelineStage), (ours, Float8CommPipelineStage):
-        stages = [kind(model[index], index, count, CPU) for index in own]
+        stages = [kind(model[index], index, count, torch.device(DEVICE)) for index in own]
         schedule = getattr(pipelining, f"Schedule{name}")(
             stages if count > 2 else stages[0], 4, F.mse_loss
         )
@@ -74,7 +73,9 @@ def test_every_schedule(name):
 def test_formats_and_evaluation(granularity):
     rank, model = dist.get_rank(), layers(2, 100)
     x, format = randn(64, 100, seed=0), WireFormat(torch.float8_e5m2, granularity)
-    stage = Float8CommPipelineStage(model[rank], rank, 2, CPU, format=format, grad_format=None)
+    stage = Float8CommPipelineStage(
+        model[rank], rank, 2, torch.device(DEVICE), format=format, grad_format=None
+    )
     schedule = pipelining.ScheduleGPipe(stage, 2, F.mse_loss)
     for method in "step", "eval", "step":
         with measured() as sent:
@@ -91,7 +92,7 @@ def test_a_model_split_by_the_tracer():
     rank, plain, x = dist.get_rank(), layers(2), randn(1024, 256, seed=0)
     split = {"1": pipelining.SplitPoint.BEGINNING}
     pipe = pipelining.pipeline(copy.deepcopy(plain), (x[:512],), split_spec=split)
-    stage = Float8CommPipelineStage.from_pipe(pipe, rank, CPU)
+    stage = Float8CommPipelineStage.from_pipe(pipe, rank, torch.device(DEVICE))
     schedule = pipelining.Schedule1F1B(stage, 2, F.mse_loss)
     with measured() as sent:
         run(schedule, rank == 0, rank == 1, x, x)
@@ -135,7 +136,7 @@ def test_only_tensors_that_carry_a_gradient_are_compressed():
         (False, {"inputs": [1, 2]}, 133),
     ]:
         module = Mixed(rank, with_integers=not (IS_OLD and trains))
-        stage = Float8CommPipelineStage(module, rank, 3, CPU, **options)
+        stage = Float8CommPipelineStage(module, rank, 3, torch.device(DEVICE), **options)
         schedule = pipelining.ScheduleGPipe(stage, 1, F.mse_loss if trains else None)
         with measured() as sent:
             run(schedule, rank == 0, rank == 2 and trains, x, x)
@@ -152,12 +153,12 @@ def test_only_tensors_that_carry_a_gradient_are_compressed():
 def test_bad_positions_raise_at_both_ends():
     rank, x = dist.get_rank(), randn(4, 8, seed=0)
     with pytest.raises(ValueError, match="list of positions"):
-        Float8CommPipelineStage(nn.Linear(8, 8), rank, 2, CPU, inputs=0)
+        Float8CommPipelineStage(nn.Linear(8, 8), rank, 2, torch.device(DEVICE), inputs=0)
     for options, message in [
         ({"outputs": [1]}, "out of range"),
         ({"outputs": [0], "inputs": []}, "make them agree"),
     ]:
-        stage = Float8CommPipelineStage(nn.Linear(8, 8), rank, 2, CPU, **options)
+        stage = Float8CommPipelineStage(nn.Linear(8, 8), rank, 2, torch.device(DEVICE), **options)
         with pytest.raises(ValueError, match=message):
             run(pipelining.ScheduleGPipe(stage, 1), rank == 0, False, x, None)
 
@@ -173,7 +174,7 @@ def test_masks_are_never_the_first_tensor_in_evaluation():
     rank, hidden = dist.get_rank(), randn(4, 128, seed=0)
     mask = torch.full((4, 128), -torch.inf).triu(1)
     for inputs in (hidden.long(), mask), (mask + hidden, hidden):
-        stage = Float8CommPipelineStage(module := Passing(), rank, 2, CPU)
+        stage = Float8CommPipelineStage(module := Passing(), rank, 2, torch.device(DEVICE))
         with torch.no_grad():
             pipelining.ScheduleGPipe(stage, 1).step(*inputs[: 2 * (rank == 0)])
         expected = [rounded_flat(x) if x is hidden and rank else x for x in inputs]

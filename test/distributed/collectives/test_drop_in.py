@@ -1,11 +1,22 @@
 """The drop-in calls."""
 
+from functools import partial
+
 import numpy
 import pytest
 import torch
 import torch.distributed as dist
+import wiretap
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, measured, on_ranks, topology
+from ranks import (
+    ON_GLOO,
+    assert_same_on_all_ranks,
+    measured,
+    on_ranks,
+    signal_through_store,
+    topology,
+    wait_in_store,
+)
 from support import (
     FLOATS,
     GRANULARITIES,
@@ -20,8 +31,6 @@ from support import (
 
 import float8comm.distributed as dist8
 from float8comm import WireFormat
-from float8comm.distributed.transport import base
-from float8comm.distributed.transport import work as _work
 
 SIZES = [0, 1, 7, 35, 128, 1000, 2_100_003]  # the last takes several chunks
 BF16 = torch.bfloat16
@@ -60,20 +69,6 @@ def test_any_size():
         check_every_collective(numel)
     for dtype in FLOATS:
         check_every_collective(1000, dtype)
-
-
-@on_ranks(1, 3, 4)
-def test_the_route_that_nccl_takes():
-    def open_link(operation, group, device):
-        return base.CollectiveLink(group, base.Meter(operation), device)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_work, "open_link", open_link)
-        patch.setattr(base.CollectiveLink, "chunk_numels", (1 << 17, 1 << 18))
-        for nodes in None, [0, 0, 1, 1][: dist.get_world_size()]:
-            with topology(nodes):
-                for numel in 0, 7, 300_001:
-                    check_every_collective(numel)
 
 
 @on_ranks(3)
@@ -181,7 +176,7 @@ def test_a_premultiplied_term_may_exceed_fp16():
     assert_near(torch.cat([part, x]), torch.full((384,), 20000.0), 0.01)
 
 
-@on_ranks(3)
+@on_ranks(3, gloo_only="NCCL cannot receive from any source")
 def test_receives_from_anyone_take_whole_tensors():
     if dist.get_rank():
         dist8.send(torch.full((1 << 22,), float(dist.get_rank())), 0)
@@ -255,16 +250,16 @@ def test_many_in_flight_beside_plain_collectives():
     assert_equal(plain, torch.full((5,), 3.0))
 
 
-@on_ranks(2)
+@on_ranks(2, gloo_only="NCCL's first call waits for its peers")
 def test_an_asynchronous_call_returns_before_its_peer_joins():
     x = torch.ones(10)
     if dist.get_rank() == 0:
         work = dist8.all_reduce(x, async_op=True)
         assert not work.is_completed()
-        dist.barrier()
+        signal_through_store("all-reduce started")
         work.wait()
     else:
-        dist.barrier()
+        wait_in_store("all-reduce started")
         dist8.all_reduce(x)
     assert_equal(x, torch.full((10,), 2.0))
 
@@ -292,14 +287,16 @@ def test_send_and_receive():
         with measured() as sent:
             if rank == 0:
                 dist8.send(own, 1, tag=3)
-                assert dist8.recv(out) == 1
+                assert dist8.recv(out, None if ON_GLOO else 1) == 1
             else:
                 assert dist8.recv(out, 0, tag=3) == 0
                 dist8.send(own, 0)
         assert_equal((out, own), (expected, every[rank]))
-        for work in dist8.isend(own, 1 - rank), dist8.irecv(out.zero_(), 1 - rank):
-            work.get_future()
-        work.wait()
+        starts = [partial(dist8.isend, own), partial(dist8.irecv, out.zero_())]
+        # NCCL runs a pair's transfers in turn, so both ends cannot send first.
+        works = [start(1 - rank) for start in starts[:: -1 if rank and not ON_GLOO else 1]]
+        for future in [work.get_future() for work in works]:
+            future.wait()
         assert_equal(out, expected)
         ops = [dist.P2POp(dist.irecv, out.zero_(), 1 - rank), dist.P2POp(dist.isend, own, 1 - rank)]
         for work in dist8.batch_isend_irecv(ops):
@@ -320,23 +317,16 @@ def test_groups_that_span_nodes(nodes):
 @on_ranks(4)
 def test_bytes_that_leave_a_node():
     x = randn(1 << 20, seed=0, dtype=BF16)
-    part, crossing, post = x[: len(x) // 4].clone(), [], base.GlooLink.post
-
-    def counting_post(link, steps):
-        sends = (transfer for step in steps for transfer in step.sends)
-        crossing.extend(data.numel() for peer, data in sends if peer // 2 != link.rank // 2)
-        return post(link, steps)
-
-    with topology([0, 0, 1, 1]), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(base.GlooLink, "post", counting_post)
+    part = x[: len(x) // 4].clone()
+    with topology(nodes := [0, 0, 1, 1]):
         for call, limit in [
             (lambda: dist8.reduce_scatter_tensor(part, x), 0.28),
             (lambda: dist8.all_gather_into_tensor(x, part), 0.28),
             (lambda: dist8.all_reduce(x), 0.55),
         ]:
-            crossing.clear()
-            call()
-            assert_between(2 * sum(crossing) / x.nbytes, 0.25, limit)
+            with wiretap.recording() as calls:
+                call()
+            assert_between(wiretap.bytes_leaving_node(calls, nodes) / x.nbytes, 0.25, limit)
 
 
 @on_ranks(2)
@@ -359,3 +349,84 @@ def test_bad_input_is_refused_before_anything_is_sent():
         with measured() as sent, pytest.raises((ValueError, TypeError), match=message):
             call()
         assert sent.traffic.bytes_sent == 0 and (out == 7).all()
+
+
+@on_ranks(3)
+def test_p2p_op_takes_our_functions():
+    rank, (every, own) = dist.get_rank(), inputs(40_000, dtype=BF16)
+    ops = [
+        dist8.P2POp(dist8.isend, own, (rank + 1) % 3),
+        dist8.P2POp(dist8.irecv, out := torch.empty_like(own), group_peer=(rank - 1) % 3),
+    ]
+    with measured() as sent:
+        for work in dist8.batch_isend_irecv(ops):
+            work.wait()
+    assert_equal(out, rounded_flat(every[rank - 1]))
+    assert_between(sent.wire / own.nbytes, 0.5, 0.53)
+    with pytest.raises(ValueError, match="Invalid"):
+        dist8.P2POp(print, own, (rank + 1) % 3)
+
+
+@on_ranks(3, gloo_only="NCCL cannot receive from any source")
+def test_a_receive_knows_its_source():
+    rank = dist.get_rank()
+    if rank:
+        for number in range(rank):
+            dist8.send(torch.full((500,), 10.0 * rank + number), 0, tag=5)
+        return
+    outputs = torch.zeros(3, 500)
+    works = [
+        dist8.irecv(out, source, tag=5) for out, source in zip(outputs, (1, None, 2), strict=True)
+    ]
+    assert [work.wait() and work._source_rank() for work in works] == [1, 2, 2]
+    assert_near(outputs[:, 0], torch.tensor([10.0, 20, 21]), 1e-6)
+
+
+@parameterized.expand(each("aot_eager", "inductor"))
+@on_ranks(2)
+def test_inside_a_compiled_function(backend):
+    pair = dist.new_group([0, 1])
+
+    def every_call(x):
+        y = x * 2
+        dist8.all_reduce(y)
+        dist8.all_reduce(
+            average := x.clone(), dist.ReduceOp.AVG, pair, format=WireFormat(torch.int8)
+        )
+        dist8.all_gather_into_tensor(whole := x.new_empty(2, *x.shape), x)
+        dist8.all_gather(each_rank := [torch.empty_like(x) for _ in range(2)], x)
+        dist8.reduce_scatter_tensor(part := torch.empty_like(x), whole)
+        dist8.reduce_scatter(other_part := torch.empty_like(x), each_rank)
+        dist8.all_to_all_single(exchanged := torch.empty_like(x), x)
+        dist8.broadcast(spread := x + 1, 1)
+        return y + 1, average, whole, each_rank, part, other_part, exchanged, spread
+
+    torch.compiler.reset()
+    compiled, x = (
+        torch.compile(every_call, fullgraph=True, backend=backend),
+        inputs(256, 512, dtype=BF16)[1],
+    )
+    compiled(x)
+    with measured() as sent:
+        results = compiled(x)
+    assert_equal(results, every_call(x))
+    assert_between(sent.wire / sent.traffic.bytes_uncompressed, 0.5, 0.53)
+
+
+@on_ranks(2)
+def test_compiled_calls_under_autograd_and_with_a_work():
+    def blocking(x):
+        dist8.all_reduce(y := x * 2)
+        return y * 3
+
+    def asynchronous(x):
+        dist8.all_reduce(y := x * 2, async_op=True).wait()
+        return y * 3
+
+    torch.compiler.reset()
+    for function in blocking, asynchronous:
+        x = inputs(1000)[1].requires_grad_()
+        y = torch.compile(function, fullgraph=function is blocking, backend="aot_eager")(x)
+        assert_equal(y, function(x))
+        y.sum().backward()
+        assert_equal(x.grad, torch.full_like(x, 6))

@@ -1,10 +1,11 @@
 import copy
 from functools import partial
 
+import pytest
 import torch
 from llama import Llama, next_token_loss
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, measured, on_ranks
+from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks
 from support import assert_between, assert_near, each, randn
 from tensor_parallel import parallelize
 from torch import nn
@@ -26,7 +27,7 @@ def assert_halved(sent, plain_bytes):
 @on_ranks(2)
 def test_llama(sequence, compiled):
     mesh, plain, batch = (
-        init_device_mesh("cpu", (2,)),
+        init_device_mesh(DEVICE, (2,)),
         Llama(128, 1).bfloat16(),
         tokens(0, (8, 128)),
     )
@@ -54,7 +55,7 @@ def test_llama(sequence, compiled):
 def test_a_bare_pair_of_layers(compiled):
     plain = nn.Sequential(nn.Linear(256, 64), nn.GELU(), nn.Linear(64, 256)).bfloat16()
     plan = {"0": Float8CommColwiseParallel(), "2": Float8CommRowwiseParallel()}
-    ours = parallelize_module(copy.deepcopy(plain), init_device_mesh("cpu", (2,)), plan)
+    ours = parallelize_module(copy.deepcopy(plain), init_device_mesh(DEVICE, (2,)), plan)
     x, grad = (randn(1023, 256, seed=seed, dtype=torch.bfloat16) for seed in range(2))
     expected = plain(x.requires_grad_())
     (expected_grad,) = torch.autograd.grad(expected, x, grad)
@@ -76,7 +77,7 @@ def test_a_bare_pair_of_layers(compiled):
 def test_gather_in_fp8_and_reduce_in_bf16():
     plain = Llama(128, 1).bfloat16()
     ours = parallelize(
-        copy.deepcopy(plain), init_device_mesh("cpu", (2,)), True, reduce_format=None
+        copy.deepcopy(plain), init_device_mesh(DEVICE, (2,)), True, reduce_format=None
     )
     with measured() as sent:
         step(ours, batch=tokens(0))
@@ -90,7 +91,7 @@ def test_gather_in_fp8_and_reduce_in_bf16():
 @parameterized.expand(each(False, True))
 @on_ranks(4)
 def test_with_fsdp_replicated_norms_stay_identical(sequence):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "tensor"))
     plain, batch = Llama(64, 2), tokens(mesh["data"].get_local_rank())
     ours = parallelize(copy.deepcopy(plain), mesh["tensor"], True, sequence=sequence)
     quantize_(ours, Float8CommConfig())
@@ -111,12 +112,12 @@ def test_with_fsdp_replicated_norms_stay_identical(sequence):
 @on_ranks(2)
 def test_compiled_blocks_that_are_recomputed(selective):
     if torch.__version__.startswith("2.13"):
-        return  # it cannot compile this with its own styles either
+        pytest.skip("PyTorch 2.13 cannot compile this with its own styles either")
     torch.compiler.reset()
     plain, batch = Llama(64, 1), tokens(0)
     contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     options = {"context_fn": contexts} if selective else {}
-    ours = parallelize(copy.deepcopy(plain), init_device_mesh("cpu", (2,)), True)
+    ours = parallelize(copy.deepcopy(plain), init_device_mesh(DEVICE, (2,)), True)
     ours.layers[0] = torch.compile(
         checkpoint_wrapper(ours.layers[0], **options), fullgraph=True, backend="aot_eager"
     )

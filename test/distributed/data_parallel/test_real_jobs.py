@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from llama import Llama, next_token_loss
 from parameterized import parameterized
-from ranks import measured, on_ranks, shared_directory
+from ranks import DEVICE, measured, on_ranks, shared_directory
 from support import assert_equal, assert_near, each
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import (
@@ -147,7 +147,7 @@ def test_clipping_and_optimisers(wrap, kind):
 @on_ranks(2)
 def test_one_inf_makes_the_loss_scaler_skip_on_every_rank(wrap):
     model = wrap(inner := small()[1])
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler(DEVICE)
     spike = torch.ones(128)
     inner.norm.register_forward_hook(
         lambda _, __, y: y.register_hook(lambda grad: grad * spike) and None

@@ -4,7 +4,7 @@ import pytest
 import torch
 from llama import Llama
 from parameterized import parameterized
-from ranks import measured, on_ranks
+from ranks import DEVICE, measured, on_ranks
 from support import assert_between, assert_equal, assert_near, each, randn, rounded
 from tensor_parallel import parallelize
 from torch import nn
@@ -22,7 +22,7 @@ from float8comm import (
     WireFormat,
     quantize_,
 )
-from float8comm.tensor import Product
+from float8comm.tensor import MatmulMode
 
 MATMUL = Float8CommConfig(fp8_matmul=True)
 
@@ -64,7 +64,7 @@ def test_trains_on_half_the_memory_and_bytes(granularity):
 
 @on_ranks(4)
 def test_with_tensor_parallelism():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "tensor"))
     plain, ours = twins(parallelize(Llama(128, 1), mesh["tensor"], False), MATMUL)
     for model in plain, ours:
         step(shard(model, mesh=mesh["data"]), batch=tokens(0))
@@ -77,7 +77,7 @@ def test_with_tensor_parallelism():
 def test_the_operands_of_scaled_mm(dtype):
     """PyTorch's own shape function checks strides, sizes and dtypes as the GPU kernel does."""
     weight = Float8CommTensor.from_hp(randn(32, 64, seed=0).bfloat16(), WireFormat(dtype, PerRow()))
-    weight._product, calls, real = Product.SCALED, [], torch._scaled_mm
+    weight._matmul_mode, calls, real = MatmulMode.SCALED, [], torch._scaled_mm
 
     def scaled_mm(a, b, scale_a, scale_b, out_dtype):
         real(*(t.to("meta") for t in (a, b, scale_a, scale_b)), out_dtype=out_dtype)

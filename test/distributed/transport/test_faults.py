@@ -3,27 +3,27 @@
 import gc
 import os
 import signal
-import tempfile
 import threading
 import time
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
-from ranks import context, join_world, measured, on_ranks
-from support import assert_equal, each
+from ranks import measured, on_own_ranks, on_ranks
+from support import assert_equal, assert_near, each, gather
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import shard, step, twins
 
 import float8comm.distributed as dist8
-from float8comm import DelayedScaling, Float8CommConfig, PerTensor, WireFormat
-from float8comm.distributed.transport import base
+from float8comm import DelayedScaling, Float8CommConfig, Float8CommTensor, PerTensor, WireFormat
+from float8comm.distributed.transport.gloo import GlooTransport
 
 E5M2 = WireFormat(torch.float8_e5m2)
 GROUP_TIMEOUT = 4
@@ -40,7 +40,7 @@ GROUP_TIMEOUT = 4
     ]
 )
 def test_configs_that_differ(wrap, options, message):
-    assert run_to_the_end(differ, wrap, options, message) == [0, 0]
+    assert on_own_ranks(differ, wrap, options, message) == [0, 0]
 
 
 def differ(wrap, options, message):
@@ -81,28 +81,6 @@ def test_the_debug_setting_checks_each_call():
                 dist8.irecv(x, 0, format=format).wait()
 
 
-def run_to_the_end(body, *args, survivors=2, timeout=60):
-    """On two ranks of their own. Returns the exit codes of the first ``survivors``."""
-    with tempfile.TemporaryDirectory() as directory:
-        ranks = [
-            context.Process(target=_joined, args=(rank, directory, timeout, body, args))
-            for rank in range(2)
-        ]
-        for process in ranks:
-            process.start()
-        for process in ranks[:survivors]:
-            process.join(120)
-        codes = [process.exitcode for process in ranks[:survivors]]
-        for process in ranks:
-            process.kill()
-        return codes
-
-
-def _joined(rank, directory, timeout, body, args):
-    join_world(rank, 2, directory, timeout)
-    body(*args)
-
-
 def lose_a_rank(call, fate):
     x = torch.ones(1 << 23)
     models = {"fsdp": shard, "ddp": DDP}
@@ -118,13 +96,8 @@ def lose_a_rank(call, fate):
         run()
     dist.barrier()
     if dist.get_rank() == 1:
-        post = base.GlooLink.post
-
-        def fail(*args):
-            post(*args)
-            os.kill(os.getpid(), fate)
-
-        base.GlooLink.post = fail  # in the middle of the collective
+        # In the middle of the collective: it has sent its signature, and no data.
+        GlooTransport.post = lambda *_: os.kill(os.getpid(), fate)
         os.kill(os.getpid(), fate) if call == "receive" else run()
         return
     started = time.monotonic()
@@ -141,7 +114,112 @@ def lose_a_rank(call, fate):
     ]
 )
 def test_a_rank_that_dies_or_stalls(call, fate):
-    assert run_to_the_end(lose_a_rank, call, fate, survivors=1, timeout=GROUP_TIMEOUT) == [0]
+    assert on_own_ranks(lose_a_rank, call, fate, survivors=1, timeout=GROUP_TIMEOUT) == [0]
+
+
+def stall_after_a_new_timeout(call):
+    x = torch.ones(1 << 16)
+    dist8.set_topology(nodes=[0, 0, 1, 1] if call == "two levels" else None)
+    calls = {"receive": lambda: dist8.recv(x, 3), "send": lambda: dist8.send(x, 3)}
+    if call in ("repeated", "two levels"):
+        dist8.all_reduce(x)
+    dist.barrier()
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    set_timeout(timedelta(seconds=2))
+    if dist.get_rank() == 3:
+        time.sleep(30)
+    started = time.monotonic()
+    with pytest.raises(RuntimeError):
+        calls.get(call, lambda: dist8.all_reduce(x))()
+    assert 1.5 < time.monotonic() - started < 10
+    time.sleep(1)  # so that the others time out too, and do not see this one leave
+
+
+@parameterized.expand(
+    [
+        *((call, "gloo") for call in ("first", "repeated", "receive", "send")),
+        ("two levels", "strict"),
+    ]
+)
+def test_a_timeout_that_is_set_later(call, backend):
+    assert on_own_ranks(stall_after_a_new_timeout, call, size=4, survivors=1, backend=backend) == [
+        0
+    ]
+
+
+def start_in_different_orders(kind):
+    groups, order = (
+        [dist.new_group(), dist.new_group()],
+        [0, 1][:: -1 if dist.get_rank() % 2 else 1],
+    )
+    if kind == "ddp":
+        first, second = (DDP(twins(torch.nn.Linear(256, 256))[1], process_group=g) for g in groups)
+        second(first(torch.ones(256))).sum().backward()
+        assert_near(second.module.bias.grad, torch.ones(256), 1e-6)
+        return
+    tensors, results = torch.ones(2, 1 << 16), {}
+    for i in order:
+        if kind == "plain":
+            results[i] = dist8.all_reduce(tensors[i], group=groups[i], async_op=True)
+        else:
+            results[i] = gather(Float8CommTensor.from_hp(tensors[i], WireFormat()), 0, groups[i])
+        time.sleep(0.2)  # so that its worker is waiting in the store
+    for result in results.values():
+        result.wait()
+    if kind == "plain":
+        assert (tensors == 4).all()
+    else:
+        assert all(result.dequantize().sum() == 4 << 16 for result in results.values())
+
+
+@parameterized.expand(each("plain", "subclass", "ddp"))
+def test_first_calls_on_two_groups_in_different_orders(kind):
+    assert on_own_ranks(start_in_different_orders, kind, size=4, timeout=20) == [0] * 4
+
+
+@on_ranks(2)
+def test_a_barrier_covers_earlier_calls():
+    for async_op in False, True:
+        dist8.all_reduce(x := torch.ones(1 << 22), async_op=True)
+        if work := dist.barrier(async_op=async_op):
+            work.wait()
+        assert x[-1] == 2 and (x == 2).all()
+
+
+@on_ranks(4, gloo_only="NCCL cannot tell")
+def test_sizes_that_differ():
+    rank, ones = dist.get_rank(), torch.ones
+    for short, numel in (990, 1000), (999, 1000), (0, 1000), (100_000, 3_000_000):
+        n = short if rank == 3 else numel
+        for call in (
+            lambda n: dist8.all_reduce(ones(n)),
+            lambda n: dist8.all_reduce(ones(n), async_op=True).wait(),
+            lambda n: dist8.all_gather_into_tensor(ones(4 * n), ones(n)),
+            lambda n: dist8.reduce_scatter_tensor(ones(n), ones(4 * n)),
+            lambda n: dist8.all_to_all_single(ones(4 * n), ones(4 * n)),
+            lambda n: dist8.broadcast(ones(n), 0),
+        ):
+            other = short + numel - n
+            with pytest.raises(ValueError, match=f"has {n} elements where rank . has {other}"):
+                call(n)
+    with pytest.raises(ValueError, match="another format"):
+        dist8.all_reduce(ones(1000), format=E5M2 if rank == 3 else WireFormat())
+    dist8.all_reduce(x := ones(1000))  # and the group still works
+    assert_near(x, 4 * ones(1000), 1e-6)
+
+
+def send_another_size(numel):
+    if dist.get_rank():
+        work = dist8.isend(torch.ones(numel), 0)  # noqa: F841  (gloo drops a send that nothing holds)
+    else:
+        with pytest.raises(ValueError, match=f"sends {numel} elements, and rank 0 expects 1000"):
+            dist8.recv(torch.ones(1000), 1)
+    dist.barrier()
+
+
+@parameterized.expand(each(990, 999, 5000))
+def test_a_transfer_of_another_size(numel):
+    assert on_own_ranks(send_another_size, numel) == [0, 0]
 
 
 def leave_nothing(wrap):
@@ -160,11 +238,12 @@ def leave_nothing(wrap):
     gc.collect()
     assert [thread.name for thread in threading.enumerate()] == ["MainThread"]
     assert [found() is None for found in watched] == [True] * 3
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")
 
 
 @parameterized.expand(each(shard, DDP))
 def test_nothing_outlives_the_process_group(wrap):
-    assert run_to_the_end(leave_nothing, wrap) == [0, 0]
+    assert on_own_ranks(leave_nothing, wrap) == [0, 0]
 
 
 @on_ranks(2)
@@ -182,8 +261,9 @@ def test_what_cannot_be_compressed_is_refused_at_set_up():
         dist8.compress_gradients(DDP(torch.nn.Embedding(4, 4, sparse=True)))
 
 
+@on_ranks(2)
 def test_the_first_fsdp_is_refused():
     _, layer = twins(torch.nn.Linear(4, 4))
-    layer._is_fsdp_managed_module = True  # all that it leaves on a module; it needs a GPU itself
+    model = FullyShardedDataParallel(layer, device_id=torch.device("cpu"))
     with pytest.raises(ValueError, match="use fully_shard"):
-        layer(torch.ones(4))
+        model(torch.ones(4))

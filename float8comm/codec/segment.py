@@ -1,0 +1,119 @@
+"""One tensor's codes and scales. Their sizes follow from its shape and format alone."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torchao.quantization import PerGroup, PerRow
+
+from float8comm.format import INT4, WireFormat
+from float8comm.hardware import wire_dtype
+
+ALIGNMENT = 16  # bytes: the widest load a GPU thread makes
+
+
+_Size = TypeVar("_Size", int, np.ndarray)
+
+
+def ceil_div(a: _Size, b: _Size | int) -> _Size:
+    return (a + b - 1) // b
+
+
+class Segment(NamedTuple):
+    """One tensor's share of a message. No scale group crosses a row, or so a segment."""
+
+    dtype: torch.dtype  # as it travels
+    numel: int
+    row: int
+    group: int  # elements to a scale; 0 if uncompressed
+    rotate: bool = False
+    stochastic: bool = False
+    key: int = 0  # which tensor it is: selects its noise, and its entry in a table of limits
+    offset: int = 0  # of a piece in the tensor, so that its noise is not every other piece's
+
+    @staticmethod
+    def uncompressed(numel: int, dtype: torch.dtype) -> "Segment":
+        return Segment(dtype, numel, numel, 0)
+
+    @staticmethod
+    def compressed(
+        numel: int, row: int, group: int, dtype: torch.dtype, rotate: bool = False
+    ) -> "Segment":
+        group = max(min(group, 1 << (row - 1).bit_length() if rotate else row), 1)
+        # Where groups tile the rows exactly, rows make no difference.
+        return Segment(dtype, numel, row if numel and row % group else numel, group, rotate)
+
+    @staticmethod
+    def of(
+        shape: Sequence[int],
+        format: WireFormat | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        groups_cross_rows: bool = True,
+        key: int = 0,
+    ) -> "Segment":
+        """The segment for a tensor of this shape, dtype and device."""
+        numel = math.prod(shape)
+        if format is None:
+            return Segment.uncompressed(numel, dtype)
+        row = group = numel
+        if isinstance(format.granularity, PerGroup):
+            group = format.granularity.group_size
+            if shape and not groups_cross_rows:
+                row = shape[-1]
+        elif isinstance(format.granularity, PerRow) and shape:
+            group = shape[-1]
+        dtype = wire_dtype(format, device)
+        segment = Segment.compressed(numel, row, group, dtype, format.rotate)
+        return Segment(*segment[:5], format.rounding == "stochastic", key)
+
+    @property
+    def scale_count(self) -> int:
+        if not self.group or not self.numel:
+            return 0
+        return self.numel // self.row * ceil_div(self.row, self.group)
+
+    @property
+    def row_bytes(self) -> int:
+        """Each group's codes start on a byte. A rotated group has all its codes, even if short."""
+        if not self.group:
+            return self.row * self.dtype.itemsize
+        whole, rest = divmod(self.row, self.group)
+        if self.rotate and rest:
+            whole, rest = whole + 1, 0
+        per_byte = 2 if self.dtype == INT4 else 1
+        return whole * ceil_div(self.group, per_byte) + ceil_div(rest, per_byte)
+
+    @property
+    def code_bytes(self) -> int:
+        return self.numel and self.numel // self.row * self.row_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return aligned(self.code_bytes) + aligned(4 * self.scale_count)
+
+    @property
+    def split_multiple(self) -> int:
+        """The segment can be cut at multiples of this without changing any scale."""
+        return self.row if self.row < self.numel else self.group or 1
+
+    def resized(self, numel: int, start: int = 0) -> "Segment":
+        """A piece that starts at a multiple of ``split_multiple``."""
+        if not self.group:
+            return Segment.uncompressed(numel, self.dtype)
+        piece = Segment.compressed(numel, min(self.row, numel), self.group, self.dtype, self.rotate)
+        offset = self.offset + start if self.stochastic else 0
+        return Segment(*piece[:5], self.stochastic, self.key, offset)
+
+    def cut(self, limit: int) -> Iterator["Segment"]:
+        """Pieces of at most ``limit`` elements, or of one ``split_multiple`` if that is more."""
+        step = max(limit // self.split_multiple, 1) * self.split_multiple
+        for start in range(0, self.numel, step):
+            yield self.resized(min(step, self.numel - start), start)
+
+
+def aligned(nbytes: _Size) -> _Size:
+    return (nbytes + (ALIGNMENT - 1)) & -ALIGNMENT

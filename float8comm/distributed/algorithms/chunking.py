@@ -1,0 +1,98 @@
+"""Cuts a tensor's segments into chunks, and an all-reduce's among the ranks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
+from float8comm.distributed.transport.base import Tuning
+
+Segments = tuple[Segment, ...]
+
+_SHORT = 1 << 14  # elements: too few for the speed of their kernel to matter
+
+
+def chunk_limit(tuning: Tuning, numel: int, parts: int = 1, hops: int = 1) -> int:
+    """How many of the ``numel`` elements of each part go in a chunk."""
+    smallest, largest = (
+        max(bound // parts, tuning.chunk_per_hop * hops // parts, 4 * tuning.part_multiple)
+        for bound in (tuning.smallest_chunk, tuning.largest_chunk)
+    )
+    count = max(min(numel // smallest, tuning.chunks_in_flight), ceil_div(numel, largest), 1)
+    return ceil_div(numel // count + 1, tuning.part_multiple) * tuning.part_multiple
+
+
+def chunked(segments: Iterable[Segment], limit: int) -> Iterator[tuple[slice, Segments]]:
+    """Chunks that are filled up to ``limit`` elements: each one's span and its pieces."""
+    pieces: list[Segment] = []
+    start = stop = 0
+    for segment in segments:
+        multiple, done = segment.split_multiple if segment.group else ALIGNMENT, 0
+        while left := segment.numel - done:
+            room = max(start + limit - stop, 0)
+            if left > room < multiple and pieces:
+                yield slice(start, stop), tuple(pieces)
+                pieces, start = [], stop
+                continue
+            taken = left if left <= room else min(max(room // multiple, 1) * multiple, left)
+            pieces += with_tail_apart(segment.resized(taken, done))
+            done, stop = done + taken, stop + taken
+    if pieces:
+        yield slice(start, stop), tuple(pieces)
+
+
+def with_tail_apart(segment: Segment) -> list[Segment]:
+    """An odd length would cost the whole of a long segment its wide loads on a GPU."""
+    multiple = segment.split_multiple if segment.group else ALIGNMENT
+    if (
+        segment.numel < max(_SHORT, multiple)
+        or multiple % ALIGNMENT
+        or not segment.numel % ALIGNMENT
+    ):
+        return [segment]
+    body = segment.numel // multiple * multiple
+    return [segment.resized(body), segment.resized(segment.numel - body, body)]
+
+
+def partitioned(
+    segments: Sequence[Segment], ranks: int, limits: Sequence[int], limit: int
+) -> Iterator[tuple[slice, Segments, tuple[int, ...]]]:
+    """Chunks of about ``limit`` elements: each one's span, one rank's shares, and their pieces' sizes.
+
+    Each segment is cut by its own entry of ``limits``. So who sums an element depends on that
+    segment alone, and a parameter that is replicated over another mesh dimension gets the same
+    bits there, whatever lies beside it.
+    """
+    batch: list[Segment] = []
+    start = stop = 0
+
+    def chunk() -> tuple[slice, Segments, tuple[int, ...]]:
+        shares = tuple(_share(piece, ranks) for piece in batch)
+        return slice(start, stop), shares, tuple(piece.numel for piece in batch)
+
+    for segment, own_limit in zip(segments, limits, strict=True):
+        for piece in _divisible_pieces(segment, ranks, own_limit):
+            if batch and stop + piece.numel - start > limit:
+                yield chunk()
+                batch, start = [], stop
+            batch.append(piece)
+            stop += piece.numel
+    if batch:
+        yield chunk()
+
+
+def _divisible_pieces(segment: Segment, ranks: int, limit: int) -> Iterator[Segment]:
+    """Pieces of about ``limit`` elements that the ranks can share with little padding."""
+    one_each = (segment.split_multiple if segment.group else ALIGNMENT) * ranks
+    even = segment.numel // one_each * one_each
+    yield from segment.resized(even).cut(max(limit // one_each, 1) * one_each)
+    if even < segment.numel:
+        # Fewer groups than ranks are left. Pad short ones; share out a long one, such as a row.
+        rest = segment.resized(segment.numel - even, even)
+        is_long = segment.split_multiple > max(2 * ALIGNMENT * ranks, 128)
+        yield from rest.cut(1) if is_long else [rest]
+
+
+def _share(segment: Segment, ranks: int) -> Segment:
+    if segment.numel <= segment.split_multiple:
+        return segment.resized(ceil_div(segment.numel, ranks))
+    groups = ceil_div(segment.numel, segment.split_multiple * ranks)
+    return segment.resized(min(groups * segment.split_multiple, segment.numel))

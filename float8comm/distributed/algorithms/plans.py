@@ -1,0 +1,143 @@
+"""All that follows from shapes, formats and topology, worked out once. A repeated call replays it.
+
+With two levels, messages lie in rail order: a block for each rank of this node, which has a row for
+every rank on its rails. Each level's collective then moves contiguous blocks of one size, and the
+kernels put the parts in that order as they encode them.
+"""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from float8comm.codec.layout import SKIP, Layout
+from float8comm.codec.segment import Segment, ceil_div
+from float8comm.distributed.algorithms.chunking import (
+    Segments,
+    chunk_limit,
+    chunked,
+    partitioned,
+    with_tail_apart,
+)
+from float8comm.distributed.transport.base import Geometry, Signature
+
+PLANS_KEPT = 512  # of each kind
+
+
+class RankOrder(NamedTuple):
+    """Whose part each message holds, as this rank sees it."""
+
+    everyone: Sequence[int]  # SKIP pads the blocks of unequal nodes
+    block: slice  # of those, the parts that this rank sums across the network
+    own: int  # this rank's place in that block
+    hops: int  # ranks in the largest communicator
+
+
+@lru_cache(maxsize=64)
+def rank_order(geometry: Geometry) -> RankOrder:
+    topology, rank, size = geometry.topology, geometry.rank, geometry.size
+    if not topology.has_two_levels:
+        return RankOrder(range(size), slice(0, size), rank, size)
+    local, nodes = topology.neighbours(rank), len(topology.nodes)
+    rails_each = ceil_div(topology.rail_count, len(local))
+    everyone = [
+        SKIP if owner is None else owner
+        for first in range(len(local))
+        for rail in range(first, rails_each * len(local), len(local))
+        for owner in topology.owners(rail)
+    ]
+    start = local.index(rank) * rails_each * nodes
+    block = slice(start, start + rails_each * nodes)
+    return RankOrder(everyone, block, topology.node_of[rank], max(nodes, topology.rail_count))
+
+
+class Chunk:
+    """One chunk's span of the tensor, and the layouts of its steps. Each is made at first use."""
+
+    def __init__(
+        self, geometry: Geometry, span: slice, shares: Segments, extents: Sequence[int] = ()
+    ) -> None:
+        self.span, self.order, self._geometry = span, rank_order(geometry), geometry
+        self._shares, self._extents = shares, extents
+        self.has_two_levels = geometry.topology.has_two_levels
+        self.compresses_in_node = geometry.topology.compress_intra_node
+        self.is_stochastic = any(share.stochastic for share in shares)
+        self.dense = Layout.packed(shares)  # for a tensor with a row for each message
+        self._in_node: dict[torch.dtype, tuple[Layout, Layout]] = {}
+
+    def _over_tensor(self, shares: Sequence[Segment], rows: Sequence[int]) -> Layout:
+        if self._extents:
+            return Layout.partitioned(shares, self._extents, self._geometry.size).over(rows)
+        return Layout.packed(shares).over(rows)
+
+    def _uncompressed(self, dtype: torch.dtype) -> list[Segment]:
+        if self._extents:
+            return [Segment.uncompressed(share.numel, dtype) for share in self._shares]
+        return with_tail_apart(Segment.uncompressed(self.dense.numel, dtype))
+
+    @cached_property
+    def everyone(self) -> Layout:
+        """Every part of the tensor, as an all-gather leaves their messages."""
+        return self._over_tensor(self._shares, self.order.everyone)
+
+    @cached_property
+    def own_part(self) -> Layout:
+        return self._over_tensor(self._shares, [self._geometry.rank])
+
+    def in_node(self, dtype: torch.dtype) -> tuple[Layout, Layout]:
+        """The parts that this rank's neighbours sum for the node, and those that it sums."""
+        if dtype not in self._in_node:
+            shares = self._shares if self.compresses_in_node else self._uncompressed(dtype)
+            others, own = list(self.order.everyone), self.order.everyone[self.order.block]
+            others[self.order.block] = [SKIP] * len(own)
+            self._in_node[dtype] = self._over_tensor(shares, others), self._over_tensor(shares, own)
+        return self._in_node[dtype]
+
+    @cached_property
+    def terms(self) -> tuple[Layout, Layout]:
+        """The terms that this rank sends and the one it keeps: of the tensor, or of a node's sums."""
+        ranks, own = self.order.everyone[self.order.block], self.order.own
+        rows = [SKIP if rank == SKIP or row == own else row for row, rank in enumerate(ranks)]
+        if self.has_two_levels:
+            return self.dense.over(rows), self.dense.over([own])
+        return self._over_tensor(self._shares, rows), self.own_part
+
+    @cached_property
+    def residuals(self) -> tuple[Layout, Layout, Layout]:
+        """Exact fp32 messages: of dense rows, and of their places for a node's sums and for the total."""
+        shares = self._uncompressed(torch.float32)
+        block = self._over_tensor(shares, self.order.everyone[self.order.block])
+        return Layout.packed(shares), block, self._over_tensor(shares, [self._geometry.rank])
+
+
+class Plan(NamedTuple):
+    signature: Signature
+    chunks: tuple[Chunk, ...]
+
+
+def _plan(operation: str, segments: Segments, chunks: Iterable[Chunk]) -> Plan:
+    numel, chunks = sum(segment.numel for segment in segments), tuple(chunks)
+    compressed = [segment if segment.group else segment.numel for segment in segments]
+    return Plan(Signature(operation, numel, numel, zlib.crc32(repr(compressed).encode())), chunks)
+
+
+def _limit(geometry: Geometry, numel: int, parts: int) -> int:
+    return chunk_limit(geometry.tuning, numel, parts, rank_order(geometry).hops)
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def by_parts(operation: str, geometry: Geometry, segments: Segments, parts: int) -> Plan:
+    """For a tensor of so many ``parts``, each with these segments."""
+    limit = _limit(geometry, sum(segment.numel for segment in segments), parts)
+    return _plan(operation, segments, (Chunk(geometry, *c) for c in chunked(segments, limit)))
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def by_partition(geometry: Geometry, segments: Segments) -> Plan:
+    """For an all-reduce, in which each rank sums an equal share of every segment."""
+    size, numels = geometry.size, [segment.numel for segment in segments]
+    *limits, limit = (_limit(geometry, n // size, size) * size for n in (*numels, sum(numels)))
+    chunks = partitioned(segments, size, limits, limit)
+    return _plan("all_reduce", segments, (Chunk(geometry, *chunk) for chunk in chunks))

@@ -1,0 +1,167 @@
+"""Reduce-scatter and all-reduce. Sums are made in fp32, in rank order."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from float8comm import codec
+from float8comm.codec.layout import Layout
+from float8comm.distributed.algorithms import plans
+from float8comm.distributed.algorithms.chunking import Segments
+from float8comm.distributed.algorithms.gather import (
+    compression_ratio,
+    gather_buffer,
+    gather_messages,
+)
+from float8comm.distributed.transport.base import Steps
+from float8comm.distributed.transport.launch import Call
+
+_TERMS, _SUMS, _IN_NODE = range(3)  # the roundings of a reduction, each with its own noise
+
+
+def reduce_scatter(
+    call: Call, segments: Segments, parts: Tensor, out: Tensor, factor: float
+) -> None:
+    """1. Send each rank its part, encoded. 2. Decode and sum what arrives, into the one row ``out``."""
+
+    def reduce(chunk: plans.Chunk) -> Steps[None]:
+        terms = yield from _collect_terms(call, chunk, parts[:, chunk.span], factor)
+        if call.context.sums is None:
+            codec.decode_sum(*terms, out[:, chunk.span])
+        else:
+            message = out.new_empty((1, chunk.dense.nbytes), dtype=torch.uint8)
+            _encode_sum(call, chunk, terms, message, factor)
+            codec.decode(chunk.dense, message, out[:, chunk.span])
+
+    plan = plans.by_parts("reduce_scatter", call.transport.geometry, segments, call.size)
+    call.transport.run(plan.signature, map(reduce, plan.chunks))
+
+
+def all_reduce(
+    call: Call, segments: Segments, values: Tensor, factor: float, *, is_one_tensor: bool = False
+) -> None:
+    """In place on a single row, the whole of which ``segments`` describe.
+
+    Replicas on another mesh dimension must take the same steps. They share a tensor's size but not
+    a bucket's, so the size counts only for ``is_one_tensor``.
+    """
+    geometry, context = call.transport.geometry, call.context
+    is_small = (
+        is_one_tensor
+        and not geometry.topology.has_two_levels
+        and segments[0].numel * call.size <= geometry.tuning.one_step_numel
+    )
+    # Scaling policies and error feedback follow each element's one rounding on its way to a sum.
+    if (call.size <= 2 or is_small) and context.terms is None and context.residual is None:
+        _all_reduce_in_one_step(call, segments, values, factor)
+    else:
+        _all_reduce_in_two_steps(call, segments, values, factor)
+
+
+def _all_reduce_in_one_step(call: Call, segments: Segments, values: Tensor, factor: float) -> None:
+    """Every rank gathers all the terms and sums them. Its own is rounded too, so that all agree."""
+
+    def reduce(chunk: plans.Chunk) -> Steps[None]:
+        layout, piece = chunk.dense, values[:, chunk.span]
+        messages, mine = gather_buffer(chunk, values)
+        codec.encode(layout, piece, mine, rounding=call.rounding(chunk.is_stochastic, _TERMS, None))
+        ratio = compression_ratio(layout, values) * 2 / call.size  # beside a ring's bytes
+        yield call.transport.everyone.all_gather(messages, call.meter, ratio)
+        codec.decode_sum(layout, messages[:, None], None, 0, factor, piece)
+
+    plan = plans.by_parts("all_reduce", call.transport.geometry, segments, 1)
+    call.transport.run(plan.signature, map(reduce, plan.chunks))
+
+
+def _all_reduce_in_two_steps(call: Call, segments: Segments, values: Tensor, factor: float) -> None:
+    """1. Reduce-scatter an equal share of every segment. 2. Encode the sum, and gather the sums."""
+
+    def reduce(chunk: plans.Chunk) -> Steps[None]:
+        piece = values[:, chunk.span]
+        terms = yield from _collect_terms(call, chunk, piece, factor)
+        messages, mine = gather_buffer(chunk, values)
+        _encode_sum(call, chunk, terms, mine, factor)
+        del terms
+        yield from gather_messages(call, chunk, messages, compression_ratio(chunk.dense, values))
+        codec.decode(chunk.everyone, messages, piece)
+
+    plan = plans.by_partition(call.transport.geometry, segments)
+    call.transport.run(plan.signature, map(reduce, plan.chunks))
+
+
+class _Terms(NamedTuple):
+    """The arguments of ``codec.decode_sum``."""
+
+    layout: Layout
+    messages: Tensor
+    own: Tensor
+    own_at: int
+    factor: float
+
+
+def _collect_terms(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) -> Steps[_Terms]:
+    """Brings this rank the terms of its part's sum: one for each rank, or for each node."""
+    (sent, kept), ratio = chunk.terms, compression_ratio(chunk.dense, values)
+    residual, communicators = call.context.residual, [call.transport.everyone]
+    if chunk.has_two_levels:
+        values = yield from _sum_in_node(call, chunk, values, factor)
+        communicators = call.transport.levels.rails
+    rounding = call.rounding(chunk.is_stochastic, _TERMS, call.context.terms)
+    outbox = codec.encode(sent, values, rounding=rounding)
+    if residual is not None and chunk.has_two_levels:
+        _keep_sums_errors(call, chunk, chunk.residuals[1], _errors(sent, values, outbox) / factor)
+    elif residual is not None:
+        residual[:, chunk.span] = _errors(sent, values, outbox)
+    inbox, steps, start = torch.empty_like(outbox), [], 0
+    for communicator in communicators:
+        rows = slice(start, start := start + communicator.size)
+        steps.append(communicator.all_to_all(inbox[rows], outbox[rows], call.meter, ratio))
+    yield steps
+    terms = inbox[: communicators[0].size, None]
+    return _Terms(kept, terms, values, chunk.order.own, 1.0 if chunk.has_two_levels else factor)
+
+
+def _sum_in_node(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) -> Steps[Tensor]:
+    """Returns this node's fp32 sums of the parts on this rank's rails.
+
+    The backend's own reduction would round each partial sum, in an order that it chooses.
+    """
+    node, (sent, kept) = call.transport.levels.node, chunk.in_node(values.dtype)
+    outbox = codec.encode(sent, values, rounding=call.rounding(chunk.is_stochastic, _IN_NODE, None))
+    if call.context.residual is not None and chunk.compresses_in_node:
+        call.context.residual[:, chunk.span] = _errors(sent, values, outbox)
+    outbox = outbox.view(node.size, kept.parts, -1)
+    inbox = torch.empty_like(outbox)
+    yield node.all_to_all(inbox, outbox, call.meter, compression_ratio(sent, values))
+    del outbox
+    sums = values.new_empty((kept.parts, kept.numel), dtype=torch.float32)
+    codec.decode_sum(kept, inbox, values, node.rank, factor, sums)
+    return sums
+
+
+def _encode_sum(call: Call, chunk: plans.Chunk, terms: _Terms, out: Tensor, factor: float) -> None:
+    if (limits := call.context.sums) is not None:
+        limits = limits._replace(limit=limits.limit * abs(terms.factor))
+    rounding = call.rounding(chunk.is_stochastic, _SUMS, limits)
+    if call.context.residual is None:
+        codec.decode_sum_encode(*terms, out, rounding)
+        return
+    total = out.new_empty((1, chunk.dense.numel), dtype=torch.float32)
+    codec.decode_sum(*terms, total)
+    codec.encode(chunk.dense, total, out, rounding=rounding)
+    _keep_sums_errors(call, chunk, chunk.residuals[2], _errors(chunk.dense, total, out) / factor)
+
+
+def _errors(layout: Layout, exact: Tensor, messages: Tensor) -> Tensor:
+    """What rounding took from ``exact``: zero in the parts that the layout skips."""
+    rounded = exact.to(torch.float32, copy=True)
+    codec.decode(layout, messages, rounded)
+    return torch.sub(exact, rounded, out=rounded)
+
+
+def _keep_sums_errors(call: Call, chunk: plans.Chunk, places: Layout, errors: Tensor) -> None:
+    """Each part is rounded at one level only, so this overwrites nothing but zeros."""
+    assert call.context.residual is not None
+    messages = codec.encode(chunk.residuals[0], errors)
+    codec.decode(places, messages, call.context.residual[:, chunk.span])

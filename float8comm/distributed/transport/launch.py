@@ -1,0 +1,90 @@
+"""Starts a collective, in its group's order.
+
+All its phases are fixed in order when it is called: on a GPU they are enqueued at once, and on gloo
+they join the queue of the group's one worker.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import WeakValueDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from float8comm import _compat
+from float8comm.codec.rounding import PLAIN, AmaxState, Rounding, seed_from
+from float8comm.distributed.transport.base import Transport
+from float8comm.distributed.transport.gloo import GlooTransport
+from float8comm.distributed.transport.nccl import NcclTransport
+from float8comm.distributed.transport.state import state_of, states
+from float8comm.scaling.state import CollectiveContext
+from float8comm.tracking import TrafficMeter
+
+
+class Call:
+    """One collective in progress."""
+
+    def __init__(self, transport: Transport, meter: TrafficMeter, seed: tuple[int, int]) -> None:
+        self.transport, self.meter, self.context = transport, meter, CollectiveContext(seed)
+        self.rank, self.size = transport.rank, transport.size
+
+    def rounding(self, is_stochastic: bool, phase: int, limits: AmaxState | None) -> Rounding:
+        """The noise follows the rank in this group, so replicas in other groups round alike."""
+        if is_stochastic:
+            return Rounding(seed_from(seed_from(*self.context.seed), self.rank, phase), limits)
+        return PLAIN if limits is None else Rounding(0, limits)
+
+
+def uses_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
+    return device.type == "cpu" and _compat.backend_name(group, device) == "gloo"
+
+
+def launch(
+    operation: str,
+    group: dist.ProcessGroup,
+    collective: Callable[[Call], None],
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    async_op: bool = False,
+) -> dist.Work | None:
+    """Runs ``collective``, which reads ``inputs`` and writes ``outputs``. None may need a gradient."""
+    state, device = state_of(group), outputs[0].device
+    if device not in state.transports:
+        kind = GlooTransport if uses_gloo(group, device) else NcclTransport
+        state.transports[device] = kind(group, device)
+    transport = state.transports[device]
+    call = Call(transport, TrafficMeter(operation), state.next_seed())
+    if not async_op and (state.worker.is_idle or device.type != "cpu"):
+        collective(call)
+        return None
+    if state.barrier_hook is None:
+        state.barrier_hook = _barrier_hook()
+    work = transport.start(partial(_holding, group, collective, call), inputs, outputs)
+    if async_op:
+        return work
+    work.wait()
+    return None
+
+
+def _holding(group: dist.ProcessGroup, collective: Callable[[Call], None], call: Call) -> None:
+    """The group must outlive a job in the background, and the transport holds it only weakly."""
+    collective(call)
+
+
+_shared_hook: WeakValueDictionary[str, torch.library.Library] = WeakValueDictionary()
+
+
+def _barrier_hook() -> torch.library.Library:
+    """It lasts as long as some group that has made an asynchronous call."""
+    hook = _shared_hook.get("barrier") or _compat.before_barriers(_finish_earlier_calls)
+    return _shared_hook.setdefault("barrier", hook)
+
+
+def _finish_earlier_calls(group: dist.ProcessGroup) -> torch.futures.Future | None:
+    """A barrier covers the group's earlier calls. Returns what it must still wait for."""
+    if (state := states.get(group)) is None:
+        return None
+    for device, stream in state.streams.items():
+        torch.accelerator.current_stream(device).wait_stream(stream)
+    return state.worker.last_future()

@@ -1,0 +1,91 @@
+"""Finds which node each rank of a group is on."""
+
+import os
+import socket
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from float8comm import _compat, hardware
+from float8comm.distributed.transport.state import TopologyOverride, state_of, states
+from float8comm.distributed.transport.store import settle
+from float8comm.distributed.transport.topology import Topology
+
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+def set_topology(
+    group: dist.ProcessGroup | None = None,
+    *,
+    nodes: Sequence[Hashable] | None = None,
+    compress_intra_node: bool = False,
+) -> None:
+    """Overrides which node each rank is on. Call it alike on every rank, between collectives.
+
+    Args:
+        group: the default group if ``None``. Groups with no setting of their own, such as those of
+            a device mesh, follow the default group's.
+        nodes: a label for each rank of the group; equal labels share a node. By default, nodes are
+            NCCL's. On gloo the label is torchrun's ``GROUP_RANK``, or else the host name.
+        compress_intra_node: in a reduction that spans nodes, also compress the sum inside each
+            node. It costs one more rounding.
+
+    Raises:
+        ValueError: ``nodes`` does not have one label for each rank.
+    """
+    group = _compat.default_group() if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        return  # this rank is not in the group
+    if nodes is not None and (
+        not isinstance(nodes, Sequence)
+        or len(nodes) != group.size()
+        or not all(isinstance(label, Hashable) for label in nodes)
+    ):
+        raise ValueError(
+            f"nodes={nodes!r} must give one label for each of the group's {group.size()} ranks, "
+            "such as [0, 0, 1, 1] for two nodes of two"
+        )
+    for state in list(states.values()):
+        state.worker.join()  # calls already made keep the topology that they were made under
+        for transport in state.transports.values():
+            transport.forget_topology()
+    labels = None if nodes is None else tuple(nodes)
+    state_of(group).override = TopologyOverride(labels, compress_intra_node)
+
+
+def topology_of(group: dist.ProcessGroup, device: torch.device) -> Topology:
+    owner = group if state_of(group).override else _compat.default_group()
+    override = state_of(owner).override or TopologyOverride()
+    labels: Sequence[Hashable] | None = override.labels
+    if labels is None:
+        # Two ranks have one level wherever they are.
+        labels = discover_nodes(group, device) if group.size() > 2 else [0] * group.size()
+    elif owner is not group:
+        labels = [labels[rank] for rank in dist.get_process_group_ranks(group)]
+    return Topology(labels, override.compress_intra_node)
+
+
+def discover_nodes(group: dist.ProcessGroup, device: torch.device) -> list[int]:
+    """The number of each rank's node. The first call waits for all ranks."""
+    found = state_of(group).discovered_nodes
+    if device not in found:
+        label = node_label(_compat.backend_name(group, device), device)
+        found[device] = settle(group, "node", label, _numbered)
+    return found[device]
+
+
+def _numbered(labels: list[str]) -> list[int]:
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+    return [numbers[label] for label in labels]
+
+
+def node_label(backend: str, device: torch.device) -> str:
+    if backend == "gloo":
+        return os.environ.get("GROUP_RANK") or socket.gethostname()
+    # As NCCL decides: hosts that share an NVLink fabric are one node.
+    if os.environ.get("NCCL_MNNVL_ENABLE") != "0" and (domain := hardware.nvlink_domain(device)):
+        return domain
+    boot_id = _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else ""
+    return os.environ.get("NCCL_HOSTID", socket.gethostname() + boot_id)

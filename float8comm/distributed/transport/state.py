@@ -1,0 +1,50 @@
+"""All that float8comm keeps for a process group. It goes when the group does."""
+
+import threading
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from float8comm.distributed.transport.work import Worker
+
+
+class TopologyOverride(NamedTuple):
+    labels: tuple[Hashable, ...] | None = None
+    compress_intra_node: bool = False
+
+
+class GroupState:
+    """Nothing in here may hold the group itself, except weakly."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.transports: dict[torch.device, Any] = {}
+        self.override: TopologyOverride | None = None
+        self.discovered_nodes: dict[torch.device, list[int]] = {}
+        self.subgroups: dict[tuple[torch.device, tuple[int, ...]], Any] = {}
+        self.store_calls: Counter[str] = Counter()  # by topic
+        self.worker = Worker()
+        self.worker_store: dist.Store | None = None
+        self.streams: dict[torch.device, torch.Stream] = {}  # of asynchronous calls
+        self.barrier_hook: object = None
+        self.last_queued_receive: dict[int, threading.Event] = {}  # by tag
+        self.abandoned: list[dist.Work] = []  # gloo may still write to their buffers
+
+    def next_seed(self) -> tuple[int, int]:
+        """For stochastic rounding outside a model: a run repeats after ``torch.manual_seed``."""
+        self.calls += 1
+        return torch.default_generator.initial_seed(), self.calls - 1
+
+
+states: WeakKeyDictionary[dist.ProcessGroup, GroupState] = WeakKeyDictionary()
+
+
+def state_of(group: dist.ProcessGroup) -> GroupState:
+    try:
+        return states[group]
+    except KeyError:
+        return states.setdefault(group, GroupState())

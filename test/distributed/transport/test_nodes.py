@@ -1,0 +1,90 @@
+"""How nodes are found, and the communicators that each level gets."""
+
+import os
+import socket
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import wiretap
+from ranks import BACKEND, on_own_ranks, on_ranks, topology
+from support import assert_near
+
+import float8comm.distributed as dist8
+from float8comm import hardware
+from float8comm.distributed.transport.nodes import discover_nodes, node_label
+from float8comm.distributed.transport.state import state_of
+
+CPU = torch.device("cpu")
+
+
+def test_nccl_and_gloo_tell_nodes_apart_in_their_own_ways(monkeypatch):
+    monkeypatch.setenv("GROUP_RANK", "3")
+    monkeypatch.delenv("NCCL_HOSTID", raising=False)
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    assert node_label("nccl", CPU) == socket.gethostname() + boot_id
+    monkeypatch.setenv("NCCL_HOSTID", "seven")
+    assert (node_label("nccl", CPU), node_label("gloo", CPU)) == ("seven", "3")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no NVIDIA driver")
+def test_no_driver_means_no_fabric():
+    assert hardware.fabric_of("GPU-0") is None
+
+
+def one_launcher_for_each_rank():
+    os.environ.update(GROUP_RANK=str(dist.get_rank()), NCCL_HOSTID=f"host {dist.get_rank() % 2}")
+    with wiretap.recording() as calls:
+        dist8.reduce_scatter_tensor(out := torch.empty(999), torch.ones(4 * 999))
+    assert_near(out, torch.full((999,), 4.0), 1e-6)
+    rank = dist.get_rank()
+    node, rail = [rank % 2, rank % 2 + 2], [rank // 2 * 2, rank // 2 * 2 + 1]
+    assert [wiretap.global_ranks(call.group) for call in calls] == [node, rail]
+    dist.barrier()
+
+
+def test_the_nccl_route_finds_the_hosts():
+    assert on_own_ranks(one_launcher_for_each_rank, size=4, backend="strict") == [0] * 4
+
+
+@on_ranks(8)
+def test_finding_nodes_reads_two_keys_for_each_rank():
+    group, reads = dist.new_group(), []
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "get", "multi_get":
+            real = getattr(dist.Store, name)
+            patch.setattr(
+                dist.Store, name, lambda s, keys, real=real: reads.append(keys) or real(s, keys)
+            )
+        assert len(discover_nodes(group, CPU)) == len(discover_nodes(group, CPU)) == 8
+    dist.all_reduce(total := torch.tensor(sum(1 if type(k) is str else len(k) for k in reads)))
+    assert total == 2 * 8 - 1
+
+
+@on_ranks(8, backend="nccl" if BACKEND == "nccl" else "strict")
+def test_subgroups_are_made_by_members_alone_and_follow_their_parent():
+    members = [1, 2, 4, 5, 7]
+    group, x = dist.new_group(members, timeout=timedelta(seconds=77)), torch.ones(5 << 14)
+    with topology([0, 0, 0, 0, 1, 1, 1, 1]):
+        if dist.get_rank() in members:
+            with torch.profiler.profile(
+                activities=[torch.profiler.ProfilerActivity.CPU]
+            ) as profile:
+                dist8.all_reduce(x, group=group)
+            assert_near(x, torch.full_like(x, 5), 1e-6)
+            assert {"c10d::alltoall_base_", "c10d::_allgather_base_"} <= {
+                e.name for e in profile.events()
+            }
+            children = [subgroup.group for subgroup in state_of(group).subgroups.values()]
+            assert len(children) == (3 if dist.get_rank() == 1 else 2)  # it stands in on a rail
+            assert all(type(child) is dist.ProcessGroup for child in children)
+            options = [child._get_backend(x.device).options for child in children]
+            assert {each._timeout.seconds for each in options} == {77}
+            # A group reaches its backends in one way, to set a time-out, to shut down or to abort.
+            group.set_timeout(timedelta(seconds=55))
+            assert {each._timeout.seconds for each in options} == {55}
+    # Ranks that made no subgroups still name the next group as the others do.
+    dist.all_reduce(x[:1], group=dist.new_group(use_local_synchronization=True))
+    dist.destroy_process_group(group)

@@ -1,0 +1,130 @@
+"""Checks the NCCL route's use of streams for races, on a CPU.
+
+The real algorithms run with streams that only keep vector clocks. An access to memory must be
+ordered after every conflicting one.
+"""
+
+from collections import Counter
+from contextlib import contextmanager
+from typing import ClassVar
+
+import pytest
+import torch
+import torch.distributed as dist
+from host import fake_cluster
+from parameterized import parameterized
+from ranks import SMALL_CHUNKS, in_new_process
+
+import float8comm.distributed as dist8
+from float8comm import codec
+from float8comm.distributed.transport import nccl
+
+
+class Race(AssertionError):
+    pass
+
+
+class Stream:
+    device = torch.device("cpu")
+    entered: ClassVar = []
+    used: ClassVar = set()
+
+    def __init__(self, *_, **__):
+        self.clock = Counter()
+
+    def wait_stream(self, other):
+        self.clock |= other.clock
+
+    def record_event(self):
+        return self.clock.copy()
+
+    def wait_event(self, event):
+        self.clock |= event
+
+    def __enter__(self):
+        Stream.entered.append(self)
+
+    def __exit__(self, *_):
+        Stream.entered.pop()
+
+
+accesses = []  # with the tensors themselves, so that no address is used twice
+
+
+def touch(tensor, writes):
+    stream = Stream.entered[-1]
+    stream.clock[stream] += 1
+    Stream.used.add(stream)
+    rows = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+    spans = [(row.data_ptr(), row.data_ptr() + row.nbytes) for row in rows]
+    for _, earlier, wrote, other, time in accesses:
+        overlaps = any(a < d and c < b for a, b in spans for c, d in earlier)
+        if (writes or wrote) and stream.clock[other] < time and overlaps:
+            raise Race("two streams use one tensor in no order")
+    accesses.append((tensor, spans, writes, stream, stream.clock[stream]))
+
+
+@contextmanager
+def simulated_streams():
+    recorded = []
+
+    def watched(kernel):
+        def call(*args):
+            *read, written = (arg for arg in args if isinstance(arg, torch.Tensor))
+            for tensor in read:
+                touch(tensor, tensor is written)
+            touch(written, True)
+            kernel(*args)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch, Stream():
+        for name in "encode", "decode", "decode_sum", "decode_sum_encode":
+            patch.setattr(
+                codec.select(torch.ones(1)),
+                name,
+                watched(getattr(codec.select(torch.ones(1)), name)),
+            )
+        patch.setattr(torch, "Stream", Stream)
+        patch.setattr(torch.accelerator, "current_stream", lambda _: Stream.entered[-1])
+        patch.setattr(
+            torch.Tensor, "record_stream", lambda t, _: recorded.append(t.data_ptr()), raising=False
+        )
+        patch.setattr(nccl, "has_streams", lambda _: True)
+        patch.setattr(nccl.NcclTransport, "_second_stream", Stream())
+        patch.setattr(
+            nccl.NcclTransport, "tuning", nccl.NcclTransport.tuning._replace(**SMALL_CHUNKS)
+        )
+        yield recorded
+
+
+def run_collectives(ending, dropped_wait):
+    with fake_cluster(4, 2), simulated_streams() as recorded:
+        if dropped_wait is not None:
+            waits, wait = iter(range(100)), Stream.wait_stream
+            Stream.wait_stream = lambda *pair: next(waits) == dropped_wait or wait(*pair)
+        whole, part = torch.zeros(4, 1 << 16), torch.zeros(1 << 16)
+        for call, tensors in [
+            (lambda **options: dist8.all_reduce(whole, **options), [whole]),
+            (lambda **options: dist8.reduce_scatter_tensor(part, whole, **options), [whole, part]),
+            (lambda **options: dist8.all_gather_into_tensor(whole, part, **options), [whole, part]),
+        ]:
+            recorded.clear()
+            touch(whole, True), touch(part, True)
+            work = call(async_op=ending != "blocking")
+            if work is not None:
+                assert set(recorded) == {tensor.data_ptr() for tensor in tensors}
+                work.wait() if ending == "wait" else dist.barrier() if ending == "barrier" else None
+        touch(whole, True), touch(part, True)
+    return len(Stream.used)
+
+
+@parameterized.expand([("blocking", 2), ("wait", 3), ("barrier", 3)])
+def test_chunks_overlap_on_two_streams_without_a_race(ending, streams):
+    assert in_new_process(run_collectives, ending, None) == streams
+
+
+@parameterized.expand([("nothing", None), ("wait", 0), ("wait", 1), ("wait", 2)])
+def test_a_missing_wait_is_found(ending, dropped_wait):
+    with pytest.raises(Race):
+        in_new_process(run_collectives, ending, dropped_wait)

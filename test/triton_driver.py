@@ -1,0 +1,99 @@
+"""Lets Triton specialise, compile and "launch" for a GPU that is not there. Nothing runs."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+import triton
+from kernel_cases import CODE_TYPES
+
+from float8comm import codec
+from float8comm.codec import triton as kernels
+
+_STANDARD, _FNUZ = CODE_TYPES[:2], CODE_TYPES[2:4]
+# Triton's target, and the types that it converts in hardware.
+TARGETS = {
+    "sm80": (("cuda", 80, 32), []),
+    "sm89": (("cuda", 89, 32), _STANDARD),
+    "sm90": (("cuda", 90, 32), _STANDARD),
+    "sm100": (("cuda", 100, 32), _STANDARD),
+    "gfx942": (("hip", "gfx942", 64), _FNUZ),
+    "gfx950": (("hip", "gfx950", 64), _STANDARD),
+}
+
+
+class Launch(NamedTuple):
+    grid: tuple[int, int, int]
+    arguments: dict[str, Any]
+    kernel: Any
+
+    @property
+    def elements(self):
+        """In one tile."""
+        return self.arguments["GROUPS"] * self.arguments["WIDTH"]
+
+    def __repr__(self):
+        return repr({name: value for name, value in self.arguments.items() if name.isupper()})
+
+    def cuobjdump(self, option):
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "cubin")).write_bytes(self.kernel.asm["cubin"])
+            command = triton.knobs.nvidia.cuobjdump.path, option, path
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    def accesses(self, kind):
+        """The bytes of each global load or store in the code."""
+        found = re.findall(rf"\b{kind}\.global(?:\.v(\d))?\.[a-z](\d+)", self.kernel.asm["ptx"])
+        return [int(count or 1) * int(bits) // 8 for count, bits in found]
+
+
+@contextmanager
+def launching_on(name):
+    """The codec takes its Triton route on CPU tensors. Yields the launches that reach the driver."""
+    (target, native), launches, loaded = TARGETS[name], [], {}
+
+    def launch(*given):
+        arguments = given[-len(kernels.transcode.arg_names) :]
+        named = dict(zip(kernels.transcode.arg_names, arguments, strict=True))
+        cache = kernels.transcode.device_caches[name][0]
+        loaded.update(
+            {id(kernel.function): kernel for kernel in cache.values()}
+            if id(given[4]) not in loaded
+            else {}
+        )
+        launches.append(Launch(given[:3], named, loaded[id(given[4])]))
+
+    _receivers[name] = launch
+    driver = SimpleNamespace(
+        get_current_device=lambda: name,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: triton.backends.compiler.GPUTarget(*target),
+        launcher_cls=lambda *_: lambda *given: _receivers[name](*given),
+        utils=SimpleNamespace(
+            load_binary=lambda *_: (object(), object(), 0, 0, 1024),
+            unload_module=lambda _: None,
+            get_device_properties=lambda _: {"max_shared_mem": 1 << 16},
+        ),
+    )
+
+    class OnHardware(kernels._Call):
+        def __init__(self, launch, parts, arguments):
+            super().__init__(launch, parts, arguments | {"HARDWARE": True})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(triton.runtime.driver, "_active", driver)
+        patch.setattr(triton.compiler.CompiledKernel, "__del__", lambda _: None, raising=False)
+        patch.setattr(torch.version, "hip", "7" if target[0] == "hip" else None)
+        patch.setattr(kernels, "_Call", OnHardware)
+        patch.setattr(kernels, "_hardware_converts", lambda _, dtype: dtype in native)
+        patch.setattr(codec, "_load", lambda *_: kernels)
+        yield launches
+
+
+_receivers = {}  # Triton keeps a kernel's launcher for good

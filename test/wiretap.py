@@ -1,0 +1,123 @@
+"""Sees every call that reaches a backend, from any thread, and counts the bytes that NCCL would send."""
+
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+
+class BackendCall(NamedTuple):
+    name: str
+    group: dist.ProcessGroup
+    sent: dict[int, int]  # bytes, by rank in the group. Rings send everything to the next rank.
+    received: dict[int, int]  # only where the call names its senders
+    form: tuple[int, ...] = ()  # what else all ranks must agree on
+    tag: int = 0
+
+
+def global_ranks(group):
+    """Of float8comm's own subgroups too, which torch.distributed does not list."""
+    if group in dist.distributed_c10d._world.pg_group_ranks:
+        return dist.get_process_group_ranks(group)
+    return list(group._get_backend(group._device_types[0]).options.global_ranks_in_group)
+
+
+def _ring(name, group, nbytes, laps, root=-1):
+    following, size = (group.rank() + 1) % group.size(), group.size()
+    sent = {following: laps * nbytes * (size - 1) // size if root < 0 else nbytes}
+    return BackendCall(
+        name, group, {} if following in (root, group.rank()) else sent, {}, (nbytes, root)
+    )
+
+
+def _all_to_all(group, out, x, received, sent):
+    sides = [
+        dict(
+            enumerate(
+                t.nbytes for t in (whole.split(rows) if rows else whole.tensor_split(group.size()))
+            )
+        )
+        for whole, rows in ((x, sent), (out, received))
+    ]
+    return BackendCall("all_to_all", group, *sides)
+
+
+def _nbytes(tensors):
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+# For each operator: where its group is, and the call that its arguments describe.
+_OPERATORS = {
+    "allreduce_": (1, lambda g, a: _ring("all_reduce", g, _nbytes(a[0]), 2)),
+    "allgather_": (2, lambda g, a: _ring("all_gather", g, _nbytes(a[0][0]), 1)),
+    "_allgather_base_": (2, lambda g, a: _ring("all_gather", g, a[0].nbytes, 1)),
+    "allgather_into_tensor_coalesced_": (2, lambda g, a: _ring("all_gather", g, _nbytes(a[0]), 1)),
+    "reduce_scatter_": (2, lambda g, a: _ring("reduce_scatter", g, _nbytes(a[1][0]), 1)),
+    "_reduce_scatter_base_": (2, lambda g, a: _ring("reduce_scatter", g, a[1].nbytes, 1)),
+    "reduce_scatter_tensor_coalesced_": (
+        2,
+        lambda g, a: _ring("reduce_scatter", g, _nbytes(a[1]), 1),
+    ),
+    "broadcast_": (1, lambda g, a: _ring("broadcast", g, _nbytes(a[0]), 1, a[2])),
+    "alltoall_base_": (2, lambda g, a: _all_to_all(g, a[0], a[1], a[3], a[4])),
+    "alltoall_": (
+        2,
+        lambda g, a: BackendCall(
+            "all_to_all", g, *({i: t.nbytes for i, t in enumerate(side)} for side in (a[1], a[0]))
+        ),
+    ),
+    "send": (1, lambda g, a: BackendCall("send", g, {a[2]: _nbytes(a[0])}, {}, tag=a[3])),
+    "recv_": (1, lambda g, a: BackendCall("recv", g, {}, {a[2]: _nbytes(a[0])}, tag=a[3])),
+}
+
+_listeners = []
+_libraries = []
+_KEY = torch.DispatchKey.BackendSelect
+
+
+def listen(listener):
+    if not _listeners:
+        _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+        for name in _OPERATORS:
+            library.impl(name, partial(_kernel, name), _KEY.name, with_keyset=True)
+    _listeners.append(listener)
+
+
+def _kernel(name, keys, *args):
+    position, describe = _OPERATORS[name]
+    call = describe(dist.ProcessGroup.unbox(args[position]), args)
+    for listener in list(_listeners):
+        listener(call)
+    return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_KEY), *args)
+
+
+@contextmanager
+def recording():
+    calls = []
+    listen(calls.append)
+    try:
+        yield calls
+    finally:
+        _listeners.remove(calls.append)
+        if not _listeners:
+            _libraries.pop()._destroy()
+
+
+def bytes_by_destination(calls):
+    """By global rank, without what this rank sends itself."""
+    total = Counter()
+    for call in calls:
+        ranks = global_ranks(call.group)
+        total.update({ranks[peer]: n for peer, n in call.sent.items() if peer != call.group.rank()})
+    return total
+
+
+def bytes_leaving_node(calls, nodes):
+    """From all the ranks of this rank's node. Every rank must call it."""
+    own = nodes[dist.get_rank()]
+    leaving = sum(n for peer, n in bytes_by_destination(calls).items() if nodes[peer] != own)
+    dist.all_gather_object(every := [None] * len(nodes), leaving)
+    return sum(n for node, n in zip(nodes, every, strict=True) if node == own)
