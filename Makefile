@@ -12,16 +12,31 @@ DEV := $(VENV)/.dev
 endif
 KERNELS := setup.py $(wildcard float8comm/codec/csrc/*)
 
-.PHONY: demo test test-matrix test-slow lint gpu-check bench
+# These also run on the NCCL route: on the strict backend, and in gpu-check on NCCL itself.
+ROUTE_TESTS := $(addprefix test/distributed/,algorithms collectives pipeline test_tensor_parallel.py \
+	data_parallel/test_fsdp.py data_parallel/test_ddp.py test_expert_parallel.py) \
+	test/scaling test/dispatch/test_subclass_collectives.py
+GPU_TESTS := test/distributed/transport/test_on_a_gpu.py test/distributed/transport/test_nodes.py \
+	test/codec/test_triton_kernels.py
+KERNEL_SECONDS ?= 150
+TEST_SECONDS ?= 1200
+IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
+
+.PHONY: demo demo-nodes test test-matrix test-slow lint gpu-check bench
 
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
 		$$($(PYTHON) -c 'import torch; print(max(torch.cuda.device_count(), 2))') \
 		examples/train_fsdp2.py
 
+demo-nodes: $(DEV)
+	OMP_NUM_THREADS=1 $(IN_PLACE):examples $(PYTHON) -m torch.distributed.run --standalone \
+		--nproc-per-node 4 test/two_node_demo.py
+
 test: $(DEV)
-	$(PYTHON) -m pytest --ignore test/slow --ignore test/gpu
-	TRITON_INTERPRET=1 $(PYTHON) -m pytest test/gpu/test_triton_kernels.py
+	$(PYTHON) -m pytest --ignore test/slow
+	RANKS_BACKEND=strict $(PYTHON) -m pytest $(ROUTE_TESTS)
+	TRITON_INTERPRET=1 $(PYTHON) -m pytest test/codec/test_triton_kernels.py
 
 test-matrix:
 	$(MAKE) test TORCH=oldest VENV=.venv-oldest
@@ -37,12 +52,13 @@ lint: $(DEV)
 
 gpu-check: $(DEV)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a GPU")'
-	timeout 450 sh -c '$(PYTHON) -m pytest test/gpu; tests=$$?; \
-		PYTHONPATH=. $(PYTHON) benchmarks/gpu.py && exit $$tests'
+	$(IN_PLACE) timeout $(KERNEL_SECONDS) $(PYTHON) benchmarks/gpu.py; kernels=$$?; \
+		RANKS_BACKEND=nccl timeout $(TEST_SECONDS) $(PYTHON) -m pytest $(GPU_TESTS) $(ROUTE_TESTS) \
+		&& exit $$kernels
 
 # Needs root, for the limited link, and about 40 minutes on two cores.
 bench: $(DEV)
-	for name in codec collectives steps projection accuracy convergence; do \
+	for name in codec collectives steps host projection accuracy convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \
 		--data-type fp16 bf16 e4m3fn e5m2 int8 int4

@@ -1,16 +1,19 @@
-"""The GPU kernels at 64 MiB of bf16, beside torchao's casts and a device-to-device copy."""
+"""The GPU kernels at 64 MiB of bf16, beside torchao's casts and a copy; then the host's cost."""
 
+import statistics
 import sys
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterator
 
 import harness
 import torch
+from host import count_calls, fake_cluster
 from report import Plot, Table, report
 from torch import Tensor
 from torchao.quantization import Float8Tensor
 
 from float8comm import PerRow, WireFormat, codec, hardware
-from float8comm.check.measure import Row, alternate
+from float8comm.check.measure import COLLECTIVES, Row, alternate, collective, synchronize
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
 
@@ -44,7 +47,7 @@ def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
     def add(name: str, format: WireFormat) -> None:
         layout = Layout.packed([Segment.of(x.shape, format, x.dtype, x.device)])
         message, each = codec.encode(layout, flat), layout.nbytes / x.numel()
-        terms, again = (layout, message[None], flat, 0, 0.5), torch.empty_like(message)
+        terms, again = (layout, message.expand(2, 1, -1), flat, 0, 0.5), torch.empty_like(message)
         calls[f"encode: {name}"] = lambda: codec.encode(layout, flat, again), 2 + each
         calls[f"decode: {name}"] = (
             lambda: codec.decode(layout, message, out.view(1, -1)),
@@ -90,10 +93,38 @@ def measure(x: Tensor, repeats: int) -> list[Row]:
     return rows
 
 
+def host_costs(device: torch.device, repeats: int) -> list[Row]:
+    """The kernels are real and NCCL is fake, so this is all of the host's time but NCCL's own."""
+    whole, rows = torch.zeros(8 << 20, dtype=torch.bfloat16, device=device), []
+    for ranks in 8, 512:
+        with fake_cluster(ranks):
+            for name in COLLECTIVES[:4]:
+                plain, ours = (collective(name, whole, format) for format in (None, WireFormat()))
+                row = {"ranks": ranks, "collective": name, "calls": count_calls(ours)}
+                with torch.profiler.profile() as profile:
+                    ours()
+                    synchronize(device)
+                events = [event.name for event in profile.events()]
+                row["kernels"] = sum("transcode" in event for event in events)
+                row["NCCL calls"] = sum(event.startswith("c10d::") for event in events)
+                for side, call in ("PyTorch", plain), ("float8comm", ours):
+                    times = timeit.repeat(
+                        call, lambda: synchronize(device), number=1, repeat=repeats
+                    )
+                    row[f"{side}, host µs"] = statistics.median(times) * 1e6
+                rows.append(row)
+    return rows
+
+
+def tables(device: torch.device, repeats: int) -> Iterator[Table]:
+    rows = measure(torch.randn(8192, 4096, device=device).bfloat16(), repeats)
+    title = f"Kernels on {torch.cuda.get_device_name()}; the target is 0.85, and ahead of compiled"
+    yield Table("gpu", title, rows, Plot("kernel", "GB/s"))
+    yield Table("gpu-host", "One collective of 8M elements", host_costs(device, 4 * repeats))
+
+
 if __name__ == "__main__":
     args = harness.options(__doc__).parse_args()
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU")
-    rows = measure(torch.randn(8192, 4096, device="cuda").bfloat16(), 5 if args.quick else 25)
-    title = f"Kernels on {torch.cuda.get_device_name()}; the target is 0.85, and ahead of compiled"
-    report(args, [Table("gpu", title, rows, Plot("kernel", "GB/s"))])
+    report(args, tables(torch.device("cuda", 0), 5 if args.quick else 25))

@@ -1,5 +1,6 @@
 """The cost model, beside measurements on a limited link (which needs root) and for GPUs."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -29,15 +30,20 @@ def against_measurements(gbit: float, repeats: int) -> list[Row]:
 
 
 def on_paper() -> list[Row]:
-    rows, nbytes = [], 1 << 30
-    for gbit in 25, 100, 400, 3200:
-        cluster = Cluster(8, 8, gbit * 1e9 / 8, local=370e9, codec=1500e9)
-        flat = compressed_seconds(cluster, "all_to_all", nbytes)
+    """Speed-ups for one layer of a model of 70B parameters."""
+    rows, nbytes = [], 2 * 855e6
+    for gbit, nodes in itertools.product((100, 400, 3200), (2, 8, 64, 512)):
+        cluster = Cluster(nodes, 8, gbit * 1e9 / 8, local=370e9, codec=1500e9)
+        row = {"Gbit/s a node": gbit, "nodes": nodes}
+        row["bf16 all_gather, ms"] = plain_seconds(cluster, "all_gather", nbytes) * 1e3
         for name in COLLECTIVES[:3]:
-            plain, ours = (f(cluster, name, nbytes) for f in (plain_seconds, compressed_seconds))
-            row = {"Gbit/s a node": gbit, "collective": name, "bf16 ring, ms": plain * 1e3}
-            row["flat FP8, ms"] = flat * 1e3 if name == "reduce_scatter" else None
-            rows.append(row | {"float8comm, ms": ours * 1e3, "speed-up": plain / ours})
+            row[name] = plain_seconds(cluster, name, nbytes) / compressed_seconds(
+                cluster, name, nbytes
+            )
+        flat = compressed_seconds(cluster, "all_to_all", nbytes)
+        rows.append(
+            row | {"flat exchange": plain_seconds(cluster, "reduce_scatter", nbytes) / flat}
+        )
     return rows
 
 
@@ -48,7 +54,7 @@ def tables(only: list[str], repeats: int) -> Iterator[Table]:
             rows += harness.on_ranks(against_measurements, gbit, repeats, ranks=ranks, gbit=gbit)
         yield Table("model-error", "The cost model's error against measured times", rows)
     if "paper" in only:
-        yield Table("projection", "Projection: 1 GiB of bf16, 8 nodes of 8 GPUs", on_paper())
+        yield Table("projection", "Projected speed-up: 855M elements, nodes of 8 GPUs", on_paper())
 
 
 if __name__ == "__main__":

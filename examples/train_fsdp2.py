@@ -32,6 +32,10 @@ def build(
     return trainer.run_of(model, dist.get_rank())
 
 
+def compute_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32  # most CPUs are slow in bf16
+
+
 def from_hugging_face(name: str, text: str) -> tuple[Callable[[], nn.Module], Tensor]:
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -53,8 +57,7 @@ def main() -> None:
     else:
         make, tokens, steps, settings = Llama, trainer.bytes_of(text), args.steps or 300, {}
     config = Float8CommConfig(emulate=True)  # so that it runs on any GPU
-    # Most CPUs are slower in bf16 than in fp32.
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    dtype = compute_dtype(device)
     trainer.compare(
         lambda compress: build(make(), config if compress else None, device, dtype),
         tokens.to(device),

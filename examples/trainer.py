@@ -13,9 +13,11 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from llama import next_token_loss
+from tabulate import tabulate
 from torch import Tensor, nn
 
 import float8comm
+from float8comm.check import launcher
 
 
 class Run(NamedTuple):
@@ -60,17 +62,9 @@ def positive(text: str) -> int:
 
 def start(multiple_of: int = 1) -> torch.device:
     """Joins torchrun's ranks: on NCCL if each has a GPU, else on gloo."""
-    names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
-    missing = [name for name in names if name not in os.environ]
-    if missing or int(os.environ["WORLD_SIZE"]) % multiple_of:
-        problem = f"{missing[0]} is not set" if missing else f"it needs {multiple_of} ranks"
-        sys.exit(f"{problem}: run torchrun --nproc-per-node {max(multiple_of, 2)} {sys.argv[0]}")
-    if torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"]):
-        dist.init_process_group("gloo")
-        return torch.device("cpu")
-    torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl", device_id=device)
-    return device
+    if not launcher.is_launched() or int(os.environ.get("WORLD_SIZE", 0)) % multiple_of:
+        sys.exit(f"run this with torchrun --nproc-per-node {max(multiple_of, 2)} {sys.argv[0]}")
+    return launcher.join()
 
 
 def read_text(path: Path | None) -> str:
@@ -135,22 +129,23 @@ def is_reporting() -> bool:
     return dist.get_rank() == dist.get_world_size() - 1  # the last pipeline stage has the loss
 
 
-def compare(build: Callable[[bool], Run], tokens: Tensor, steps: int, **settings: float) -> None:
-    """Trains from the same start without and with compression, and prints a table."""
+def compare(build: Callable[[bool], Run], tokens: Tensor, steps: int, **settings: float) -> float:
+    """Trains from one start without and with compression. Prints a table, and returns the loss's change."""
     results = []
     for compress, label in (False, "plain"), (True, "float8comm"):
         torch.manual_seed(0)
         results.append(train(build(compress), tokens, steps, label=label, **settings))
     plain, ours = results
     if is_reporting():
-        print(f"\n{'':<12}{'held-out loss':>14}{'MB a step':>12}{'ms a step':>12}")
-        for label, result, sent in (
-            ("plain", plain, ours.bytes_uncompressed),
-            ("float8comm", ours, ours.bytes_sent),
-        ):
-            print(
-                f"{label:<12}{result.loss:>14.4f}{sent / 1e6:>12.3f}{result.seconds * 1e3:>12.1f}"
+        rows = [
+            (label, result.loss, sent / 1e6, result.seconds * 1e3)
+            for label, result, sent in (
+                ("plain", plain, ours.bytes_uncompressed),
+                ("float8comm", ours, ours.bytes_sent),
             )
+        ]
+        headers = "held-out loss", "MB a step", "ms a step"
+        print("\n" + tabulate(rows, headers, "plain", floatfmt=("", ".4f", ".3f", ".1f")))
         print(
             f"\nLoss {ours.loss / plain.loss - 1:+.2%}, with "
             f"{ours.bytes_sent / max(ours.bytes_uncompressed, 1):.2f} of the bytes. "
@@ -158,6 +153,7 @@ def compare(build: Callable[[bool], Run], tokens: Tensor, steps: int, **settings
         )
     dist.barrier()
     dist.destroy_process_group()
+    return ours.loss / plain.loss - 1
 
 
 def main(

@@ -42,6 +42,8 @@ def _options() -> argparse.Namespace:
     cluster.add_argument("--local", type=positive, metavar="GB", help="GB/s a rank, inside a node")
     cluster.add_argument("--codec", type=positive, metavar="GB", help="GB/s of bf16 encoded")
     cluster.add_argument("--parameters", type=positive, metavar="N", help="model size (8e9)")
+    cluster.add_argument("--layers", type=count, help="collectives that share the model (32)")
+    cluster.add_argument("--latency", type=positive, metavar="US", help="µs a hop between nodes")
     args = parser.parse_args()
     if not args.nodes and any(value for name, value in vars(args).items() if name != "quick"):
         parser.error("a projection needs --nodes")
@@ -75,7 +77,10 @@ def _measure(device: torch.device, quick: bool) -> dict[str, float]:
     rates = {"codec": machine.codec_rate(device)} | links.link_rates(nodes, sizes[-1] // 4, device)
     _say(f"ranks        {dist.get_world_size()} on {len(nodes)} node(s), {dist.get_backend()}")
     for name, rate in rates.items():
-        _say(f"{name.replace('_', ' '):<13}{rate / 1e9:.3g} GB/s ({rate * 8 / 1e9:.3g} Gbit/s)")
+        speed = f"{rate / 1e9:.3g} GB/s ({rate * 8 / 1e9:.3g} Gbit/s)"
+        _say(
+            f"{name.replace('_', ' '):<13}{f'{rate * 1e6:.0f} µs' if name == 'latency' else speed}"
+        )
     rows = [links.verdict(*item) for item in links.survey(sizes, device).items()]
     _say(f"\nMeasured, beside torch.distributed in bf16:\n\n{markdown(rows)}")
     return rates | {"ranks_per_node": len(nodes[0])}
@@ -93,21 +98,25 @@ def _project(args: argparse.Namespace, measured: dict[str, float]) -> None:
         args.codec * 1e9 if args.codec else measured.get("codec", _GPU_CODEC),
         on_gloo=bool(measured) and dist.get_backend() == "gloo",
     )
+    if latency := args.latency * 1e-6 if args.latency else measured.get("latency"):
+        cluster = cluster._replace(latency=latency)
     if cluster.ranks == 1:
         sys.exit("float8comm: one rank sends nothing; project to more")
-    parameters, rows = args.parameters or 8e9, []
+    parameters, layers, rows = args.parameters or 8e9, args.layers or 32, []
     for name, collectives in _STEPS.items():
         plain, ours = (
-            sum(seconds(cluster, collective, 2 * parameters) for collective in collectives)
+            layers * sum(seconds(cluster, each, 2 * parameters / layers) for each in collectives)
             for seconds in (plain_seconds, compressed_seconds)
         )
         row = {"step": name, "bf16 ms": plain * 1e3, "fp8 ms": ours * 1e3, "speed-up": plain / ours}
         rows.append(row | {"pays": "yes, if communication is exposed" if plain > ours else "no"})
     _say(
         f"\nProjection, not a measurement: the communication of one step, beside a bf16 ring.\n"
-        f"{parameters:.3g} parameters; {cluster.nodes} nodes of {cluster.ranks_per_node} ranks; "
+        f"{parameters:.3g} parameters in {layers} layers; "
+        f"{cluster.nodes} nodes of {cluster.ranks_per_node} ranks; "
         f"network {cluster.network * 8 / 1e9:.4g} Gbit/s a node; {cluster.local / 1e9:.4g} GB/s "
-        f"inside a node; codec {cluster.codec / 1e9:.4g} GB/s.\n\n{markdown(rows)}"
+        f"inside a node; codec {cluster.codec / 1e9:.4g} GB/s; "
+        f"{cluster.latency * 1e6:.3g} µs a hop.\n\n{markdown(rows)}"
     )
 
 

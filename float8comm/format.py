@@ -1,6 +1,6 @@
 """How numbers are written on the wire."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from typing import TypeAlias
 
@@ -21,8 +21,6 @@ WIRE_DTYPES = (*FP8_DTYPES, *_LARGEST_INTEGERS)
 HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LARGEST_ROTATION = 4096  # as in codec/csrc/codec.h
 
-_DEFAULT_GRANULARITY = PerGroup(128)
-
 
 @dataclass(frozen=True)
 class WireFormat:
@@ -42,7 +40,8 @@ class WireFormat:
     """
 
     dtype: torch.dtype | None = None
-    granularity: Granularity = _DEFAULT_GRANULARITY
+    # A factory, since the compiler cannot trace the constructor with an object as its default.
+    granularity: Granularity = field(default_factory=lambda: PerGroup(128))
     _: KW_ONLY
     rounding: str = "nearest"
     rotate: bool = False

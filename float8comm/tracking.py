@@ -4,9 +4,10 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
+from tabulate import tabulate
 from torch import Tensor
 
 _lock = threading.Lock()
@@ -60,21 +61,20 @@ class Traffic:
     def __repr__(self) -> str:
         calls = sum(row.calls for row in self.operations.values())
         total = OperationTraffic(calls, self.bytes_sent, self.bytes_uncompressed)
-        lines = [f"{'operation':<24}{'calls':>8}{'sent':>18}{'uncompressed':>18}{'ratio':>8}"]
-        for name, row in [*sorted(self.operations.items()), ("total", total)]:
-            plain = row.bytes_uncompressed
-            ratio = f"{row.bytes_sent / plain:.3f}" if plain else "-"
-            lines.append(f"{name:<24}{row.calls:>8}{row.bytes_sent:>18,}{plain:>18,}{ratio:>8}")
-        if errors := self.errors:
-            width = max(len(error.name) for error in errors) + 12
-            lines += [
-                "",
-                f"{'parameter':<{width}}{'SNR, dB':>8}{'saturated':>12}{'underflowed':>13}",
-            ]
-            for name, kind, snr, saturated, underflowed in errors:
-                label = f"{name} ({kind})"
-                lines.append(f"{label:<{width}}{snr:>8.1f}{saturated:>12.2%}{underflowed:>13.2%}")
-        return "\n".join(lines)
+        rows = [
+            (
+                name,
+                *astuple(row),
+                row.bytes_sent / row.bytes_uncompressed if row.bytes_uncompressed else None,
+            )
+            for name, row in [*sorted(self.operations.items()), ("total", total)]
+        ]
+        headers = "operation", "calls", "sent", "uncompressed", "ratio"
+        tables = [tabulate(rows, headers, "plain", intfmt=",", floatfmt=".3f", missingval="-")]
+        if errors := [(f"{name} ({kind})", *rest) for name, kind, *rest in self.errors]:
+            columns = "parameter", "SNR, dB", "saturated", "underflowed"
+            tables.append(tabulate(errors, columns, "plain", floatfmt=("", ".1f", ".2%", ".2%")))
+        return "\n\n".join(tables)
 
 
 @contextmanager

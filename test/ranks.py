@@ -15,7 +15,6 @@ import tempfile
 import time
 import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -33,7 +32,7 @@ from float8comm.distributed.transport.nccl import NcclTransport
 TIMEOUT = int(os.environ.get("RANKS_TIMEOUT", 300))  # seconds; compiling can take a minute
 BACKEND = os.environ.get("RANKS_BACKEND", "gloo")
 ON_GLOO = BACKEND == "gloo"
-DEVICE = "cuda" if BACKEND == "nccl" else "cpu"  # also the ranks' default device
+DEVICE = "cuda" if BACKEND == "nccl" else "cpu"  # on NCCL it is also the ranks' default device
 SMALL_CHUNKS = {
     "smallest_chunk": 1 << 15,
     "largest_chunk": 1 << 17,
@@ -155,8 +154,9 @@ def on_own_ranks(body, *args, size=2, survivors=None, timeout=60, backend="gloo"
     ]
     for process in ranks:
         process.start()
+    deadline = time.monotonic() + min(TIMEOUT, 120)
     for process in ranks[:survivors]:
-        process.join(120)
+        process.join(max(deadline - time.monotonic(), 0))
     codes = [process.exitcode for process in ranks[:survivors]]
     for process in ranks:
         process.kill()
@@ -164,6 +164,7 @@ def on_own_ranks(body, *args, size=2, survivors=None, timeout=60, backend="gloo"
 
 
 def _joined(place, body, args):
+    faulthandler.dump_traceback_later(min(TIMEOUT, 120) - 2, file=sys.__stderr__)
     join_world(*place)
     body(*args)
 
@@ -177,14 +178,14 @@ def wait_in_store(name):
 
 
 def in_new_process(function, *args):
-    with ProcessPoolExecutor(1, context) as executor:
-        return executor.submit(function, *args).result(TIMEOUT)
+    with context.Pool(1) as pool:
+        return pool.apply_async(function, args).get(TIMEOUT)
 
 
 def _serve(pipe, *place):
     join_world(*place)
     NcclTransport.tuning = NcclTransport.tuning._replace(**SMALL_CHUNKS)
-    torch.set_default_device(DEVICE if DEVICE != "cpu" else None)
+    torch.set_default_device("cuda" if place[-1] == "nccl" else None)
     for category in DeprecationWarning, FutureWarning:
         warnings.filterwarnings("error", category=category, module="float8comm")
     while True:

@@ -13,7 +13,7 @@ functional_ops = torch.ops._c10d_functional
 
 
 def default_group() -> dist.ProcessGroup:
-    return dist.distributed_c10d._get_default_group()
+    return dist.distributed_c10d._world.default_pg or dist.distributed_c10d._get_default_group()
 
 
 def group_named(group: Any) -> dist.ProcessGroup:
@@ -135,10 +135,15 @@ def _boxed_work(future: torch.futures.Future[Any]) -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()
 
 
+_OP_NAMES = {op: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+
+
 def reduce_op_name(op: Any) -> str:
     """From a string, a ``ReduceOp``, or the boxed form that operators receive."""
-    if isinstance(op, str):
+    if type(op) is str:
         return op.lower()
+    if type(op) is dist.ReduceOp.RedOpType:
+        return _OP_NAMES[op]
     kind = dist.ReduceOp.RedOpType(op.op()) if isinstance(op, torch.ScriptObject) else op
     return getattr(getattr(kind, "op", kind), "name", repr(op)).lower()
 

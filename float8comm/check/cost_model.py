@@ -1,16 +1,23 @@
-"""Projects the time of a collective on a cluster, from its bytes and a few rates.
+"""Projects the time of a collective on a cluster, from its bytes, its hops and its launches.
 
-A collective takes its slowest resource's time, plus a share of the others' that its chunks cannot
-hide. Latency is left out, so it is for large messages. Uncompressed, it is taken to be NCCL's ring.
+Uncompressed, it is NCCL's ring. Compressed, it has the chunks of the real plan, and takes the time
+of its slowest resource, plus what the chunks cannot hide of the others.
 """
 
 from typing import NamedTuple
 
+from float8comm.codec.segment import ceil_div
+from float8comm.distributed.algorithms.chunking import chunk_limit
+from float8comm.distributed.transport.gloo import GlooTransport
+from float8comm.distributed.transport.nccl import NcclTransport
+
 FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
-_CHUNKS = 8  # in a typical message
+_PEER_RATE = 40e9  # bytes a second to one peer on another node: NCCL gives its sends two channels
 
 
 class Cluster(NamedTuple):
+    """The default latencies are NCCL's own estimates. The time of a launch is assumed."""
+
     nodes: int
     ranks_per_node: int
     network: float  # bytes a second, out of one node
@@ -18,32 +25,71 @@ class Cluster(NamedTuple):
     codec: float  # bytes of bf16 that one rank encodes, or decodes, a second
     one_way: float = 0.0  # as network, with nothing coming in; 0 if no faster
     on_gloo: bool = False
+    latency: float = 14e-6  # seconds for a hop between nodes
+    local_latency: float = 3.4e-6
+    launch: float = 30e-6  # seconds of host time for a kernel or a call to the backend
 
     @property
     def ranks(self) -> int:
         return self.nodes * self.ranks_per_node
 
+    @property
+    def has_two_levels(self) -> bool:
+        return self.nodes > 1 and self.ranks_per_node > 1
+
+
+class _Phase(NamedTuple):
+    """Seconds for all the bytes, and then what each chunk adds."""
+
+    network: float
+    local: float
+    codec: float
+    network_latency: float
+    local_latency: float
+    launches: int
+
 
 def plain_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
     """``nbytes`` is the larger of a rank's input and output, in bf16."""
-    if collective == "all_reduce":
-        return 2 * plain_seconds(cluster, "all_gather", nbytes)
-    return max(_moving(cluster, collective, nbytes))
+    laps = 2 if collective == "all_reduce" else 1
+    lap = max(_moving(cluster, collective, nbytes)) + sum(_ring_latency(cluster, collective))
+    return cluster.launch + laps * lap
 
 
 def compressed_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
-    phases = ["reduce_scatter", "all_gather"] if collective == "all_reduce" else [collective]
-    costs = [_compressed_phase(cluster, phase, nbytes) for phase in phases]
-    totals = [sum(resource) for resource in zip(*costs, strict=True)]
+    names = ["reduce_scatter", "all_gather"] if collective == "all_reduce" else [collective]
+    total = _Phase(*map(sum, zip(*(_phase(cluster, name, nbytes) for name in names), strict=True)))
+    chunks = _chunk_count(cluster, collective, nbytes)
     if cluster.on_gloo:
-        # The cores that run the kernels also move the bytes, so little of that work overlaps.
-        network, local, codec = totals
-        return max(network, local) + min(network, local) / _CHUNKS + codec
-    return max(totals) + (sum(totals) - max(totals)) / _CHUNKS
+        # Chunks hide each other's latency, but the cores that run the kernels also move the bytes.
+        slower, faster = max(total.network, total.local), min(total.network, total.local)
+        return slower + faster / chunks + total.codec + len(names) * cluster.latency
+    network = total.network + chunks * total.network_latency
+    local = total.local + chunks * total.local_latency
+    in_turn = network + local + total.codec
+    # Two streams take turns with the chunks, and neither can use a resource that the other has.
+    slowest = max(network, local, total.codec, in_turn / min(chunks, 2))
+    device = slowest + (in_turn - slowest) / chunks
+    host = total.launches * cluster.launch
+    return max(2 * cluster.launch + device, chunks * host + device / chunks)
 
 
-def _has_two_levels(cluster: Cluster) -> bool:
-    return cluster.nodes > 1 and cluster.ranks_per_node > 1
+def _chunk_count(cluster: Cluster, collective: str, nbytes: float) -> int:
+    tuning = (GlooTransport if cluster.on_gloo else NcclTransport).tuning
+    if tuning.in_lockstep and collective in ("all_to_all", "send/recv"):
+        return 1
+    parts = 1 if collective in ("broadcast", "send/recv") else cluster.ranks
+    hops = max(cluster.nodes, cluster.ranks_per_node) if parts > 1 else cluster.ranks
+    numel = max(int(nbytes) // 2 // parts, 1)
+    return ceil_div(numel, chunk_limit(tuning, numel, parts, hops))
+
+
+def _ring_latency(cluster: Cluster, collective: str) -> tuple[float, float]:
+    """Seconds on the network and inside nodes. An all-to-all's sends go side by side."""
+    crossing, inside = cluster.nodes - 1, cluster.ranks - cluster.nodes
+    if collective in ("all_to_all", "send/recv"):
+        crossing, inside = min(crossing, 1), int(not crossing)
+    return crossing * cluster.latency, inside * cluster.local_latency
 
 
 def _moving(cluster: Cluster, collective: str, nbytes: float) -> tuple[float, float]:
@@ -59,16 +105,28 @@ def _moving(cluster: Cluster, collective: str, nbytes: float) -> tuple[float, fl
     return (nodes > 1) * leaving / network, (per_node > 1) * inside / cluster.local
 
 
-def _compressed_phase(cluster: Cluster, collective: str, nbytes: float) -> tuple[float, ...]:
-    """Seconds on the network, inside a node, and in the kernels."""
+def _phase(cluster: Cluster, collective: str, nbytes: float) -> _Phase:
     nodes, ranks, per_node = cluster.nodes, cluster.ranks, cluster.ranks_per_node
-    if collective == "reduce_scatter" and _has_two_levels(cluster):
-        network = nbytes * (nodes - 1) / nodes * FP8_SHARE / cluster.network
-        local = nbytes * (per_node - 1) / per_node / cluster.local
-        # Packing and summing inside the node, then fp32 sums encoded, and summed across nodes.
-        return network, local, nbytes * (2.0 + 4 / per_node) / cluster.codec
-    coded = {"all_gather": 1 + 1 / ranks, "reduce_scatter": 2 - 1 / ranks}.get(collective, 2)
-    network, local = _moving(cluster, collective, nbytes * FP8_SHARE)
-    if collective == "all_gather" and cluster.on_gloo:  # no ring: a node is sent only what it lacks
-        network = nbytes * (nodes - 1) / nodes * FP8_SHARE / cluster.network
-    return network, local, nbytes * coded / cluster.codec
+    if collective not in ("all_gather", "reduce_scatter"):
+        moving = _moving(cluster, collective, nbytes * FP8_SHARE)
+        return _Phase(*moving, 2 * nbytes / cluster.codec, *_ring_latency(cluster, collective), 3)
+    leaving, inside = nbytes * FP8_SHARE * (nodes - 1) / nodes, nbytes * (per_node - 1) / per_node
+    network = cluster.network
+    if collective == "all_gather":
+        inside, coded, launches = inside * FP8_SHARE, 1 + 1 / ranks, 3 + cluster.has_two_levels
+    elif cluster.has_two_levels:
+        # Packing and summing inside the node; then fp32 sums encoded, and summed across nodes.
+        coded, launches = 2.0 + 4 / per_node, 6
+    else:
+        inside, coded, launches = inside * FP8_SHARE, 2 - 1 / ranks, 3
+    if collective == "reduce_scatter" and not cluster.on_gloo:
+        network = min(network, max(nodes - 1, 1) * per_node * _PEER_RATE)
+    # Each level is charged a hop for each peer, which overstates an all-to-all's.
+    latencies = (nodes - 1) * cluster.latency, (per_node - 1) * cluster.local_latency
+    return _Phase(
+        leaving / network,
+        inside / cluster.local,
+        nbytes * coded / cluster.codec,
+        *latencies,
+        launches,
+    )

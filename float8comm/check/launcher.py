@@ -12,6 +12,7 @@ from float8comm.distributed.transport.nodes import discover_nodes
 from float8comm.distributed.transport.topology import Topology
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_TIMEOUT = timedelta(minutes=10)
 
 
 def is_launched() -> bool:
@@ -24,15 +25,13 @@ def join() -> torch.device:
     if missing := [name for name in _VARIABLES if not os.environ.get(name)]:
         sys.exit(f"{missing[0]} is not set; start this with torchrun, or unset RANK and WORLD_SIZE")
     try:
-        device, local_ranks = torch.device("cpu"), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         if not 0 <= int(os.environ["RANK"]) < int(os.environ["WORLD_SIZE"]):
             raise ValueError("RANK must be below WORLD_SIZE")
-        if torch.cuda.device_count() >= local_ranks:
-            torch.cuda.set_device(
-                device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-            )
-        backend = "gloo" if device.type == "cpu" else "nccl"
-        dist.init_process_group(backend, timeout=timedelta(minutes=5))
+        if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+            dist.init_process_group("gloo", timeout=_TIMEOUT)
+            return torch.device("cpu")
+        torch.cuda.set_device(device := torch.device("cuda", dist.get_node_local_rank(0)))
+        dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
     except (ValueError, dist.DistError) as error:
         sys.exit(f"cannot join the other ranks: {str(error).splitlines()[0]}")
     return device

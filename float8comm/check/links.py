@@ -1,13 +1,18 @@
 """Measures each collective on the real links, with and without compression."""
 
 import sys
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from float8comm import _compat
 from float8comm.check.measure import COLLECTIVES, Row, alternate, collective
+from float8comm.distributed.transport.base import Signature, Steps
+from float8comm.distributed.transport.launch import Call, launch
 from float8comm.format import WireFormat
+from float8comm.tracking import track
 
 _WIN = 1.05  # less than this is noise
 
@@ -62,15 +67,35 @@ def size(nbytes: int) -> str:
 
 def link_rates(nodes: list[list[int]], nbytes: int, device: torch.device) -> dict[str, float]:
     """``Cluster``'s rates, for the links that these nodes have. All ranks send at once."""
-    rates = {}
-    if len(nodes[0]) > 1:
-        pairs = [pair for node in nodes for pair in zip(node[::2], node[1::2], strict=False)]
-        rates["local"] = _rate(pairs + [(b, a) for a, b in pairs], nbytes, device)
+    rates = {"local": _local_rate(nbytes, device)} if len(nodes[0]) > 1 else {}
     if len(nodes) > 1:
         pairs = list(zip(nodes[0], nodes[1], strict=False))
         rates["network"] = len(pairs) * _rate(pairs + [(b, a) for a, b in pairs], nbytes, device)
         rates["one_way"] = len(pairs) * _rate(pairs, nbytes, device)
+        if device.type == "cpu":  # on a GPU this would time the launch, and NCCL's figure stands
+            rates["latency"] = 16 / _rate(pairs, 16, device)
     return rates
+
+
+def _local_rate(nbytes: int, device: torch.device) -> float:
+    """On the node's own communicator. On the whole group's, NCCL would use one or two channels."""
+    boxes = torch.zeros(2, nbytes, dtype=torch.uint8, device=device)
+
+    def exchange(call: Call) -> None:
+        transport = call.transport
+        has_two_levels = transport.geometry.topology.has_two_levels
+        node = transport.levels.node if has_two_levels else transport.everyone
+
+        def steps() -> Steps[None]:
+            rows = boxes[:, : nbytes // node.size * node.size].unflatten(1, (node.size, -1))
+            yield node.all_to_all(rows[0], rows[1], call.meter, 1.0)
+
+        transport.run(Signature("a test of the links", nbytes, nbytes), [steps()])
+
+    run = partial(launch, "links", _compat.default_group(), exchange, [], [boxes])
+    with track() as traffic:
+        run()
+    return traffic.bytes_sent / alternate({"exchange": run}, 9, device)["exchange"]
 
 
 def _rate(transfers: list[tuple[int, int]], nbytes: int, device: torch.device) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from tabulate import tabulate
 from torch import Tensor
 
 import float8comm.distributed as dist8
@@ -26,17 +27,17 @@ def alternate(
         for index, call in enumerate(calls.values()):
             if dist.is_initialized():
                 dist.all_reduce(torch.zeros(1, device=device))
-            _synchronize(device)
+            synchronize(device)
             started = time.perf_counter()
             call()
-            _synchronize(device)
+            synchronize(device)
             times[repeat, index] = time.perf_counter() - started
     if dist.is_initialized():
         dist.all_reduce(times := times.to(device), dist.ReduceOp.MAX)
     return dict(zip(calls, map(statistics.median, times[1:].T.tolist()), strict=True))
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
@@ -64,16 +65,9 @@ def collective(name: str, whole: Tensor, format: WireFormat | None) -> Callable[
 
 def markdown(rows: Sequence[Row]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
-    cells = [names, *([_cell(row.get(name)) for name in names] for row in rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    is_text = [any(isinstance(row.get(name), str) for row in rows) for name in names]
-    columns = list(zip(widths, is_text, strict=True))
-    cells.insert(1, ["-" * (width - 1) + ("-" if text else ":") for width, text in columns])
-    lines = (
-        [c.ljust(w) if text else c.rjust(w) for c, (w, text) in zip(line, columns, strict=True)]
-        for line in cells
-    )
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    cells = [[_cell(row.get(name)) for name in names] for row in rows]
+    sides = ["left" if any(isinstance(row.get(n), str) for row in rows) else "right" for n in names]
+    return tabulate(cells, names, "pipe", colalign=sides, disable_numparse=True)
 
 
 def _cell(value: object) -> str:

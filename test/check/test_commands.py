@@ -45,10 +45,22 @@ def test_the_cost_model():
         case = Cluster(8, 8, network, local=370e9, codec=1500e9), "reduce_scatter", 1e9
         return plain_seconds(*case) / compressed_seconds(*case)
 
-    pair = Cluster(2, 1, network=1e8, local=1e12, codec=1e18)
+    pair = Cluster(2, 1, network=1e8, local=1e12, codec=1e18, latency=0, launch=0)
     assert plain_seconds(pair, "all_reduce", 1e8) == pytest.approx(1)
     assert compressed_seconds(pair, "all_reduce", 1e8) == pytest.approx(FP8_SHARE)
     assert speed_up(1e9) > 1.9 and speed_up(400e9) < 1
+
+
+def test_small_messages_cost_hops_and_launches():
+    instant = Cluster(64, 8, 1e18, 1e18, 1e18, latency=0, local_latency=0, launch=0)
+    slow_hops, slow_host = (
+        instant._replace(latency=1, local_latency=0.1),
+        instant._replace(launch=1),
+    )
+    assert plain_seconds(slow_hops, "all_gather", 1e6) == pytest.approx(63 + 44.8)
+    assert compressed_seconds(slow_hops, "all_gather", 1e6) == pytest.approx(63 + 0.7)
+    assert plain_seconds(slow_host, "all_reduce", 1e6) == pytest.approx(1)
+    assert compressed_seconds(slow_host, "all_reduce", 1e6) == pytest.approx(10)
 
 
 @parameterized.expand(

@@ -4,6 +4,7 @@ import gpu
 import torch
 from commands import output_of
 from parameterized import parameterized
+from ranks import in_new_process
 from support import each
 
 
@@ -32,3 +33,9 @@ def test_recipes(name):
 def test_the_gpu_benchmark_as_far_as_a_cpu_goes():
     rows = gpu.measure(torch.randn(64, 256).bfloat16(), 1)
     assert sum("target" in row for row in rows) == 8
+    rows = in_new_process(gpu.host_costs, torch.device("cpu"), 1)
+    assert [row["NCCL calls"] for row in rows] == [1, 1, 2, 1, 2, 2, 4, 1]
+
+
+def test_the_demo_on_two_nodes():
+    assert "On strict" in output_of("test/two_node_demo.py", ranks=4, PYTHONPATH="examples")

@@ -1,5 +1,7 @@
 """All-to-all. Its splits may change at every call, so its plan is made a column at a time."""
 
+from __future__ import annotations  # or each call would evaluate its inner function's
+
 import sys
 import zlib
 from functools import lru_cache

@@ -1,5 +1,7 @@
 """All-gather and broadcast. Every rank decodes the same messages, its own too."""
 
+from __future__ import annotations  # or each call would evaluate its inner function's
+
 import torch
 from torch import Tensor
 

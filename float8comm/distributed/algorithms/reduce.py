@@ -1,5 +1,7 @@
 """Reduce-scatter and all-reduce. Sums are made in fp32, in rank order."""
 
+from __future__ import annotations  # or each call would evaluate its inner function's
+
 from typing import NamedTuple
 
 import torch
@@ -54,12 +56,14 @@ def all_reduce(
     )
     # Scaling policies and error feedback follow each element's one rounding on its way to a sum.
     if (call.size <= 2 or is_small) and context.terms is None and context.residual is None:
-        _all_reduce_in_one_step(call, segments, values, factor)
+        _all_reduce_in_one_step(
+            call, plans.by_parts("all_reduce", geometry, segments, 1), values, factor
+        )
     else:
-        _all_reduce_in_two_steps(call, segments, values, factor)
+        _all_reduce_in_two_steps(call, plans.by_partition(geometry, segments), values, factor)
 
 
-def _all_reduce_in_one_step(call: Call, segments: Segments, values: Tensor, factor: float) -> None:
+def _all_reduce_in_one_step(call: Call, plan: plans.Plan, values: Tensor, factor: float) -> None:
     """Every rank gathers all the terms and sums them. Its own is rounded too, so that all agree."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
@@ -70,11 +74,10 @@ def _all_reduce_in_one_step(call: Call, segments: Segments, values: Tensor, fact
         yield call.transport.everyone.all_gather(messages, call.meter, ratio)
         codec.decode_sum(layout, messages[:, None], None, 0, factor, piece)
 
-    plan = plans.by_parts("all_reduce", call.transport.geometry, segments, 1)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
-def _all_reduce_in_two_steps(call: Call, segments: Segments, values: Tensor, factor: float) -> None:
+def _all_reduce_in_two_steps(call: Call, plan: plans.Plan, values: Tensor, factor: float) -> None:
     """1. Reduce-scatter an equal share of every segment. 2. Encode the sum, and gather the sums."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
@@ -86,7 +89,6 @@ def _all_reduce_in_two_steps(call: Call, segments: Segments, values: Tensor, fac
         yield from gather_messages(call, chunk, messages, compression_ratio(chunk.dense, values))
         codec.decode(chunk.everyone, messages, piece)
 
-    plan = plans.by_partition(call.transport.geometry, segments)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 

@@ -40,6 +40,8 @@ def group_rank(name: str, group: dist.ProcessGroup, rank: int | None, in_group: 
 def plain(name: str, tensor: Tensor) -> Tensor:
     """The tensor, once it is known to be ordinary memory of a type that can be compressed."""
     check_compressible(name, tensor)
+    if type(tensor) is Tensor:
+        return tensor.detach() if tensor.requires_grad else tensor
     tensor = _compat.awaited(tensor)
     if hasattr(tensor, "__tensor_flatten__"):
         raise TypeError(

@@ -433,6 +433,8 @@ def _flat(tensors: list[Tensor]) -> Tensor:
 
 def _weight_and_factor(op: Any, ranks: int) -> tuple[Any, float]:
     """What this rank's input is multiplied by, and what every term is."""
+    if op is _SUM:
+        return None, 1.0
     if (name := _op_name(op)) != "premul_sum":
         return None, reduction_factor(name, ranks)
     if not isinstance(op, dist.ReduceOp):

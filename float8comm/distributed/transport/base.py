@@ -8,7 +8,6 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -84,29 +83,35 @@ class Transport(ABC):
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group = weakref.ref(group)
         self.device, self.rank, self.size = device, group.rank(), group.size()
-
-    @cached_property
-    def geometry(self) -> Geometry:
-        return Geometry(self.rank, self.size, topology_of(self.group(), self.device), self.tuning)
-
-    @cached_property
-    def flat_geometry(self) -> Geometry:
-        """For collectives whose plans take no account of nodes, and so need not find them."""
-        return Geometry(self.rank, self.size, Topology([0] * self.size), self.tuning)
-
-    @cached_property
-    def levels(self) -> Levels:
-        topology = self.geometry.topology
-        node = self._communicator("node", topology.neighbours(self.rank), None)
-        rails = [
-            self._communicator("rail", topology.rail(index), topology.owners(index))
-            for index in topology.rails_of(self.rank)
-        ]
-        return Levels(node, rails)
+        # For collectives whose plans take no account of nodes, and so need not find them.
+        self.flat_geometry = Geometry(self.rank, self.size, Topology([0] * self.size), self.tuning)
+        self.forget_topology()
 
     def forget_topology(self) -> None:
-        for name in "geometry", "levels":
-            vars(self).pop(name, None)
+        # These wait for other ranks, and before Python 3.12 all cached properties share a lock.
+        self._geometry: Geometry | None = None
+        self._levels: Levels | None = None
+
+    @property
+    def geometry(self) -> Geometry:
+        if self._geometry is None:
+            self._geometry = Geometry(self.rank, self.size, self._find_topology(), self.tuning)
+        return self._geometry
+
+    @property
+    def levels(self) -> Levels:
+        if self._levels is None:
+            topology = self.geometry.topology
+            node = self._communicator("node", topology.neighbours(self.rank), None)
+            rails = [
+                self._communicator("rail", topology.rail(index), topology.owners(index))
+                for index in topology.rails_of(self.rank)
+            ]
+            self._levels = Levels(node, rails)
+        return self._levels
+
+    def _find_topology(self) -> Topology:
+        return topology_of(self.group(), self.device)
 
     @abstractmethod
     def _communicator(

@@ -16,14 +16,13 @@ from torch import Tensor
 from float8comm import _compat
 from float8comm.distributed.transport.base import (
     Communicator,
-    Geometry,
     Signature,
     Steps,
     Transport,
     Tuning,
 )
-from float8comm.distributed.transport.nodes import topology_of
 from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.topology import Topology
 from float8comm.distributed.transport.work import StreamWork, finished, has_streams
 from float8comm.tracking import TrafficMeter
 
@@ -78,17 +77,16 @@ class NcclTransport(Transport):
         self._state, self._timeout = state_of(group), _compat.timeout_reader(group, device)
         self._subgroups_timeout = self._timeout()
 
-    @cached_property
-    def geometry(self) -> Geometry:
-        topology = topology_of(self.group(), self.device)
+    def _find_topology(self) -> Topology:
+        topology = super()._find_topology()
         if topology.has_two_levels and not _compat.can_make_subgroups(self.group(), self.device):
             warnings.warn(
                 "this process group cannot be divided into nodes, so its reductions send every "
                 "rank's terms across the network; use NCCL or gloo, made by torch.distributed",
                 stacklevel=2,
             )
-            return self.flat_geometry
-        return Geometry(self.rank, self.size, topology, self.tuning)
+            return self.flat_geometry.topology
+        return topology
 
     def _communicator(
         self, level: str, ranks: list[int], owners: list[int | None] | None

@@ -28,18 +28,25 @@ def test_one_step_rounds_each_term_once_and_the_sum_not_at_all():
         assert ON_GLOO or {call.name for call in calls} == {"all_gather"}
 
 
+class Sandwich(nn.Module):
+    def __init__(self, neighbour):
+        super().__init__()
+        sizes = neighbour, 1000, neighbour
+        self.first, self.middle, self.last = (nn.Parameter(torch.zeros(n)) for n in sizes)
+
+    def forward(self, x):
+        return self.first.sum() + self.middle @ x + self.last.sum()
+
+
 @on_ranks(2, 3, 4)
 def test_a_gradients_bits_do_not_depend_on_its_bucket():
     """Replicas on another mesh dimension have other parameters beside them."""
     results = []
     for neighbour in 1, 7, 300_000:
-        model = nn.ParameterList(
-            [torch.zeros(neighbour), torch.zeros(1000), torch.zeros(neighbour)]
-        )
-        model.forward = lambda x, model=model: sum(p.sum() for p in model) + model[1] @ x
+        model = Sandwich(neighbour)
         dist8.compress_gradients(replica := DDP(model))
         replica(randn(1000, seed=dist.get_rank())).backward()
-        results.append(model[1].grad)
+        results.append(model.middle.grad)
     assert_equal(results[1:], results[:-1])
     assert_same_on_all_ranks(results[0])
 

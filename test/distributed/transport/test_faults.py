@@ -235,7 +235,7 @@ def leave_nothing(wrap):
     for thread in threading.enumerate():
         if thread.name == "float8comm":
             thread.join(10)
-    gc.collect()
+    gc.collect(), gc.collect()  # DDP's reducer, which goes in the first, hides its hook's state
     assert [thread.name for thread in threading.enumerate()] == ["MainThread"]
     assert [found() is None for found in watched] == [True] * 3
     assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")

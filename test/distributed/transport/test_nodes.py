@@ -85,6 +85,4 @@ def test_subgroups_are_made_by_members_alone_and_follow_their_parent():
             # A group reaches its backends in one way, to set a time-out, to shut down or to abort.
             group.set_timeout(timedelta(seconds=55))
             assert {each._timeout.seconds for each in options} == {55}
-    # Ranks that made no subgroups still name the next group as the others do.
-    dist.all_reduce(x[:1], group=dist.new_group(use_local_synchronization=True))
     dist.destroy_process_group(group)

@@ -1,14 +1,11 @@
-"""NCCL, streams, CUDA graphs and FP8 products. Up to four GPUs are used.
-
-With one, FSDP2 and DDP send nothing, so ``test_training`` checks only the FP8 products.
-"""
+"""What only a GPU shows: streams, CUDA graphs and FP8 products. Four ranks share the GPUs."""
 
 import pytest
 import torch
 import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, on_ranks
+from ranks import assert_same_on_all_ranks, on_ranks, topology
 from support import assert_equal, assert_near, each, randn, rounded
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import BF16, assert_same_gradients, shard, step, tokens, twins
@@ -17,14 +14,14 @@ import float8comm.distributed as dist8
 from float8comm import AutoScaling, Float8CommConfig, Float8CommTensor, WireFormat, hardware
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-on_gpus = on_ranks(min(max(torch.cuda.device_count(), 1), 4), backend="nccl")
+on_gpus = on_ranks(4, backend="nccl")
 
 
 def inputs(*shape):
     every = [
         randn(*shape, seed=rank, dtype=torch.bfloat16) for rank in range(dist.get_world_size())
     ]
-    return every, every[dist.get_rank()].cuda()
+    return every, every[dist.get_rank()].clone()
 
 
 def every_collective(own, **options):
@@ -50,16 +47,21 @@ def check_outputs(outputs, every):
 
     rank, total = dist.get_rank(), sum(x.float() for x in every)
     assert_same_on_all_ranks(outputs[2])
-    gathered, part, summed, exchanged, spread = (output.cpu() for output in outputs)
+    gathered, part, summed, exchanged, spread = outputs
     assert_equal(gathered, torch.stack([rounded_flat(x) for x in every]))
     assert_near(part, total[rank]), assert_near(summed, total)
     assert_equal(exchanged, torch.stack([rounded_flat(x[rank]) for x in every]))
     assert_equal(spread, rounded_flat(every[0]))
 
 
-@parameterized.expand(each(False, True))
+@parameterized.expand([(a, nodes) for a in (False, True) for nodes in ([0] * 4, [0, 0, 1, 1])])
 @on_gpus
-def test_collectives_never_make_the_host_wait(async_op):
+def test_collectives_never_make_the_host_wait(async_op, nodes):
+    with topology(nodes):
+        check_with_a_busy_device(async_op)
+
+
+def check_with_a_busy_device(async_op):
     every, own = inputs(dist.get_world_size(), 1 << 20)
     every_collective(own)
     torch.cuda.set_sync_debug_mode("error")
@@ -76,7 +78,7 @@ def test_a_future_waits_for_the_side_stream():
     every, own = inputs(1 << 20)
     torch.cuda._sleep(10**8)
     future = dist8.all_reduce(own * 1, async_op=True).get_future()
-    assert_near(future.then(lambda done: done.value()[0] * 2).wait().cpu(), 2 * sum(every).float())
+    assert_near(future.then(lambda done: done.value()[0] * 2).wait(), 2 * sum(every).float())
 
 
 @on_gpus
