@@ -19,7 +19,7 @@ def segments(draw, dtype):
     if draw(st.integers(0, 7)) == 7:
         return Segment.uncompressed(rows * row, dtype)
     rotate = draw(st.integers(0, 2)) == 2
-    groups = [128, 1, 2, 8, 32, 512] if rotate else [128, 1, 3, 16, 33, 2000]
+    groups = [128, 1, 2, 8, 32, 512] if rotate else [128, 1, 3, 16, 33, 64, 2000]
     segment = Segment.compressed(
         rows * row, row, draw(st.sampled_from(groups)), draw(st.sampled_from(CODE_TYPES)), rotate
     )

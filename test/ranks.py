@@ -247,6 +247,8 @@ def topology(nodes, **options):
 
 
 def assert_same_on_all_ranks(tensor, group=None):
+    if not tensor.numel():
+        return
     bits = tensor.detach().contiguous().view(-1).view(torch.uint8)
     gathered = [torch.empty_like(bits) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, bits, group=group)

@@ -9,6 +9,7 @@ import json
 import time
 import zlib
 from collections import Counter
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -18,6 +19,7 @@ import wiretap
 NAME = "strict"
 _PATIENCE = timedelta(seconds=0.5)  # before looking for a wrong order; waiting is no fault
 
+_allows_empty = []
 _joined = Counter()  # collectives so far, by group
 _transfers = Counter()  # sends and receives so far, by group and direction
 
@@ -32,6 +34,16 @@ def register():
         wiretap.listen(_check)
 
 
+@contextmanager
+def allowing_empty_messages():
+    """For a stock run to compare with: PyTorch's own uneven all-to-all sends them."""
+    _allows_empty.append(True)
+    try:
+        yield
+    finally:
+        _allows_empty.pop()
+
+
 def _create(given, _):
     backend = dist.ProcessGroupGloo(given.store, given.group_rank, given.group_size, given.timeout)
     backend.options.global_ranks_in_group = given.global_ranks_in_group
@@ -44,7 +56,7 @@ def _check(call):
         return
     if call.tag:
         raise RuleBroken(f"{call.name} has tag {call.tag}, and NCCL has no tags")
-    if 0 in (*call.sent.values(), *call.received.values(), *call.form[:1]):
+    if not _allows_empty and 0 in (*call.sent.values(), *call.received.values(), *call.form[:1]):
         raise RuleBroken(f"{call.name} has an empty message")
     if call.name in ("send", "recv"):
         _match_transfer(call)

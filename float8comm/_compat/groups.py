@@ -57,13 +57,11 @@ def _in_stream_order(options: Any) -> Any:
 # The group's own methods, since torch.distributed's functions take only groups that it lists.
 _GATHER = _in_stream_order(torch._C._distributed_c10d.AllgatherOptions())
 _EXCHANGE = _in_stream_order(dist.AllToAllOptions())
-_ALL_GATHER = (
-    "all_gather_single" if hasattr(dist.ProcessGroup, "all_gather_single") else "_allgather_base"
-)
+_all_gather = getattr(dist.ProcessGroup, "all_gather_single", dist.ProcessGroup._allgather_base)
 
 
 def all_gather_on_stream(group: Any, out: Tensor, own: Tensor) -> None:
-    if (work := getattr(group, _ALL_GATHER)(out, own, _GATHER)) is not None:
+    if (work := _all_gather(group, out, own, _GATHER)) is not None:
         work.wait()
 
 

@@ -40,6 +40,7 @@ class Layout:
 
     Attributes:
         numel: elements in a row of the values.
+        density: elements for each byte of a message.
         rows: for each message, its row of the values. ``None`` pairs them in order.
         partitioned_numel: if not 0, the values are one flat tensor of this size. Row ``r`` is then
             the ``r``-th run of each slot's piece, with zeros where the piece has run out.
@@ -54,6 +55,7 @@ class Layout:
         partitioned_numel: int = 0,
     ) -> None:
         self.table, self.numel, self.nbytes = table, numel, nbytes
+        self.density = numel / nbytes if nbytes else 0.0
         self.rows, self.partitioned_numel = rows, partitioned_numel
         self.parts, self.last_row = (0, -1) if rows is None else (len(rows), max(rows))
         self.table_bytes = table.tobytes()

@@ -75,16 +75,34 @@ static Encoded encoded_of(Encoded encoded, int64_t offset, const Segment *segmen
                    encoded.scales + offset + segment->scales_at, 0};
 }
 
+/* Where threads start, so that each gets whole vectors. */
+static int64_t rounded_down(int64_t element, const Segment *segment) {
+  return element == segment->numel ? element : element & -64;
+}
+
 static void decode_segment(const Job *job, const Segment *segment, Encoded from, char *out, int type) {
   const int threads = threads_for(job, segment->numel);
   const int64_t size = type_size(type);
+  const Terms alone = {.first = from, .count = 1, .own_at = -1, .factor = 1.f};
   SHARE(threads, segment->numel, , {
+    int64_t at = rounded_down(first, segment);
+    const int64_t end = rounded_down(last, segment);
+    if (job->loops->quick_decode) at = job->loops->quick_decode(segment, &alone, at, end, out + at * size, type);
     if (segment->type == type && !segment->group)
-      memcpy(out + first * size, from.codes + first * size, (last - first) * size);
-    else
-      job->loops->decode(segment, from.codes, from.scales, first, last, 1.f, out + first * size,
-                         type, type);
+      memcpy(out + at * size, from.codes + at * size, (end - at) * size);
+    else if (at < end)
+      job->loops->decode(segment, from.codes, from.scales, at, end, 1.f, out + at * size, type, type);
   })
+}
+
+/* Scale groups [first, last). `values` starts at the first. */
+static void encode_groups(const Job *job, const Segment *segment, const char *values, int type,
+                          Encoded to, int64_t first, int64_t last, Rounding *rounding) {
+  int64_t done = first;
+  if (job->loops->quick_encode && !segment->stochastic && !rounding->has_limits)
+    done = job->loops->quick_encode(segment, values, type, to.codes, to.scales, first, last);
+  values += (done - first) * segment->group * type_size(type);
+  if (done < last) job->loops->encode(segment, values, type, to.codes, to.scales, done, last, rounding);
 }
 
 /* For a scale group too large to leave to one thread. */
@@ -120,8 +138,8 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
     int64_t saturated = 0;
     SHARE(threads, groups, reduction(max : largest) reduction(+ : saturated), {
       Rounding own = *rounding;
-      job->loops->encode(segment, values + start_of(segment, first) * type_size(type), type,
-                         to.codes, to.scales, first, last, &own);
+      encode_groups(job, segment, values + start_of(segment, first) * type_size(type), type, to, first,
+                    last, &own);
       if (own.amax > largest) largest = own.amax;
       saturated += own.saturated;
     })
@@ -138,7 +156,11 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
 static void sum_tile(const Job *job, const Segment *segment, const Terms *terms,
                      int64_t first, int64_t last, char *sums) {
   const Segment own = {.type = terms->own.type};
-  for (int64_t term = 0; term < terms->count; term++) {
+  if (job->loops->quick_sum) {
+    const int64_t done = job->loops->quick_sum(segment, terms, first, last, sums, F32);
+    sums += 4 * (done - first), first = done;
+  }
+  for (int64_t term = 0; term < terms->count && first < last; term++) {
     const int into = term ? ACCUMULATE : F32;
     const char *codes = terms->first.codes + term * terms->pitch;
     const char *scales = terms->first.scales + term * terms->pitch;
@@ -155,8 +177,11 @@ static void sum_segment(const Job *job, const Segment *segment, const Terms *ter
   const Segment total = {.type = F32};
   SHARE(threads, segment->numel, , {
     _Alignas(64) char sums[4 * SUM_TILE];
-    for (int64_t at = first; at < last; at += SUM_TILE) {
-      const int64_t count = min64(SUM_TILE, last - at);
+    int64_t at = rounded_down(first, segment);
+    const int64_t end = rounded_down(last, segment);
+    if (job->loops->quick_sum) at = job->loops->quick_sum(segment, terms, at, end, out + at * type_size(type), type);
+    for (; at < end; at += SUM_TILE) {
+      const int64_t count = min64(SUM_TILE, end - at);
       sum_tile(job, segment, terms, at, at + count, sums);
       job->loops->decode(&total, sums, NULL, 0, count, 1.f, out + at * type_size(type), type, F32);
     }
@@ -173,7 +198,7 @@ static int encode_sums(const Job *job, const Segment *segment, const Terms *term
     const int64_t start = start_of(segment, index), stop = start_of(segment, end);
     for (int64_t at = start; at < stop; at += SUM_TILE)
       sum_tile(job, segment, terms, at, min64(at + SUM_TILE, stop), sums + 4 * (at - start));
-    job->loops->encode(segment, sums, F32, to.codes, to.scales, index, end, rounding);
+    encode_groups(job, segment, sums, F32, to, index, end, rounding);
   }
   const int done = sums != NULL;
   free(sums);

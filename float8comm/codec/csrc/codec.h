@@ -45,6 +45,16 @@ typedef struct {
 extern float rotation_signs[LARGEST_ROTATION];
 void fill_rotation_signs(void);
 
+typedef struct Terms Terms;
+
+/* These do what they can of scale groups, or of elements, [first, last), and say where they got to. */
+typedef int64_t QuickEncode(const Segment *, const char *values, int type, char *codes, char *scales,
+                            int64_t first, int64_t last);
+typedef int64_t QuickSum(const Segment *, const Terms *, int64_t first, int64_t last, char *out, int type);
+
+QuickEncode e4m3_avx2_encode;
+QuickSum e4m3_avx2_sum;
+
 /* The loops of one instruction set. Pointers need no alignment. */
 typedef struct {
   const char *name;
@@ -59,6 +69,8 @@ typedef struct {
    * segment saturates at the largest number of `value_type`. */
   void (*decode)(const Segment *, const char *codes, const char *scales, int64_t first,
                  int64_t last, float factor, char *out, int out_type, int value_type);
+  QuickEncode *quick_encode; /* these three are optional */
+  QuickSum *quick_decode, *quick_sum;
 } Loops;
 
 extern const Loops baseline_loops, avx2_loops, avx512_loops;
@@ -85,13 +97,13 @@ typedef struct {
 } Job;
 
 /* The terms of a sum: messages `pitch` bytes apart, with `own` in place of number `own_at`, if any. */
-typedef struct {
+struct Terms {
   Encoded first;
   int64_t count, pitch;
   Values own;
   int64_t own_at;
   float factor;
-} Terms;
+};
 
 /* `Rounding` in codec/rounding.py. Without limits their three columns are null. */
 typedef struct {

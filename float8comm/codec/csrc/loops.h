@@ -4,11 +4,9 @@
 
 #include "conversions.h"
 #include "rotation.h"
+#include "scales.h"
 
 #define PREFETCH_BYTES 4096
-#define SMALLEST_NORMAL 0x1p-126f
-#define LARGEST_AMAX 0x1.fffffap127f
-#define INFINITY_BITS 0x7f800000
 
 INLINE uint32_t amax_of(const char *values, int type, int64_t count) {
   const int64_t bytes = count * type_size(type), whole = bytes & -(int64_t)sizeof(vu);
@@ -26,14 +24,6 @@ INLINE uint32_t amax_of(const char *values, int type, int64_t count) {
   if (type == F32) return reduce_max(largest);
   uint32_t bits = reduce_max(max_u32(largest, largest << 16)) & 0xffff0000;
   return type == BF16 ? bits : ((vu)widen_f16((vh){} + (int16_t)(bits >> 16)))[0];
-}
-
-INLINE float scale_of(uint32_t amax, int code_type) {
-  if (amax >= INFINITY_BITS) return NAN;
-  if (amax == 0) return 1.f;
-  const float largest = LOAD(float, &amax);
-  const float scale = (largest < LARGEST_AMAX ? largest : LARGEST_AMAX) / code_type_of(code_type).max;
-  return scale > SMALLEST_NORMAL ? scale : SMALLEST_NORMAL;
 }
 
 /* Walks the scale groups of a segment. */
@@ -96,14 +86,14 @@ INLINE void encode_direct(const Segment *shared, const char *values, int type, c
   const Segment segment = *shared; /* a copy, which the stores below cannot alias */
   const int64_t size = type_size(type);
   Cursor group = cursor_at(&segment, code_type, first);
-  float scale = scale_of(amax_of(values, type, group.count), code_type);
+  float scale = scale_of(amax_of(values, type, group.count), code_type_of(code_type).max);
   while (group.index < last) {
     /* The next scale is found first, so that its latency hides behind this group's cast. */
     const Cursor next = next_of(&segment, code_type, 0, group);
     const uint32_t amax = amax_of(values + group.count * size, type, next.index < last ? next.count : 0);
     STORE(scales + 4 * group.index, scale);
     cast_span(values, type, group.count, scale, codes + group.codes_at, code_type, DIRECT, 0);
-    values += group.count * size, group = next, scale = scale_of(amax, code_type);
+    values += group.count * size, group = next, scale = scale_of(amax, code_type_of(code_type).max);
   }
 }
 
@@ -131,7 +121,7 @@ INLINE float encode_group(const Segment *segment, const char *values, int type, 
       amax = limit;
     }
   }
-  const float scale = scale_of(amax, code_type);
+  const float scale = scale_of(amax, code_type_of(code_type).max);
   const uint32_t counter = rounding->stream + (uint32_t)(segment->offset + at);
   if (segment->stochastic) cast_span(values, type, count, scale, codes, code_type, STOCHASTIC, counter);
   else cast_span(values, type, count, scale, codes, code_type, SATURATING, 0);
@@ -156,7 +146,7 @@ INLINE void encode_rotated(const Segment *shared, const char *values, int type, 
   Cursor group = cursor_at(&segment, code_type, first);
   uint32_t amax = rotate(values, type, group.count, segment.group, buffers[first & 1]);
   while (group.index < last) {
-    float scale = scale_of(amax, code_type);
+    float scale = scale_of(amax, code_type_of(code_type).max);
     const Cursor next = next_of(&segment, code_type, 1, group);
     values += group.count * type_size(type);
     if (next.index < last) amax = rotate(values, type, next.count, segment.group, buffers[next.index & 1]);
@@ -245,7 +235,7 @@ TARGET static uint32_t amax(const char *values, int type, int64_t count) {
 #undef CALL
 }
 
-TARGET static float scale_for(uint32_t largest, int code_type) { return scale_of(largest, code_type); }
+TARGET static float scale_for(uint32_t largest, int code_type) { return scale_of(largest, code_type_of(code_type).max); }
 
 #define WITH_CODES(T) { enum { C = T }; FOR_VALUE_TYPE(type, WITH_VALUES) }
 
@@ -302,4 +292,4 @@ TARGET static void decode(const Segment *segment, const char *codes, const char 
 #undef CALL
 }
 
-#define LOOPS(name) {name, amax, scale_for, cast, encode, decode}
+#define LOOPS(name, ...) {name, amax, scale_for, cast, encode, decode, __VA_ARGS__}

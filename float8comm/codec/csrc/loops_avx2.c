@@ -51,5 +51,5 @@ INLINE vf add_signed(vf a, vf b, vf signs) { return a + b * signs; }
 
 #include "loops.h"
 
-const Loops avx2_loops = LOOPS("avx2");
+const Loops avx2_loops = LOOPS("avx2", e4m3_avx2_encode, e4m3_avx2_sum, e4m3_avx2_sum);
 #endif

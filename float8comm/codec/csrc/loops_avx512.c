@@ -47,5 +47,6 @@ INLINE vf add_signed(vf a, vf b, vf signs) { return _mm512_fmadd_ps(b, signs, a)
 
 #include "loops.h"
 
-const Loops avx512_loops = LOOPS("avx512");
+/* With twice the lanes, the general loops take no more instructions, except for a sum. */
+const Loops avx512_loops = LOOPS("avx512", .quick_sum = e4m3_avx2_sum);
 #endif

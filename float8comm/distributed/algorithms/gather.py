@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from float8comm import codec
-from float8comm.codec.layout import Layout
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.algorithms.chunking import Segments
 from float8comm.distributed.transport.base import Signature, Steps
@@ -20,7 +19,7 @@ def all_gather(call: Call, segments: Segments, own: Tensor, parts: Tensor) -> No
         messages, mine = gather_buffer(chunk, own)
         rounding = call.rounding(chunk.is_stochastic, 0, call.context.terms)
         codec.encode(chunk.dense, own[:, chunk.span], mine, rounding=rounding)
-        yield from gather_messages(call, chunk, messages, compression_ratio(chunk.dense, own))
+        yield from gather_messages(call, chunk, messages, chunk.dense.density * own.itemsize)
         codec.decode(chunk.everyone, messages, parts[:, chunk.span])
 
     plan = plans.by_parts("all_gather", call.transport.geometry, segments, call.size)
@@ -65,13 +64,9 @@ def broadcast(call: Call, segments: Segments, values: Tensor, root: int) -> None
             codec.encode(
                 layout, piece, message, rounding=call.rounding(chunk.is_stochastic, 0, None)
             )
-        ratio = compression_ratio(layout, values)
+        ratio = layout.density * values.itemsize
         yield from call.transport.broadcast(message[0], root, call.meter, ratio)
         codec.decode(layout, message, piece)
 
     plan = plans.by_parts(f"broadcast from {root}", call.transport.flat_geometry, segments, 1)
     call.transport.run(plan.signature, map(spread, plan.chunks))
-
-
-def compression_ratio(layout: Layout, values: Tensor) -> float:
-    return layout.numel * values.itemsize / layout.nbytes

@@ -12,7 +12,6 @@ from float8comm.codec.layout import Layout
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.algorithms.chunking import Segments
 from float8comm.distributed.algorithms.gather import (
-    compression_ratio,
     gather_buffer,
     gather_messages,
 )
@@ -70,7 +69,7 @@ def _all_reduce_in_one_step(call: Call, plan: plans.Plan, values: Tensor, factor
         layout, piece = chunk.dense, values[:, chunk.span]
         messages, mine = gather_buffer(chunk, values)
         codec.encode(layout, piece, mine, rounding=call.rounding(chunk.is_stochastic, _TERMS, None))
-        ratio = compression_ratio(layout, values) * 2 / call.size  # beside a ring's bytes
+        ratio = layout.density * values.itemsize * 2 / call.size  # beside a ring's bytes
         yield call.transport.everyone.all_gather(messages, call.meter, ratio)
         codec.decode_sum(layout, messages[:, None], None, 0, factor, piece)
 
@@ -86,7 +85,7 @@ def _all_reduce_in_two_steps(call: Call, plan: plans.Plan, values: Tensor, facto
         messages, mine = gather_buffer(chunk, values)
         _encode_sum(call, chunk, terms, mine, factor)
         del terms
-        yield from gather_messages(call, chunk, messages, compression_ratio(chunk.dense, values))
+        yield from gather_messages(call, chunk, messages, chunk.dense.density * values.itemsize)
         codec.decode(chunk.everyone, messages, piece)
 
     call.transport.run(plan.signature, map(reduce, plan.chunks))
@@ -104,7 +103,7 @@ class _Terms(NamedTuple):
 
 def _collect_terms(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) -> Steps[_Terms]:
     """Brings this rank the terms of its part's sum: one for each rank, or for each node."""
-    (sent, kept), ratio = chunk.terms, compression_ratio(chunk.dense, values)
+    (sent, kept), ratio = chunk.terms, chunk.dense.density * values.itemsize
     residual, communicators = call.context.residual, [call.transport.everyone]
     if chunk.has_two_levels:
         values = yield from _sum_in_node(call, chunk, values, factor)
@@ -135,7 +134,7 @@ def _sum_in_node(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) 
         call.context.residual[:, chunk.span] = _errors(sent, values, outbox)
     outbox = outbox.view(node.size, kept.parts, -1)
     inbox = torch.empty_like(outbox)
-    yield node.all_to_all(inbox, outbox, call.meter, compression_ratio(sent, values))
+    yield node.all_to_all(inbox, outbox, call.meter, sent.density * values.itemsize)
     del outbox
     sums = values.new_empty((kept.parts, kept.numel), dtype=torch.float32)
     codec.decode_sum(kept, inbox, values, node.rank, factor, sums)

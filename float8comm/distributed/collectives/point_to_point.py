@@ -175,13 +175,16 @@ def batch_isend_irecv(
     ]
     works = dist.batch_isend_irecv([item.op for item in packed])
 
-    def finish(item: Packed) -> None:
-        _wait_all(works, group, tensors[0])
+    # NCCL gives one work for the whole batch. A backend that gives one each may not wait twice.
+    transfers = [[work] for work in works] if len(works) == len(packed) else [works] * len(packed)
+
+    def finish(item: Packed, own: list[dist.Work]) -> None:
+        _wait_all(own, group, tensors[0])
         item.unpack()
 
     return [
-        DeferredWork(partial(finish, item), [t], works)
-        for item, t in zip(packed, tensors, strict=True)
+        DeferredWork(partial(finish, item, own), [tensor], own)
+        for item, tensor, own in zip(packed, tensors, transfers, strict=True)
     ]
 
 
