@@ -10,6 +10,7 @@ from report import Plot, Table, report
 import float8comm.distributed as dist8
 from float8comm import WireFormat
 from float8comm.check.measure import COLLECTIVES, Row, alternate, collective
+from float8comm.distributed.transport.state import state_of
 
 MIB = 1 << 20
 
@@ -43,7 +44,9 @@ def sizes(gbit: float, kibs: list[int]) -> list[Row]:
     rows = []
     for kib in kibs:
         harness.progress(f"{kib} KiB at {gbit} Gbit/s")
-        times = alternate(both("all_reduce", kib << 10), 41 if kib < 4096 else 5)
+        times = alternate(
+            both("all_reduce", kib << 10), 201 if kib < 4096 else 15 if kib <= 16384 else 5
+        )
         row = {"Gbit/s": gbit, "KiB": kib, "bf16 ms": times["bf16"] * 1e3}
         rows.append(row | {"fp8 ms": times["fp8"] * 1e3, "speed-up": times["bf16"] / times["fp8"]})
     return rows
@@ -57,6 +60,7 @@ def memory(mibs: list[int]) -> list[Row]:
         collective(name, normal(MIB), WireFormat())()
         for mib in mibs:
             call = collective(name, normal(mib * MIB), WireFormat())
+            state_of(dist.group.WORLD).transports.clear()  # so that their pooled buffers count
             before = harness.resident_bytes()
             extra = torch.tensor(harness.peak_resident_bytes(call) - before)
             dist.all_reduce(extra, dist.ReduceOp.MAX)
@@ -91,7 +95,11 @@ def errors() -> Row:
 def tables(only: list[str], quick: bool) -> Iterator[Table]:
     run = harness.on_ranks
     if "speed" in only:
-        rows = [row for gbit in (1, 10) for row in run(speed, gbit, 3 if quick else 21, gbit=gbit)]
+        rows = [
+            row
+            for gbit in (1, 10)
+            for row in run(speed, gbit, 3 if quick else 21 if gbit == 1 else 61, gbit=gbit)
+        ]
         title = "16 MiB of bf16 a rank, 2 ranks"
         yield Table("collectives", title, rows, Plot("collective", "speed-up", "Gbit/s"))
     if "sizes" in only:

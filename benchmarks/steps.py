@@ -25,6 +25,15 @@ Step = Callable[[], None]
 CPU = torch.device("cpu")
 
 
+def _linear_in_fp32(self: nn.Linear, x: Tensor) -> Tensor:
+    return nn.functional.linear(x.float(), self.weight.float()).to(x.dtype)
+
+
+# Without AVX-512, bf16 products are so slow that no step would depend on the network.
+if torch.backends.cpu.get_cpu_capability() == "AVX2":
+    nn.Linear.forward = _linear_in_fp32
+
+
 def step_of(model: nn.Module, tokens: int) -> Step:
     batch = torch.randint(256, (tokens // 32, 32))
 
@@ -160,4 +169,4 @@ def tables(only: list[str], repeats: int) -> Iterator[Table]:
 
 if __name__ == "__main__":
     args = harness.options(__doc__, "fsdp", "memory", "kinds").parse_args()
-    report(args, tables(args.only, 2 if args.quick else 9))
+    report(args, tables(args.only, 2 if args.quick else 21))

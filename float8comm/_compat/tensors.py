@@ -51,6 +51,11 @@ def is_in_use(tensor: Tensor) -> bool:
     return tensor._use_count() > 1 or bool(weakref.getweakrefs(tensor))
 
 
+def has_views(tensor: Tensor) -> bool:
+    """Whether any other tensor holds its memory. Its own storage object counts as a second user."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -51,7 +51,12 @@ def test_threads_change_nothing(code_type):
     numel, before = 3 * 70_001, torch.get_num_threads()
     torch.set_num_threads(5)
     try:
-        for row, group, rotate in (numel, numel, False), (70_001, 127, False), (70_001, 128, True), (numel, 128, False):
+        for row, group, rotate in (
+            (numel, numel, False),
+            (70_001, 127, False),
+            (70_001, 128, True),
+            (numel, 128, False),
+        ):
             layout = Layout.packed([Segment.compressed(numel, row, group, code_type, rotate)])
             for limit in None, [2.0, 0, 0]:
                 check(native, layout, randn(3, numel, seed=0), limit=limit)
@@ -65,7 +70,12 @@ def test_the_default_format_at_every_magnitude(dtype):
     numel = 128 * 300 + 70
     values = randn(3, numel, seed=0) * torch.logspace(-44, 38, numel)
     values[:, 5000:6000] *= torch.logspace(0, -7, 100).repeat(10)  # down to the subnormal codes
-    values[0, 700], values[2, 7000], values[2, 9000], values[1, 256:384] = torch.inf, torch.nan, -0.0, 0
+    values[0, 700], values[2, 7000], values[2, 9000], values[1, 256:384] = (
+        torch.inf,
+        torch.nan,
+        -0.0,
+        0,
+    )
     values.view(torch.int32)[2, 20_000] = 0x7FFFFFFF
     for group in 64, 128, 1280:
         layout = Layout.packed([Segment.compressed(numel, numel, group, torch.float8_e4m3fn)])

@@ -26,7 +26,6 @@ INLINE __m256i load(const char *from) { return _mm256_loadu_si256((const void *)
 INLINE uint32_t amax_of(const char *values, int type, int64_t count) {
   __m256i largest[2] = {};
   for (int64_t at = 0; at < count * type_size(type); at += 64) {
-    __builtin_prefetch(values + at + AHEAD * type_size(type));
     UNROLLED(i, 2) {
       const __m256i bits = load(values + at + 32 * i);
       largest[i] = type == F32 ? _mm256_max_epu32(largest[i], bits & SET32(0x7fffffff))
@@ -88,6 +87,7 @@ INLINE void encode_groups(const char *values, int type, int64_t group, int64_t c
       const __m256 inverse = _mm256_set1_ps(inverses[i]);
       for (int64_t at = 0; at < group; at += BLOCK) {
         __builtin_prefetch(codes + at + AHEAD);
+        UNROLLED(line, size) __builtin_prefetch(values + (at + AHEAD) * size + 64 * line);
         UNROLLED(half, 2) cast_32(values + (at + 32 * half) * size, type, inverse, codes + at + 32 * half);
       }
     }

@@ -39,6 +39,7 @@ class _Round(NamedTuple):
     incoming: _Side
     bytes_sent: int
     numel_sent: int
+    is_local: bool = False
 
 
 def all_to_all(
@@ -47,15 +48,17 @@ def all_to_all(
     """Between single rows. The run that stays on this rank is rounded like the rest."""
     transport, is_stochastic = call.transport, format.rounding == "stochastic"
 
-    def exchange(round: _Round) -> Steps[None]:
-        outgoing, incoming, bytes_sent, numel_sent = round
+    def exchange(planned: _Round) -> Steps[None]:
+        outgoing, incoming, bytes_sent, numel_sent, is_local = planned
         if not outgoing.layout.launches:
             codec.prepare(values, to_encode=outgoing.layout, to_decode=incoming.layout)
         rounding = call.rounding(is_stochastic, 0, None)
-        outbox = codec.encode(outgoing.layout, values, rounding=rounding)
-        inbox = outbox.new_empty((1, incoming.layout.nbytes))
-        call.meter.add(bytes_sent, numel_sent * values.itemsize / (bytes_sent or 1))
-        yield transport.exchange(inbox[0], outbox[0], incoming.sizes, outgoing.sizes)
+        outbox = transport.new_messages(values, 1, outgoing.layout.nbytes)
+        inbox = codec.encode(outgoing.layout, values, outbox, rounding=rounding)
+        if not is_local:
+            inbox = transport.new_messages(values, 1, incoming.layout.nbytes)
+            call.meter.add(bytes_sent, numel_sent * values.itemsize / (bytes_sent or 1))
+            yield transport.exchange(inbox[0], outbox[0], incoming.sizes, outgoing.sizes)
         codec.decode(incoming.layout, inbox, out)
 
     signature, rounds = _plan(transport.flat_geometry, format, values.device, sent, received)
@@ -69,7 +72,7 @@ def _plan(
     rank, size, tuning = geometry.rank, geometry.size, geometry.tuning
     like = Segment(wire_dtype(format, device), 0, 0, 0, format.rotate, format.rounding != "nearest")
     # No rank knows the largest split of all, so ranks in lockstep cannot agree to cut it.
-    limit = sys.maxsize // 2 if tuning.in_lockstep else max(tuning.smallest_chunk // size, 1 << 16)
+    limit = sys.maxsize // 2 if tuning.in_lockstep else max(tuning.largest_chunk // size, 1 << 16)
     numels = [
         np.broadcast_to(np.array(r.rows, np.int64) * r.row_numel, size) for r in (sent, received)
     ]
@@ -77,20 +80,31 @@ def _plan(
     steps = [np.maximum(limit // group, 1) * group for group in groups]
     count = max(int(ceil_div(*pair).max()) for pair in zip(numels, steps, strict=True))
 
-    def side(which: int, runs: Runs, index: int) -> tuple[_Side, np.ndarray, np.ndarray]:
+    def side(which: int, index: int, taken: np.ndarray) -> tuple[Layout, np.ndarray, np.ndarray]:
         whole, done = numels[which], steps[which] * index
-        pieces, starts = (whole - done).clip(0, steps[which]), whole.cumsum() - whole + done
+        pieces, starts = (whole - done).clip(0, steps[which]) * taken, whole.cumsum() - whole + done
         smallest = ALIGNMENT if tuning.in_lockstep else 0
-        layout, sizes = Layout.of_runs(
-            like, starts, pieces, groups[which], int(whole.sum()), smallest
-        )
-        return _Side(layout, [] if isinstance(runs.rows, int) else sizes.tolist()), pieces, sizes
+        runs = like, starts, pieces, groups[which], int(whole.sum()), smallest
+        return *Layout.of_runs(*runs), pieces
 
-    rounds = []
-    for index in range(max(count, 1)):
-        outgoing, pieces, sizes = side(0, sent, index)
+    def plan_round(index: int, taken: np.ndarray, is_local: bool = False) -> _Round:
+        (encoded, sizes, pieces), (decoded, arriving, _) = (
+            side(0, index, taken),
+            side(1, index, taken),
+        )
         leaving = int(sizes.sum() - sizes[rank]), int(pieces.sum() - pieces[rank])
-        rounds.append(_Round(outgoing, side(1, received, index)[0], *leaving))
+        is_even = isinstance(sent.rows, int) and taken.all()
+        splits = ([], []) if is_even else (sizes.tolist(), arriving.tolist())
+        return _Round(_Side(encoded, splits[0]), _Side(decoded, splits[1]), *leaving, is_local)
+
+    is_own = np.arange(size) == rank
+    if tuning.in_lockstep or numels[0][rank] < tuning.smallest_chunk // size:
+        rounds = [plan_round(index, np.ones_like(is_own)) for index in range(max(count, 1))]
+    else:
+        # A long run that stays here is rounded while the others travel, and is never copied.
+        rounds = [
+            r for i in range(count) for r in (plan_round(i, ~is_own), plan_round(i, is_own, True))
+        ]
     checksum = zlib.crc32(repr((like, format.granularity)).encode())
     return Signature("all_to_all", numels[0], numels[1], checksum), rounds
 

@@ -1,5 +1,6 @@
 """Cuts a tensor's segments into chunks, and an all-reduce's among the ranks."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
@@ -20,9 +21,23 @@ def chunk_limit(tuning: Tuning, numel: int, parts: int = 1, hops: int = 1) -> in
     return ceil_div(numel // count + 1, tuning.part_multiple) * tuning.part_multiple
 
 
-def chunked(segments: Iterable[Segment], limit: int) -> Iterator[tuple[slice, Segments]]:
-    """Chunks that are filled up to ``limit`` elements: each one's span and its pieces."""
+def chunk_sizes(tuning: Tuning, numel: int, parts: int = 1, hops: int = 1) -> list[int]:
+    """With ``tapers`` the first and last are short, since nothing overlaps their coding."""
+    edge = max(tuning.smallest_chunk // parts, 4 * tuning.part_multiple)
+    if not tuning.tapers or numel < 4 * edge:
+        limit = chunk_limit(tuning, numel, parts, hops)
+        return [limit] * ceil_div(numel, limit)
+    middle = chunk_sizes(
+        tuning._replace(tapers=False, chunks_in_flight=1), numel - 2 * edge, parts, hops
+    )
+    return [edge, *middle, edge]
+
+
+def chunked(segments: Iterable[Segment], sizes: Sequence[int]) -> Iterator[tuple[slice, Segments]]:
+    """Chunks of at most these sizes, and a last that takes the rest: each one's span and pieces."""
     pieces: list[Segment] = []
+    limits = iter(sizes[:-1])
+    limit = next(limits, sys.maxsize)
     start = stop = 0
     for segment in segments:
         multiple, done = segment.split_multiple if segment.group else ALIGNMENT, 0
@@ -30,7 +45,7 @@ def chunked(segments: Iterable[Segment], limit: int) -> Iterator[tuple[slice, Se
             room = max(start + limit - stop, 0)
             if left > room < multiple and pieces:
                 yield slice(start, stop), tuple(pieces)
-                pieces, start = [], stop
+                pieces, start, limit = [], stop, next(limits, sys.maxsize)
                 continue
             taken = left if left <= room else min(max(room // multiple, 1) * multiple, left)
             pieces += with_tail_apart(segment.resized(taken, done))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations  # or each call would evaluate its inner function's
 
-import torch
 from torch import Tensor
 
 from float8comm import codec
@@ -16,7 +15,7 @@ def all_gather(call: Call, segments: Segments, own: Tensor, parts: Tensor) -> No
     """1. Encode this rank's part, a single row. 2. Gather the messages. 3. Decode them all."""
 
     def gather(chunk: plans.Chunk) -> Steps[None]:
-        messages, mine = gather_buffer(chunk, own)
+        messages, mine = gather_buffer(call, chunk, own)
         rounding = call.rounding(chunk.is_stochastic, 0, call.context.terms)
         codec.encode(chunk.dense, own[:, chunk.span], mine, rounding=rounding)
         yield from gather_messages(call, chunk, messages, chunk.dense.density * own.itemsize)
@@ -26,10 +25,10 @@ def all_gather(call: Call, segments: Segments, own: Tensor, parts: Tensor) -> No
     call.transport.run(plan.signature, map(gather, plan.chunks))
 
 
-def gather_buffer(chunk: plans.Chunk, like: Tensor) -> tuple[Tensor, Tensor]:
+def gather_buffer(call: Call, chunk: plans.Chunk, like: Tensor) -> tuple[Tensor, Tensor]:
     """Room for everyone's message, and this rank's row of it."""
     own = chunk.order.block.start + chunk.order.own
-    messages = like.new_empty((chunk.everyone.parts, chunk.dense.nbytes), dtype=torch.uint8)
+    messages = call.transport.new_messages(like, chunk.everyone.parts, chunk.dense.nbytes)
     return messages, messages[own : own + 1]
 
 
@@ -59,7 +58,7 @@ def broadcast(call: Call, segments: Segments, values: Tensor, root: int) -> None
 
     def spread(chunk: plans.Chunk) -> Steps[None]:
         layout, piece = chunk.dense, values[:, chunk.span]
-        message = values.new_empty((1, layout.nbytes), dtype=torch.uint8)
+        message = call.transport.new_messages(values, 1, layout.nbytes)
         if call.rank == root:
             codec.encode(
                 layout, piece, message, rounding=call.rounding(chunk.is_stochastic, 0, None)

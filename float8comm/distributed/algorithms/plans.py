@@ -17,6 +17,7 @@ from float8comm.codec.segment import Segment, ceil_div
 from float8comm.distributed.algorithms.chunking import (
     Segments,
     chunk_limit,
+    chunk_sizes,
     chunked,
     partitioned,
     with_tail_apart,
@@ -123,21 +124,21 @@ def _plan(operation: str, segments: Segments, chunks: Iterable[Chunk]) -> Plan:
     return Plan(Signature(operation, numel, numel, zlib.crc32(repr(compressed).encode())), chunks)
 
 
-def _limit(geometry: Geometry, numel: int, parts: int) -> int:
-    return chunk_limit(geometry.tuning, numel, parts, rank_order(geometry).hops)
-
-
 @lru_cache(maxsize=PLANS_KEPT)
 def by_parts(operation: str, geometry: Geometry, segments: Segments, parts: int) -> Plan:
     """For a tensor of so many ``parts``, each with these segments."""
-    limit = _limit(geometry, sum(segment.numel for segment in segments), parts)
-    return _plan(operation, segments, (Chunk(geometry, *c) for c in chunked(segments, limit)))
+    numel = sum(segment.numel for segment in segments)
+    sizes = chunk_sizes(geometry.tuning, numel, parts, rank_order(geometry).hops)
+    return _plan(operation, segments, (Chunk(geometry, *c) for c in chunked(segments, sizes)))
 
 
 @lru_cache(maxsize=PLANS_KEPT)
 def by_partition(geometry: Geometry, segments: Segments) -> Plan:
     """For an all-reduce, in which each rank sums an equal share of every segment."""
     size, numels = geometry.size, [segment.numel for segment in segments]
-    *limits, limit = (_limit(geometry, n // size, size) * size for n in (*numels, sum(numels)))
+    hops = rank_order(geometry).hops
+    *limits, limit = (
+        chunk_limit(geometry.tuning, n // size, size, hops) * size for n in (*numels, sum(numels))
+    )
     chunks = partitioned(segments, size, limits, limit)
     return _plan("all_reduce", segments, (Chunk(geometry, *chunk) for chunk in chunks))

@@ -40,9 +40,15 @@ def reduce_scatter(
 
 
 def all_reduce(
-    call: Call, segments: Segments, values: Tensor, factor: float, *, is_one_tensor: bool = False
+    call: Call,
+    segments: Segments,
+    values: Tensor,
+    out: Tensor,
+    factor: float,
+    *,
+    is_one_tensor: bool = False,
 ) -> None:
-    """In place on a single row, the whole of which ``segments`` describe.
+    """Between single rows, which may be one. Here ``segments`` describe the whole of them.
 
     Replicas on another mesh dimension must take the same steps. They share a tensor's size but not
     a bucket's, so the size counts only for ``is_one_tensor``.
@@ -56,37 +62,48 @@ def all_reduce(
     # Scaling policies and error feedback follow each element's one rounding on its way to a sum.
     if (call.size <= 2 or is_small) and context.terms is None and context.residual is None:
         _all_reduce_in_one_step(
-            call, plans.by_parts("all_reduce", geometry, segments, 1), values, factor
+            call, plans.by_parts("all_reduce", geometry, segments, 1), values, out, factor
         )
     else:
-        _all_reduce_in_two_steps(call, plans.by_partition(geometry, segments), values, factor)
+        _all_reduce_in_two_steps(call, plans.by_partition(geometry, segments), values, out, factor)
 
 
-def _all_reduce_in_one_step(call: Call, plan: plans.Plan, values: Tensor, factor: float) -> None:
+def _all_reduce_in_one_step(
+    call: Call, plan: plans.Plan, values: Tensor, out: Tensor, factor: float
+) -> None:
     """Every rank gathers all the terms and sums them. Its own is rounded too, so that all agree."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
         layout, piece = chunk.dense, values[:, chunk.span]
-        messages, mine = gather_buffer(chunk, values)
+        messages, mine = gather_buffer(call, chunk, values)
         codec.encode(layout, piece, mine, rounding=call.rounding(chunk.is_stochastic, _TERMS, None))
         ratio = layout.density * values.itemsize * 2 / call.size  # beside a ring's bytes
         yield call.transport.everyone.all_gather(messages, call.meter, ratio)
-        codec.decode_sum(layout, messages[:, None], None, 0, factor, piece)
+        codec.decode_sum(
+            layout,
+            messages[:, None],
+            None,
+            0,
+            factor,
+            piece if out is values else out[:, chunk.span],
+        )
 
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
-def _all_reduce_in_two_steps(call: Call, plan: plans.Plan, values: Tensor, factor: float) -> None:
+def _all_reduce_in_two_steps(
+    call: Call, plan: plans.Plan, values: Tensor, out: Tensor, factor: float
+) -> None:
     """1. Reduce-scatter an equal share of every segment. 2. Encode the sum, and gather the sums."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
         piece = values[:, chunk.span]
         terms = yield from _collect_terms(call, chunk, piece, factor)
-        messages, mine = gather_buffer(chunk, values)
+        messages, mine = gather_buffer(call, chunk, values)
         _encode_sum(call, chunk, terms, mine, factor)
         del terms
         yield from gather_messages(call, chunk, messages, chunk.dense.density * values.itemsize)
-        codec.decode(chunk.everyone, messages, piece)
+        codec.decode(chunk.everyone, messages, piece if out is values else out[:, chunk.span])
 
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
@@ -109,12 +126,13 @@ def _collect_terms(call: Call, chunk: plans.Chunk, values: Tensor, factor: float
         values = yield from _sum_in_node(call, chunk, values, factor)
         communicators = call.transport.levels.rails
     rounding = call.rounding(chunk.is_stochastic, _TERMS, call.context.terms)
-    outbox = codec.encode(sent, values, rounding=rounding)
+    inbox, outbox = _boxes(call, sent, values)
+    codec.encode(sent, values, outbox, rounding=rounding)
     if residual is not None and chunk.has_two_levels:
         _keep_sums_errors(call, chunk, chunk.residuals[1], _errors(sent, values, outbox) / factor)
     elif residual is not None:
         residual[:, chunk.span] = _errors(sent, values, outbox)
-    inbox, steps, start = torch.empty_like(outbox), [], 0
+    steps, start = [], 0
     for communicator in communicators:
         rows = slice(start, start := start + communicator.size)
         steps.append(communicator.all_to_all(inbox[rows], outbox[rows], call.meter, ratio))
@@ -129,16 +147,21 @@ def _sum_in_node(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) 
     The backend's own reduction would round each partial sum, in an order that it chooses.
     """
     node, (sent, kept) = call.transport.levels.node, chunk.in_node(values.dtype)
-    outbox = codec.encode(sent, values, rounding=call.rounding(chunk.is_stochastic, _IN_NODE, None))
+    inbox, outbox = _boxes(call, sent, values)
+    codec.encode(sent, values, outbox, rounding=call.rounding(chunk.is_stochastic, _IN_NODE, None))
     if call.context.residual is not None and chunk.compresses_in_node:
         call.context.residual[:, chunk.span] = _errors(sent, values, outbox)
-    outbox = outbox.view(node.size, kept.parts, -1)
-    inbox = torch.empty_like(outbox)
+    inbox, outbox = inbox.view(node.size, kept.parts, -1), outbox.view(node.size, kept.parts, -1)
     yield node.all_to_all(inbox, outbox, call.meter, sent.density * values.itemsize)
     del outbox
     sums = values.new_empty((kept.parts, kept.numel), dtype=torch.float32)
     codec.decode_sum(kept, inbox, values, node.rank, factor, sums)
     return sums
+
+
+def _boxes(call: Call, layout: Layout, like: Tensor) -> tuple[Tensor, Tensor]:
+    new, shape = call.transport.new_messages, (layout.parts, layout.nbytes)
+    return new(like, *shape), new(like, *shape)
 
 
 def _encode_sum(call: Call, chunk: plans.Chunk, terms: _Terms, out: Tensor, factor: float) -> None:

@@ -204,17 +204,26 @@ def all_reduce(
     if format is None:
         _count("all_reduce", 2 * tensor.nbytes * (group.size() - 1) // group.size())
         return dist.all_reduce(tensor, op, group, async_op)
-    tensor = plain("tensor", tensor)
-    segments = _segments(tensor.shape, format, tensor.dtype, tensor.device)
-    weight, factor = _weight_and_factor(op, group.size())
+    return all_reduce_into(plain("tensor", tensor), None, op, group, async_op, format)
 
-    def run(call: Call, values: Tensor, _: Tensor) -> None:
+
+def all_reduce_into(
+    out: Tensor,
+    x: Tensor | None,
+    op: Any,
+    group: dist.ProcessGroup,
+    async_op: bool,
+    format: WireFormat,
+) -> dist.Work | None:
+    """Of ``x``, or else of ``out`` in place."""
+    segments = _segments(out.shape, format, out.dtype, out.device)
+    weight, factor = (None, 1.0) if op is _SUM else _weight_and_factor(op, group.size())
+
+    def run(call: Call, values: Tensor, sums: Tensor) -> None:
         terms = values if weight is None else _weighted(call, values, weight)
-        algorithms.all_reduce(call, segments, terms, factor, is_one_tensor=True)
-        if terms is not values:
-            values.copy_(terms)
+        algorithms.all_reduce(call, segments, terms, sums, factor, is_one_tensor=True)
 
-    return _launch("all_reduce", group, run, None, [tensor], async_op)
+    return _launch("all_reduce", group, run, None if x is None else [x], [out], async_op)
 
 
 def all_to_all_single(
@@ -433,8 +442,6 @@ def _flat(tensors: list[Tensor]) -> Tensor:
 
 def _weight_and_factor(op: Any, ranks: int) -> tuple[Any, float]:
     """What this rank's input is multiplied by, and what every term is."""
-    if op is _SUM:
-        return None, 1.0
     if (name := _op_name(op)) != "premul_sum":
         return None, reduction_factor(name, ranks)
     if not isinstance(op, dist.ReduceOp):

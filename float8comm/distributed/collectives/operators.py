@@ -9,6 +9,8 @@ from torch import Tensor
 
 from float8comm import _compat
 from float8comm.distributed.collectives import drop_in
+from float8comm.distributed.collectives.arguments import plain
+from float8comm.distributed.transport.agreement import is_debugging
 from float8comm.format import format_named
 
 _OPS = {"sum": dist.ReduceOp.SUM, "avg": dist.ReduceOp.AVG}
@@ -40,8 +42,14 @@ def _scattered(x: Tensor, op: str, group: str, format: str) -> Tensor:
 
 @_compat.custom_op("all_reduce")
 def _all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
-    out = x.clone(memory_format=torch.contiguous_format)
-    drop_in.all_reduce(out, _OPS[op], **_options(group, format))
+    options = _options(group, format)
+    if format and not is_debugging():
+        drop_in.all_reduce_into(
+            out := x.new_empty(x.shape), plain("x", x), _OPS[op], async_op=False, **options
+        )
+    else:
+        out = x.clone(memory_format=torch.contiguous_format)
+        drop_in.all_reduce(out, _OPS[op], **options)
     return out
 
 

@@ -18,7 +18,7 @@ from float8comm import _compat, codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import PLAIN, Rounding, seed_from
 from float8comm.codec.segment import ALIGNMENT, Segment
-from float8comm.distributed.algorithms.chunking import chunk_limit, chunked
+from float8comm.distributed.algorithms.chunking import chunk_sizes, chunked
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
     group_rank,
@@ -169,50 +169,50 @@ def batch_isend_irecv(
             start(op.tensor, None, group, op.tag, op.group_peer, format=format)  # type: ignore[misc]
             for start, op in zip(starts, p2p_op_list, strict=True)
         ]
-    packed = [
-        pack(op, format, TrafficMeter("send") if op.op is dist.isend else None)
-        for op in p2p_op_list
-    ]
-    works = dist.batch_isend_irecv([item.op for item in packed])
-
+    packed, unpacks = [], []
+    for op, tensor in zip(p2p_op_list, tensors, strict=True):
+        # With no tag, since NCCL has none.
+        packed.append(op := dist.P2POp(op.op, tensor, group=group, group_peer=op.group_peer))
+        unpacks.append(pack(op, format, TrafficMeter("send") if op.op is dist.isend else None))
+    works = dist.batch_isend_irecv(packed)
     # NCCL gives one work for the whole batch. A backend that gives one each may not wait twice.
     transfers = [[work] for work in works] if len(works) == len(packed) else [works] * len(packed)
 
-    def finish(item: Packed, own: list[dist.Work]) -> None:
+    def finish(unpack: Callable[[], None], own: list[dist.Work]) -> None:
         _wait_all(own, group, tensors[0])
-        item.unpack()
+        unpack()
 
     return [
-        DeferredWork(partial(finish, item, own), [tensor], own)
-        for item, tensor, own in zip(packed, tensors, transfers, strict=True)
+        DeferredWork(partial(finish, unpack, own), [tensor], own)
+        for unpack, tensor, own in zip(unpacks, tensors, transfers, strict=True)
     ]
 
 
-class Packed(NamedTuple):
-    op: dist.P2POp  # moves the message
-    unpack: Callable[[], None]  # to call once it has
+def pack(
+    op: dist.P2POp, format: WireFormat | None, meter: TrafficMeter | None
+) -> Callable[[], None]:
+    """Makes ``op`` move its tensor's message, in one piece. Returns what to call once it has.
 
-
-def pack(op: dist.P2POp, format: WireFormat | None, meter: TrafficMeter | None) -> Packed:
-    """The same send or receive, of the tensor's message in one piece. Only a send has a meter."""
+    Only a send has a meter.
+    """
+    tensor = op.tensor
     if format is None:
         if meter is not None:
-            meter.add(op.tensor.nbytes, 1.0)
-        return Packed(op, lambda: None)
-    tensor = op.tensor.detach()
-    (whole,) = _transfer(tensor.shape, format, tensor.dtype, tensor.device, False).chunks
-    _, layout = whole
-    if op.op is dist.isend:
-        assert meter is not None
-        message = _encode(layout, tensor.contiguous().view(1, -1), format, op.group, meter)
-        return Packed(_carrying(op, message), lambda: None)
-    message = tensor.new_empty(layout.nbytes, dtype=torch.uint8)
-    return Packed(_carrying(op, message), lambda: _decode_into(tensor, [whole], [message]))
+            meter.add(tensor.nbytes, 1.0)
+        return _nothing
+    chunks = _transfer(tensor.shape, format, tensor.dtype, tensor.device, False).chunks
+    ((_, layout),) = chunks
+    if meter is not None:
+        op.tensor = _encode(
+            layout, tensor.detach().contiguous().view(1, -1), format, op.group, meter
+        )
+        return _nothing
+    op.tensor = tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
+    return partial(_decode_into, tensor.detach(), chunks, [op.tensor])
 
 
-def _carrying(op: dist.P2POp, message: Tensor) -> dist.P2POp:
-    tag = op.tag if uses_gloo(op.group, message.device) else 0
-    return dist.P2POp(op.op, message, group=op.group, tag=tag, group_peer=op.group_peer)
+def _nothing() -> None:
+    pass
 
 
 class _Transfer(NamedTuple):
@@ -232,8 +232,8 @@ def _transfer(
     shape: torch.Size, format: WireFormat, dtype: torch.dtype, device: torch.device, on_gloo: bool
 ) -> _Transfer:
     segment = Segment.of(shape, format, dtype, device)
-    limit = chunk_limit(GlooTransport.tuning, segment.numel) if on_gloo else segment.numel
-    chunks = [(span, Layout.packed(pieces)) for span, pieces in chunked([segment], limit)]
+    sizes = chunk_sizes(GlooTransport.tuning, segment.numel) if on_gloo else []
+    chunks = [(span, Layout.packed(pieces)) for span, pieces in chunked([segment], sizes)]
     if not on_gloo:
         return _Transfer(
             chunks or [(slice(None), Layout(Layout.packed([]).table, 0, ALIGNMENT))], None
@@ -253,7 +253,7 @@ def _encode(
     seed, rounding = state_of(group).next_seed(), PLAIN
     if format.rounding == "stochastic":
         rounding = Rounding(seed_from(seed_from(*seed), group.rank()))
-    return codec.encode(layout, values, rounding=rounding)[0]
+    return codec.encode(layout, values, rounding=rounding)
 
 
 class _Receive:
@@ -303,7 +303,7 @@ class _Receive:
         self._messages = []
         for _, layout in transfer.chunks:
             self._messages.append(
-                message := self._tensor.new_empty(layout.nbytes, dtype=torch.uint8)
+                message := self._tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
             )
             self._works.append(group.recv([message], peer, transfer.tag(self._tag, layout)))
 
@@ -347,10 +347,11 @@ def _decode_into(
     tensor: Tensor, chunks: Sequence[tuple[slice, Layout]], messages: Iterable[Tensor]
 ) -> None:
     out = tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
+    row = out.view(1, -1)
     for (span, layout), message in zip(chunks, messages, strict=True):
         if has_streams(message):  # it may have been allocated on another
             message.record_stream(torch.accelerator.current_stream(message.device))  # type: ignore[arg-type]
-        codec.decode(layout, message[None], out.view(1, -1)[:, span])
+        codec.decode(layout, message, row if len(chunks) == 1 else row[:, span])
     if out is not tensor:
         tensor.copy_(out)
 

@@ -20,6 +20,6 @@ def all_reduce_gradients(
     def reduce(call: Call) -> None:
         row = buffer[None]
         with compression.reducing(call.meter, contents, row, row) as call.context:
-            algorithms.all_reduce(call, contents.segments, row, factor)
+            algorithms.all_reduce(call, contents.segments, row, row, factor)
 
     return launch(operation, group, reduce, [], [buffer], async_op)

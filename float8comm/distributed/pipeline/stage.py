@@ -66,9 +66,8 @@ class _CompressedStage:
     def _receive(
         self, key: tuple[str, int], ops: list[dist.P2POp], formats: Sequence[WireFormat | None]
     ) -> list[dist.P2POp]:
-        packed = [pack(op, format, None) for op, format in zip(ops, formats, strict=True)]
-        self._to_decode[key] = [item.unpack for item in packed]
-        return [item.op for item in packed]
+        self._to_decode[key] = [pack(*pair, None) for pair in zip(ops, formats, strict=True)]
+        return ops
 
     def _decode(self, key: tuple[str, int]) -> None:
         for unpack in self._to_decode.pop(key, ()):
@@ -78,9 +77,9 @@ class _CompressedStage:
 def _send(
     name: str, ops: list[dist.P2POp], formats: Sequence[WireFormat | None]
 ) -> list[dist.P2POp]:
-    return [
-        pack(op, format, TrafficMeter(name)).op for op, format in zip(ops, formats, strict=True)
-    ]
+    for op, format in zip(ops, formats, strict=True):
+        pack(op, format, TrafficMeter(name))
+    return ops
 
 
 class Float8CommPipelineStage(_CompressedStage, PipelineStage):

@@ -7,7 +7,7 @@ or a list of those, and resumes once those bytes have moved. ``Transport.run`` o
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -30,6 +30,7 @@ class Tuning(NamedTuple):
     largest_chunk: int
     part_multiple: int  # of the elements that a chunk takes from each part
     chunks_in_flight: int
+    tapers: bool
     chunk_per_hop: int  # a chunk has this much for each rank of its largest communicator
     one_step_numel: int  # the most that a one-step all-reduce gathers, on more than two ranks
     in_lockstep: bool  # whether all ranks must make the same calls, and none with an empty message
@@ -45,13 +46,15 @@ class Geometry:
     tuning: Tuning
 
 
-class Signature(NamedTuple):
+@dataclass
+class Signature:
     """What ranks must agree on in a call. The sizes are one for all peers, or one for each."""
 
     operation: str
     sent: int | np.ndarray  # elements
     received: int | np.ndarray
     checksum: int = 0  # of whatever else decides the messages
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)  # gloo's form, once it has one
 
 
 class Communicator(ABC):
@@ -109,6 +112,10 @@ class Transport(ABC):
             ]
             self._levels = Levels(node, rails)
         return self._levels
+
+    def new_messages(self, like: Tensor, count: int, nbytes: int) -> Tensor:
+        """Uninitialised, and not to be kept beyond the call."""
+        return like.new_empty((count, nbytes), dtype=torch.uint8)
 
     def _find_topology(self) -> Topology:
         return topology_of(self.group(), self.device)

@@ -4,25 +4,23 @@ They match by tag and not by the group's count of calls, so a worker thread can 
 threads call the group's collectives. Both levels use the group's own connections.
 """
 
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from datetime import timedelta
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat
 from float8comm.distributed.transport.base import Communicator, Signature, Steps, Transport, Tuning
+from float8comm.distributed.transport.signatures import Exchange, Signatures, Transfers
 from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.work import ThreadWork
 from float8comm.tracking import TrafficMeter
 
-Transfers = list[tuple[int, Tensor]]  # peers, by rank in the group, and their contiguous bytes
-
-_SIGNATURE_TAG = 0x0F8C0000
+_POOLED = range(1 << 16, 1 << 23)  # bytes of a buffer
+_POOL_BYTES = 1 << 25
 
 
 def tag_for(stream: int, nbytes: int) -> int:
@@ -30,18 +28,22 @@ def tag_for(stream: int, nbytes: int) -> int:
     return (stream * 0x2545F491 + nbytes * 0x1E3779B1) & 0x3FFFFFFF | 0x40000000
 
 
-class Exchange(NamedTuple):
-    sends: Transfers
-    receives: Transfers
-
-
 def _counted(sends: Transfers, receives: Transfers, meter: TrafficMeter, ratio: float) -> Exchange:
     meter.add(sum([message.numel() for _, message in sends]), ratio)
     return Exchange(sends, receives)
 
 
-def _flattened(steps: Iterable[Exchange | list[Exchange]]) -> list[Exchange]:
-    return [each for step in steps for each in (step if isinstance(step, list) else [step])]
+def _joined(steps: Iterable[Exchange | list[Exchange]]) -> Exchange:
+    whole = Exchange([], [])
+    for step in steps:
+        for sends, receives in step if type(step) is list else [step]:
+            whole.sends.extend(sends)
+            whole.receives.extend(receives)
+    return whole
+
+
+def _no_steps() -> Steps[None]:
+    yield from ()
 
 
 class _Peers(Communicator):
@@ -66,10 +68,11 @@ class _Peers(Communicator):
 class GlooTransport(Transport):
     # Each chunk costs gloo a handshake, and the first and last are not overlapped.
     tuning = Tuning(
-        smallest_chunk=1 << 20,
+        smallest_chunk=1 << 18,
         largest_chunk=1 << 22,
         part_multiple=1 << 14,
-        chunks_in_flight=3,
+        chunks_in_flight=4,
+        tapers=True,
         chunk_per_hop=0,
         one_step_numel=1 << 15,
         in_lockstep=False,
@@ -80,7 +83,8 @@ class GlooTransport(Transport):
         self.everyone = _Peers(self.rank, range(self.size), range(self.size))
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._state, self._timeout = state_of(group), _compat.timeout_reader(group, device)
-        self._runs = 0
+        self._signatures, self._runs = Signatures(self.rank, self.size), 0
+        self._pool: list[Tensor] = []
 
     def _communicator(
         self, level: str, ranks: list[int], owners: list[int | None] | None
@@ -101,76 +105,65 @@ class GlooTransport(Transport):
         """
         self._runs += 1
         group, timeout, waiting = self.group(), self._timeout(), iter(chunks)
-        check: Callable[[], None] | None = self._exchange_signatures(group, signature)
+        # A call with nothing to move still has a first round, for its signature.
+        due = [next(waiting, None) or _no_steps()]
         rounds: deque[tuple[list[Steps[None]], list[dist.Work]]] = deque()
+        headers, is_first = self._signatures.expect(group), True
+        while due or rounds:
+            steps = {chunk: step for chunk in due if (step := next(chunk, None)) is not None}
+            exchange = _joined(steps.values())
+            if is_first:
+                headers += self._signatures.send(group, signature, exchange)
+                is_first = False
+            if steps:
+                rounds.append((list(steps), self.post(group, exchange)))
+            admitted, due = next(waiting, None), []
+            if admitted is None or len(rounds) == self.tuning.chunks_in_flight:
+                if headers:
+                    self._check(signature, headers, rounds, timeout)
+                due, works = rounds.popleft() if rounds else ([], [])
+                while works:
+                    works.pop(0).wait(timeout)
+            if admitted is not None:
+                due.append(admitted)
+
+    def post(self, group: dist.ProcessGroup, exchange: Exchange) -> list[dist.Work]:
+        # Gloo holds a send back until it hears of the matching receive, so those go first.
+        return [
+            start([message], peer, tag_for(self._runs, message.nbytes))
+            for start, transfers in ((group.recv, exchange.receives), (group.send, exchange.sends))
+            for peer, message in transfers
+            if message.nbytes
+        ]
+
+    def _check(
+        self,
+        signature: Signature,
+        headers: list[dist.Work],
+        rounds: Iterable[tuple[object, list[dist.Work]]],
+        timeout: timedelta,
+    ) -> None:
+        while headers:
+            headers.pop(0).wait(timeout)
         try:
-            while (admitted := next(waiting, None)) is not None or rounds:
-                due: list[Steps[None]] = []
-                if admitted is None or len(rounds) == self.tuning.chunks_in_flight:
-                    check = check and check()
-                    due, works = rounds[0]
-                    while works:
-                        works.pop(0).wait(timeout)
-                    rounds.popleft()
-                if admitted is not None:
-                    due.append(admitted)
-                steps = {chunk: step for chunk in due if (step := next(chunk, None)) is not None}
-                if steps:
-                    rounds.append((list(steps), self.post(group, _flattened(steps.values()))))
-            check = check and check()
+            self._signatures.check(signature)
         except ValueError:
             self._state.abandoned += [work for _, works in rounds for work in works]
             raise
 
-    def post(self, group: dist.ProcessGroup, exchanges: list[Exchange]) -> list[dist.Work]:
-        # Gloo holds a send back until it hears of the matching receive, so those go first.
-        return [
-            group.recv([message], peer, tag_for(self._runs, nbytes))
-            for exchange in exchanges
-            for peer, message in exchange.receives
-            if (nbytes := message.nbytes)
-        ] + [
-            group.send([message], peer, tag_for(self._runs, nbytes))
-            for exchange in exchanges
-            for peer, message in exchange.sends
-            if (nbytes := message.nbytes)
-        ]
-
-    def _exchange_signatures(
-        self, group: dist.ProcessGroup, signature: Signature
-    ) -> Callable[[], None]:
-        """They travel beside the first chunk, so the check costs no round trip of its own."""
-        both = np.empty((2, self.size, 3), np.int64)
-        (ours, theirs), (outbox, inbox) = both, torch.from_numpy(both)
-        ours[:, 0], ours[:, 1] = signature.sent, signature.received
-        ours[:, 2] = zlib.crc32(signature.operation.encode(), signature.checksum)
-        works = [group.recv([inbox[peer]], peer, _SIGNATURE_TAG) for peer in self._peers]
-        works += [group.send([outbox[peer]], peer, _SIGNATURE_TAG) for peer in self._peers]
-
-        def check() -> None:
-            for work in works:
-                work.wait(self._timeout())
-            for peer in self._peers:
-                sent, received, checksum = ours[peer].tolist()
-                if (found := theirs[peer].tolist()) != [received, sent, checksum]:
-                    raise ValueError(self._mismatch(signature, peer, sent, received, *found[:2]))
-
-        return check
-
-    def _mismatch(
-        self, signature: Signature, peer: int, sent: int, received: int, offered: int, wanted: int
-    ) -> str:
-        if (sent, received) == (wanted, offered):
-            return (
-                f"ranks disagree on {signature.operation}: rank {peer} of the group made another "
-                f"call than rank {self.rank}, or gave it another format or shape; set "
-                "FLOAT8COMM_DEBUG=1 to see which"
-            )
-        ours, theirs = (sent, wanted) if sent != wanted else (received, offered)
-        return (
-            f"ranks disagree on the size of {signature.operation}: rank {self.rank} of the group "
-            f"has {ours} elements where rank {peer} has {theirs}"
-        )
+    def new_messages(self, like: Tensor, count: int, nbytes: int) -> Tensor:
+        """From a pool, since the page faults of fresh memory can take longer than the encoding."""
+        if (size := count * nbytes) not in _POOLED:
+            return super().new_messages(like, count, nbytes)
+        free = [slab for slab in self._pool if not _compat.has_views(slab)]
+        slab = min((slab for slab in free if slab.nbytes >= size), key=len, default=None)
+        if slab is None:
+            with torch.inference_mode(False):
+                slab = torch.empty(1 << (size - 1).bit_length(), dtype=torch.uint8, device="cpu")
+            self._pool.append(slab)
+            while sum(map(len, self._pool)) > _POOL_BYTES:
+                self._pool.pop(0)
+        return slab.as_strided((count, nbytes), (nbytes, 1))
 
     def gather_in_place(self, messages: Tensor, meter: TrafficMeter, ratio: float) -> Steps[None]:
         topology, rank = self.geometry.topology, self.rank

@@ -66,6 +66,7 @@ class NcclTransport(Transport):
         largest_chunk=1 << 26,
         part_multiple=1 << 14,
         chunks_in_flight=2,
+        tapers=False,
         chunk_per_hop=1 << 21,
         one_step_numel=1 << 18,
         in_lockstep=True,

@@ -73,7 +73,7 @@ def test_a_bucket_is_not_copied():
             launch(
                 "",
                 dist.group.WORLD,
-                lambda call: algorithms.all_reduce(call, segments, x, 1 / 3),
+                lambda call: algorithms.all_reduce(call, segments, x, x, 1 / 3),
                 [],
                 [x],
             )

@@ -83,7 +83,7 @@ def calls_for_a_layer(per_node):
             ],
             "all_reduce": [
                 lambda: dist8.all_reduce(whole),
-                run(algorithms.all_reduce, gradients, whole.view(1, -1), 1.0),
+                run(algorithms.all_reduce, gradients, *[whole.view(1, -1)] * 2, 1.0),
             ],
         }.items():
             for call in calls:
