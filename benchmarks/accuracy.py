@@ -1,6 +1,7 @@
 """Signal to noise of each format on distilgpt2, and how auto scaling recovers."""
 
 import math
+import statistics
 import time
 from collections.abc import Iterator
 
@@ -100,31 +101,26 @@ def recovery(steps: int) -> list[Row]:
 
 
 def cost(repeats: int) -> list[Row]:
-    runs, batch, after_optimizer = {}, torch.randint(256, (1, 32)), []
-    for name, policy in ("auto", AutoScaling()), ("fixed", AutoScaling(interval=10**9)):
-        config, cpu = Float8CommConfig(grad_scaling=policy), torch.device("cpu")
-        run = train_fsdp2.build(Llama(512, 4), config, cpu, torch.bfloat16)
-        # It does nothing itself, so its time is that of ending the policy's step.
-        optimizer = torch.optim.SGD(run.parameters, 0.0)
-
-        def step(run: trainer.Run = run, optimizer: torch.optim.SGD = optimizer) -> None:
-            run.loss(batch, batch)
-            optimizer.zero_grad()
-            dist.barrier()
-            started = time.perf_counter()
-            optimizer.step()
-            after_optimizer.append(time.perf_counter() - started)
-
-        runs[name] = step
-    times = alternate(runs, repeats)
-    ending = dict(
-        zip(runs, torch.tensor(after_optimizer).view(-1, 2).median(0).values.tolist(), strict=True)
+    config, batch, endings = (
+        Float8CommConfig(grad_scaling=AutoScaling()),
+        torch.randint(256, (1, 32)),
+        [],
     )
-    return [
-        {"pre_scale": name, "step, ms": seconds * 1e3, "updating scales, ms": ending[name] * 1e3}
-        | {"share of the step, %": 100 * ending[name] / seconds}
-        for name, seconds in times.items()
-    ]
+    run = train_fsdp2.build(Llama(512, 4), config, torch.device("cpu"), torch.bfloat16)
+    # It does nothing itself, so its time is that of ending the policy's step.
+    optimizer = torch.optim.SGD(run.parameters, 0.0)
+
+    def step() -> None:
+        run.loss(batch, batch)
+        optimizer.zero_grad()
+        dist.barrier()
+        started = time.perf_counter()
+        optimizer.step()
+        endings.append(time.perf_counter() - started)
+
+    seconds, ending = alternate({"step": step}, repeats)["step"], statistics.median(endings)
+    row = {"step, ms": seconds * 1e3, "updating scales, ms": ending * 1e3}
+    return [row | {"share of the step, %": 100 * ending / seconds}]
 
 
 def tables(only: list[str], quick: bool) -> Iterator[Table]:

@@ -16,6 +16,7 @@ from typing import Any
 import network
 import torch
 import torch.distributed as dist
+from torch import nn
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.append(str(ROOT / "examples"))  # for their models and training loop
@@ -89,6 +90,7 @@ def _serve(
 ) -> None:
     if node is not None:
         network.enter(node)
+        multiply_bf16_in_fp32_if_slow()
         os.environ["GROUP_RANK"] = str(node)
     loopback = "lo" if sys.platform == "linux" else "lo0"
     os.environ["GLOO_SOCKET_IFNAME"] = loopback if node is None else network.INTERFACE
@@ -100,6 +102,16 @@ def _serve(
         torch.save(result, f"{directory}/result")
     dist.barrier()
     dist.destroy_process_group()
+
+
+def multiply_bf16_in_fp32_if_slow() -> None:
+    """Without AVX-512, bf16 products are so slow that no step would depend on the network."""
+
+    def forward(self: nn.Linear, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(x.float(), self.weight.float(), self.bias).to(x.dtype)
+
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        nn.Linear.forward = forward
 
 
 def _exit_with_parent() -> None:

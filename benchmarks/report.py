@@ -50,7 +50,11 @@ def report(args: argparse.Namespace, tables: Iterable[Table]) -> None:
 
 def _put_in_docs(table: Table) -> None:
     pattern = re.compile(f"(<!-- {table.name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    pages = [page for page in (ROOT / "docs").glob("*.md") if pattern.search(page.read_text())]
+    pages = [
+        page
+        for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+        if pattern.search(page.read_text())
+    ]
     if not pages:
         sys.exit(f"no page in docs/ has a place for the table {table.name}")
     for page in pages:

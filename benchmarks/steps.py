@@ -25,15 +25,6 @@ Step = Callable[[], None]
 CPU = torch.device("cpu")
 
 
-def _linear_in_fp32(self: nn.Linear, x: Tensor) -> Tensor:
-    return nn.functional.linear(x.float(), self.weight.float()).to(x.dtype)
-
-
-# Without AVX-512, bf16 products are so slow that no step would depend on the network.
-if torch.backends.cpu.get_cpu_capability() == "AVX2":
-    nn.Linear.forward = _linear_in_fp32
-
-
 def step_of(model: nn.Module, tokens: int) -> Step:
     batch = torch.randint(256, (tokens // 32, 32))
 
@@ -126,8 +117,8 @@ def compared(steps: dict[str, Step], repeats: int) -> list[Row]:
 
 def fsdp(repeats: int) -> list[Row]:
     rows = []
-    for tokens, sides in (32, ["PyTorch", "torchao"]), (2048, ["PyTorch"]):
-        steps = {side: step_of(sharded(side), tokens) for side in (*sides, "float8comm")}
+    for tokens, ours in (32, "torchao"), (2048, "float8comm"):  # `every_kind` has ours at 32
+        steps = {side: step_of(sharded(side), tokens) for side in ("PyTorch", ours)}
         found = compared(steps, repeats if tokens == 32 else 3)
         rows += [{"tokens a rank": tokens} | row for row in found]
     return rows
@@ -165,6 +156,9 @@ def tables(only: list[str], repeats: int) -> Iterator[Table]:
         rows = [r for g in (0.5, 1, 10) for r in harness.on_ranks(every_kind, g, repeats, gbit=g)]
         title = "A communication-bound step beside stock PyTorch in bf16 (2 CPU ranks, gloo)"
         yield Table("steps", title, rows, Plot("parallelism", "speed-up", "Gbit/s"))
+        columns = "parallelism", "bytes", "speed-up"
+        headline = [{name: row[name] for name in columns} for row in rows if row["Gbit/s"] == "1"]
+        yield Table("headline", "The README's table: at 1 Gbit/s", headline)
 
 
 if __name__ == "__main__":

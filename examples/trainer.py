@@ -130,7 +130,7 @@ def is_reporting() -> bool:
 
 
 def compare(build: Callable[[bool], Run], tokens: Tensor, steps: int, **settings: float) -> float:
-    """Trains from one start without and with compression. Prints a table, and returns the loss's change."""
+    """Trains without and with compression, prints a table, and returns the change in loss."""
     results = []
     for compress, label in (False, "plain"), (True, "float8comm"):
         torch.manual_seed(0)

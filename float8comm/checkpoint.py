@@ -27,6 +27,9 @@ class CommState:
 
     Args:
         model: already wrapped by ``fully_shard`` or DDP.
+
+    Raises:
+        ValueError: the model is not data parallel.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -36,7 +39,14 @@ class CommState:
         self._compressions = _compression_states(model)
 
     def set_loss_scale(self, scale: float) -> None:
-        """Rescales gradient histories and residuals. Call it with the scale of each next step."""
+        """Rescales gradient histories and residuals. Call it with the scale of each next step.
+
+        Args:
+            scale: the loss scaler's.
+
+        Raises:
+            ValueError: it is not positive and finite.
+        """
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive and finite, got {scale}")
         for compression in self._compressions:
@@ -66,6 +76,14 @@ class CommState:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restores what ``state_dict`` gave. On another world size, residuals start from zero.
+
+        Args:
+            state: of this or any earlier release.
+
+        Raises:
+            ValueError: it is from a later release, or from a model with another config.
+        """
         if state.get("version") != _VERSION:
             raise ValueError(
                 f"this CommState was saved in format {state.get('version')!r}, and this float8comm "
@@ -130,7 +148,7 @@ def _compression_states(model: nn.Module) -> list[CompressionState]:
             f"this {type(model).__name__} is not data parallel; "
             "pass CommState the model after fully_shard or DistributedDataParallel"
         )
-    # Before the first forward, as when resuming, the marks have not been acted on yet.
+    # Before the first forward, as when resuming, the comms have not been installed yet.
     for comm_config in module_config.comm_configs_under(model):
         fsdp.install_comms(comm_config)
     for replica in replicas:

@@ -39,6 +39,10 @@ class Float8CommConfig(AOBaseConfig):
         error_feedback: add what rounding dropped from a gradient to the next one. Each rank keeps
             a residual as large as its unsharded gradients; ``torch.int8`` keeps it in 8 bits.
         seed: for stochastic rounding, which leaves PyTorch's random streams alone.
+
+    Raises:
+        TypeError: an option has the wrong type.
+        ValueError: options cannot work together.
     """
 
     weight_format: WireFormat | None = _DEFAULT_WEIGHT_FORMAT

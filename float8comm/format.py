@@ -37,6 +37,10 @@ class WireFormat:
         rotate: spread each group's outliers with a Hadamard rotation before rounding, which helps
             the integer types. It needs ``PerGroup`` of a power of two, pads a short group, and
             keeps zeros exact only in an all-zero group.
+
+    Raises:
+        TypeError: the granularity is none of those, or ``rotate`` is not a bool.
+        ValueError: the dtype, group size or rounding is unknown, or cannot be rotated.
     """
 
     dtype: torch.dtype | None = None

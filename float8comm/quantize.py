@@ -48,6 +48,12 @@ def quantize_(
         filter_fn: given a module and its name, whether to take its weights. By default: linear
             layers, convolutions and stacked experts, but not embeddings, weights tied to them,
             output heads, routers or LoRA adapters. The gradients of all parameters are compressed.
+
+    Raises:
+        TypeError: an argument has the wrong type, or a chosen weight is not fp32, bf16 or fp16.
+        ValueError: the model is already sharded, or a weight cannot be stored or has an all-gather
+            of its own.
+        UnsupportedHardwareError: a weight's device has no FP8, and ``emulate`` is off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")

@@ -50,7 +50,16 @@ class Float8CommTensor(Tensor):
 
     @staticmethod
     def from_hp(x: Tensor, format: WireFormat = _DEFAULT_FORMAT) -> "Float8CommTensor":
-        """Rounds an fp32, bf16 or fp16 tensor. Gradients pass straight through."""
+        """Rounds an fp32, bf16 or fp16 tensor. Gradients pass straight through.
+
+        Args:
+            x: the values.
+            format: unrotated FP8, with nearest rounding.
+
+        Raises:
+            TypeError: ``x`` has another dtype, or is a DTensor.
+            ValueError: the format cannot be stored.
+        """
         check_compressible("x", x)
         if not isinstance(format, WireFormat):
             raise TypeError(
@@ -70,7 +79,14 @@ class Float8CommTensor(Tensor):
         return _Quantize.apply(x, block, wire_dtype(format, x.device))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain tensor of ``dtype``, which by default is the one this reports."""
+        """A plain tensor of ``dtype``, which by default is the one this reports.
+
+        Args:
+            dtype: any floating-point type.
+
+        Raises:
+            TypeError: it is not one.
+        """
         dtype = self.dtype if dtype is None else dtype
         if not dtype.is_floating_point:
             raise TypeError(f"cannot dequantize to {dtype}; pass a floating-point dtype")

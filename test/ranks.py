@@ -1,7 +1,7 @@
 """Runs a test's body on real ranks, which start once for each world size.
 
-RANKS_BACKEND chooses gloo, strict (see strict_backend.py) or nccl. The last two take the NCCL route,
-here with chunks so small that most calls have several.
+RANKS_BACKEND chooses gloo, strict (see strict_backend.py) or nccl. The last two take the NCCL
+route, here with chunks so small that most calls have several.
 """
 
 import atexit

@@ -2,26 +2,32 @@
 
 import io
 import json
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from parameterized import parameterized
 from ranks import on_ranks
 from support import assert_equal, each
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torchao.core.config import config_from_dict
 
 from float8comm import (
     AutoScaling,
     CommState,
+    DelayedScaling,
     Float8CommConfig,
     Float8CommTensor,
     WireFormat,
     quantize_,
+    track,
 )
+from float8comm.distributed import DDPHookState, ddp_hook
 
 SAMPLES = Path(__file__).parent / "samples"
 CONFIG = Float8CommConfig(
@@ -37,6 +43,47 @@ def test_tensors_of_version_1():
 
 def test_a_config_of_version_1():
     assert config_from_dict(json.loads((SAMPLES / "config-1.json").read_text())) == CONFIG
+
+
+def test_pickled_configs_and_hooks_of_version_1():
+    found = pickle.loads((SAMPLES / "objects-1.pkl").read_bytes())
+    assert found["config"] == found["hook_state"].config == CONFIG
+    assert found["delayed"] == Float8CommConfig(weight_scaling=DelayedScaling(history_len=2))
+    assert type(found["hook_state"]) is DDPHookState and found["hook"] is ddp_hook
+    found["hook_state"]._search.remove()  # it would look for its model in every later test
+
+
+@on_ranks(2)
+def test_a_pickled_model_of_version_1():
+    model = torch.load(SAMPLES / "model-1.pt", weights_only=False)
+    assert isinstance(model[1].weight, Float8CommTensor)
+    with track(error=True) as traffic:
+        fully_shard(model)(torch.ones(4, 32)).sum().backward()
+    for row in traffic.operations.values():
+        assert row.bytes_sent < 0.45 * row.bytes_uncompressed
+    assert {error.name for error in traffic.errors if error.kind == "weight"} == {"0.weight"}
+    model.unshard()
+    assert [type(layer.weight) is Float8CommTensor for layer in model] == [False, True, True]
+
+
+@on_ranks(2)
+def test_pickled_replicas_of_version_1():
+    for name, model in torch.load(SAMPLES / "ddp-1.pt", weights_only=False).items():
+        with track() as traffic:
+            model(torch.ones(32)).sum().backward()
+        assert 0 < traffic.bytes_sent < 0.25 * traffic.bytes_uncompressed, name  # INT4 of fp32
+
+
+@on_ranks(2)
+def test_a_distributed_checkpoint_of_version_1():
+    rank, path = dist.get_rank(), SAMPLES / "checkpoint-1"
+    weight, next_gradient = torch.load(path / "expected.pt", weights_only=True)[rank]
+    quantize_(model := nn.Linear(32, 2), CONFIG)
+    dcp.load(
+        {"model": fully_shard(model).state_dict(), "comm": CommState(model)}, checkpoint_id=path
+    )
+    model((torch.arange(32.0) + 2) ** (1 + rank)).sum().backward()
+    assert_equal((model.weight.to_local(), model.weight.grad.to_local()), (weight, next_gradient))
 
 
 def replica():

@@ -56,18 +56,14 @@ class Launch(NamedTuple):
 @contextmanager
 def launching_on(name):
     """The codec takes its Triton route on CPU tensors. Yields the launches that reach the driver."""
-    (target, native), launches, loaded = TARGETS[name], [], {}
+    (target, native), launches = TARGETS[name], []
 
     def launch(*given):
         arguments = given[-len(kernels.transcode.arg_names) :]
         named = dict(zip(kernels.transcode.arg_names, arguments, strict=True))
-        cache = kernels.transcode.device_caches[name][0]
-        loaded.update(
-            {id(kernel.function): kernel for kernel in cache.values()}
-            if id(given[4]) not in loaded
-            else {}
-        )
-        launches.append(Launch(given[:3], named, loaded[id(given[4])]))
+        compiled = kernels.transcode.device_caches[name][0].values()
+        (kernel,) = (kernel for kernel in compiled if kernel.function is given[4])
+        launches.append(Launch(given[:3], named, kernel))
 
     _receivers[name] = launch
     driver = SimpleNamespace(

@@ -1,4 +1,4 @@
-"""Sees every call that reaches a backend, from any thread, and counts the bytes that NCCL would send."""
+"""Sees every call that reaches a backend, on any thread, and counts the bytes that NCCL sends."""
 
 from collections import Counter
 from contextlib import contextmanager

@@ -59,7 +59,8 @@ class _ParamWithHooks(FSDPParam):
         hooked = shard.detach()
         hooked.fsdp_pre_all_gather = lambda mesh: before(shard.to(self.device), mesh)
         hooked.fsdp_post_all_gather = after
-        hooked.to = lambda *_, **__: hooked  # CPU offload's copy would have no hooks
+        # CPU offload's copy would have no hooks.
+        hooked.to = lambda *_, **__: hooked  # type: ignore[method-assign]
         return hooked
 
 

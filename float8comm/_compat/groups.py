@@ -97,6 +97,13 @@ def before_barriers(prepare: Callable[[dist.ProcessGroup], Any]) -> torch.librar
     return library
 
 
+class WorkWithSource(dist.Work):
+    """PyTorch's receives tell their sender through a private method. This one calls the public."""
+
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
 def source_rank(work: dist.Work) -> int:
     return work._source_rank()
 

@@ -15,6 +15,14 @@ _MOVED = {
         "ddp_hook": f"{_DATA_PARALLEL}.ddp.ddp_hook",
     },
     "float8comm.distributed._fsdp_setup": {"take_up": f"{_DATA_PARALLEL}.fsdp.install_comms"},
+    "float8comm.distributed._tensor_parallel": {
+        name: f"float8comm.distributed.tensor_parallel.{name}"
+        for name in (
+            "Float8CommColwiseParallel",
+            "Float8CommRowwiseParallel",
+            "Float8CommPrepareModuleInput",
+        )
+    },
     "float8comm.marks": {"Mark": f"{_DATA_PARALLEL}.module_config.ModuleCommConfig"},
 }
 

@@ -65,7 +65,8 @@ def new_subgroup(
 
 def unsplit_options(backend: Any) -> Any:
     """A copy of NCCL's options. Other backends take none."""
-    if not hasattr(options := getattr(backend, "options", None), "split_from"):
+    options: Any = getattr(backend, "options", None)
+    if not hasattr(options, "split_from"):
         return None
     options = copy.copy(options)
     options.split_from, options.split_color = None, type(options)().split_color
@@ -75,7 +76,7 @@ def unsplit_options(backend: Any) -> Any:
 def _adopt(
     parent: dist.ProcessGroup, child: dist.ProcessGroup, device: torch.device, number: int
 ) -> None:
-    """A group shuts down, aborts and sets the time-out of every backend it has, even an unused one."""
+    """A group shuts down, aborts and times out every backend that it has, even an unused one."""
     kinds, own = dist.ProcessGroup.BackendType, backend_of(parent, device)
     own_kind = dist.Backend.backend_type_map.get(backend_name(parent, device), kinds.CUSTOM)
     backend, bound = backend_of(child, device), parent.bound_device_id

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+to_copy = torch.ops.aten._to_copy
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 
 # These unwrap to a local tensor, so they handle an operator before any that they might hold.
@@ -101,7 +102,7 @@ def in_order(op: Any) -> Callable[..., Any]:
 
 
 def call_once(op: Any, *args: Any) -> Any:
-    """Before 2.16, activation checkpointing tries to repeat an ordered call in backward, and fails."""
+    """Before 2.16, activation checkpointing would try to repeat an ordered call, and fail."""
     if (mode := get_proxy_mode()) is None:
         return op(*args)
     nodes = mode.tracer.graph.nodes

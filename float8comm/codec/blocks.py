@@ -40,8 +40,8 @@ class Blocks(NamedTuple):
     qdata: Tensor
     scale: Tensor
     block: tuple[int, ...]
-    # Whether the block sizes may depend on this rank's sizes and offsets. It follows from the kinds
-    # of operation applied and not from their arguments, so that ranks agree on when to compare.
+    # Uneven slices can give ranks different block sizes. This is set by the kind of operation and
+    # not by its arguments, so that all ranks agree on when to compare theirs.
     block_size_may_differ: bool = False
 
     @staticmethod
@@ -100,6 +100,18 @@ class Blocks(NamedTuple):
         return Blocks(
             self.qdata.permute(dims), self.scale.permute(dims), block, self.block_size_may_differ
         )
+
+    def in_rows(self) -> tuple[list[int], Segment, "Blocks"]:
+        """An order of dimensions that makes each block consecutive, and the kernels' form."""
+        dims, shape = range(self.qdata.ndim), self.qdata.shape
+        order = sorted(dims, key=lambda dim: shape[dim] / self.scale.shape[dim])
+        wide = [dim for dim in order if self.scale.size(dim) < shape[dim]]
+        row = group = math.prod(shape[dim] for dim in wide)
+        if any(self.scale.size(dim) > 1 for dim in wide):
+            row, group = shape[wide[-1]], self.extent(wide[-1]) or shape[wide[-1]]
+            self = self.refined_to([int(dim in wide[:-1]) for dim in dims])
+        segment = Segment.compressed(self.qdata.numel(), row, group, self.qdata.dtype)
+        return order, segment, self.permuted(order)
 
     def unsqueezed(self, dim: int) -> "Blocks":
         block = (*self.block[:dim], 1, *self.block[dim:])

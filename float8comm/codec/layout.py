@@ -113,7 +113,7 @@ class Layout:
         Also returns the bytes of each, which are at least ``smallest``.
         """
         per_byte, scale_counts = 2 if like.dtype == INT4 else 1, ceil_div(numels, groups)
-        whole, rest = (scale_counts, 0) if like.rotate else np.divmod(numels, groups)
+        whole, rest = (scale_counts, 0 * numels) if like.rotate else np.divmod(numels, groups)
         code_bytes = whole * ceil_div(groups, per_byte) + ceil_div(rest, per_byte)
         sizes = np.maximum(aligned(code_bytes) + aligned(4 * scale_counts), smallest)
         table = np.zeros(len(numels), SLOT)

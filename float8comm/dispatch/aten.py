@@ -190,8 +190,8 @@ def _clone(x: Float8CommTensor, memory_format: Any = torch.preserve_format) -> T
 def _to_copy(x: Float8CommTensor, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     if (dtype or x.dtype) not in HIGH_PRECISION_DTYPES:
         return NotImplemented
-    qdata = torch.ops.aten._to_copy(x.qdata, **options)
-    scale = torch.ops.aten._to_copy(x.scale, **options | {"memory_format": torch.contiguous_format})
+    qdata = _compat.to_copy(x.qdata, **options)
+    scale = _compat.to_copy(x.scale, **options | {"memory_format": torch.contiguous_format})
     blocks = x._blocks._replace(qdata=qdata, scale=scale)
     return Float8CommTensor(blocks, dtype or x.dtype, _matmul_mode=x._matmul_mode)
 

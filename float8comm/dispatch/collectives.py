@@ -138,7 +138,7 @@ def _wait(x: Float8CommTensor) -> Tensor:
 
 @handles("_c10d_functional::wait_tensors")
 def _wait_all(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [torch.ops._c10d_functional.wait_tensor(tensor) for tensor in tensors]
+    return [_compat.functional_ops.wait_tensor(tensor) for tensor in tensors]
 
 
 @handles("_c10d_functional::_wrap_tensor_autograd")

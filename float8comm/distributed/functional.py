@@ -41,7 +41,20 @@ def all_gather_tensor(
     format: WireFormat | None = DEFAULT_FORMAT,
     grad_format: WireFormat | None = DEFAULT_FORMAT,
 ) -> Tensor:
-    """Joins every rank's tensor along ``gather_dim``. The backward is a reduce-scatter."""
+    """Joins every rank's tensor along ``gather_dim``. The backward is a reduce-scatter.
+
+    Args:
+        self: this rank's part.
+        gather_dim: the dimension to join along.
+        group: a process group, a mesh, ``(mesh, dimension)`` or a list of ranks.
+        tag: names the group, where that is a list of ranks.
+        format: for the forward; ``None`` for no compression.
+        grad_format: likewise for the backward.
+
+    Raises:
+        TypeError: the tensor is a DTensor, or is not fp32, bf16 or fp16.
+        ValueError: the dimension is out of range.
+    """
     _check(self, format, grad_format)
     name, dim = _compat.group_name(group, tag), _dimension("gather_dim", gather_dim, self)
     return _all_gather(self, dim, name, name_of(format), name_of(grad_format))
@@ -57,7 +70,21 @@ def reduce_scatter_tensor(
     format: WireFormat | None = DEFAULT_FORMAT,
     grad_format: WireFormat | None = DEFAULT_FORMAT,
 ) -> Tensor:
-    """This rank's share of the ``"sum"`` or ``"avg"``. The backward is an all-gather."""
+    """This rank's share of the ``"sum"`` or ``"avg"``. The backward is an all-gather.
+
+    Args:
+        self: this rank's term.
+        reduceOp: ``"sum"`` or ``"avg"``.
+        scatter_dim: the dimension to share out.
+        group: a process group, a mesh, ``(mesh, dimension)`` or a list of ranks.
+        tag: names the group, where that is a list of ranks.
+        format: for the forward; ``None`` for no compression.
+        grad_format: likewise for the backward.
+
+    Raises:
+        TypeError: the tensor is a DTensor, or is not fp32, bf16 or fp16.
+        ValueError: the op is another, or the ranks do not divide the dimension.
+    """
     _check(self, format, grad_format)
     name, dim = _compat.group_name(group, tag), _dimension("scatter_dim", scatter_dim, self)
     ranks, size = _compat.group_size(name), self.size(dim)
@@ -76,7 +103,20 @@ def all_reduce(
     format: WireFormat | None = DEFAULT_FORMAT,
     grad_format: WireFormat | None = DEFAULT_FORMAT,
 ) -> Tensor:
-    """The ``"sum"`` or ``"avg"`` over the ranks. The backward is the same all-reduce."""
+    """The ``"sum"`` or ``"avg"`` over the ranks. The backward is the same all-reduce.
+
+    Args:
+        self: this rank's term.
+        reduceOp: ``"sum"`` or ``"avg"``.
+        group: a process group, a mesh, ``(mesh, dimension)`` or a list of ranks.
+        tag: names the group, where that is a list of ranks.
+        format: for the forward; ``None`` for no compression.
+        grad_format: likewise for the backward.
+
+    Raises:
+        TypeError: the tensor is a DTensor, or is not fp32, bf16 or fp16.
+        ValueError: the op is another.
+    """
     _check(self, format, grad_format)
     reduction_factor(reduceOp, 1)
     name = _compat.group_name(group, tag)
@@ -93,7 +133,21 @@ def all_to_all_single(
     format: WireFormat | None = DEFAULT_FORMAT,
     grad_format: WireFormat | None = DEFAULT_FORMAT,
 ) -> Tensor:
-    """Exchanges runs of rows, which may be uneven or empty. The backward sends them back."""
+    """Exchanges runs of rows, which may be uneven or empty. The backward sends them back.
+
+    Args:
+        self: a run of rows for each rank.
+        output_split_sizes: the rows from each rank; even if ``None``.
+        input_split_sizes: the rows to each rank; even if ``None``.
+        group: a process group, a mesh, ``(mesh, dimension)`` or a list of ranks.
+        tag: names the group, where that is a list of ranks.
+        format: for the forward; ``None`` for no compression.
+        grad_format: likewise for the backward.
+
+    Raises:
+        TypeError: the tensor is a DTensor, or is not fp32, bf16 or fp16.
+        ValueError: the splits do not fit the tensor or the group.
+    """
     _check(self, format, grad_format)
     name = _compat.group_name(group, tag)
     ranks = _compat.group_size(name)
@@ -114,7 +168,22 @@ def redistribute(
     format: WireFormat | None = DEFAULT_FORMAT,
     grad_format: WireFormat | None = DEFAULT_FORMAT,
 ) -> DTensor:
-    """``DTensor.redistribute``, among ``Shard``, ``Replicate`` and ``Partial``."""
+    """``DTensor.redistribute``, among ``Shard``, ``Replicate`` and ``Partial``.
+
+    Args:
+        self: the DTensor.
+        device_mesh: its own, or ``None``.
+        placements: one for each of the mesh's dimensions.
+        async_op: accepted for PyTorch's sake; the result is always ready.
+        forward_dtype: cast to this first.
+        backward_dtype: cast the gradient to this before it travels.
+        format: for the forward; ``None`` for no compression.
+        grad_format: likewise for the backward.
+
+    Raises:
+        TypeError: it is not a DTensor of fp32, bf16 or fp16.
+        ValueError: the mesh is another, or a placement cannot be reached.
+    """
     if not isinstance(self, DTensor):
         raise TypeError(f"redistribute takes a DTensor, got {type(self).__name__}")
     _check_formats(self, format, grad_format)

@@ -7,6 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInput, RowwiseParallel
 
+from float8comm import _compat
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
 from float8comm.distributed.collectives.dtensor import Direction, redistribute
 from float8comm.format import WireFormat, check_format, refuse_wide
@@ -27,11 +28,10 @@ class _Compressed:
         super().__init__(**options)
         self.gather_format, self.reduce_format = gather_format, reduce_format
 
-    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+    def _check_module(self, module: nn.Module) -> None:
         if self.gather_format or self.reduce_format:
             for name, parameter in module.named_parameters():
                 refuse_wide(f"{type(module).__name__}.{name}", parameter.dtype)
-        return super()._apply(module, device_mesh)  # type: ignore[misc]
 
     def _moved(self, x: DTensor, layouts: _Layouts) -> DTensor:
         if not x.is_floating_point():  # token ids
@@ -47,15 +47,8 @@ class _Compressed:
         return x if x.placements == desired else self._moved(x, desired)
 
 
-class _CompressedLayer(_Compressed):
-    def _prepare_input_fn(
-        self, layouts: _Layouts, desired: _Layouts, _: nn.Module, inputs: Any, mesh: DeviceMesh
-    ) -> DTensor:
-        return self._input(inputs[0], mesh, layouts, desired)
-
-    def _prepare_output_fn(
-        self, layouts: _Layouts, local: bool, _: nn.Module, output: DTensor, mesh: DeviceMesh
-    ) -> Tensor:
+class _CompressedLayer(_Compressed, _compat.LayerSteps):
+    def _output(self, output: DTensor, layouts: _Layouts, local: bool) -> Tensor:
         output = self._moved(output, layouts)
         return output.to_local() if local else output
 
@@ -66,17 +59,36 @@ class Float8CommColwiseParallel(_CompressedLayer, ColwiseParallel):  # type: ign
     Args:
         gather_format: for all-gathers and all-to-alls, forward and backward.
         reduce_format: for reduce-scatters and all-reduces, forward and backward.
+
+    Raises:
+        TypeError: a format is not a ``WireFormat``, or a parameter is fp64 or complex.
     """
 
 
 class Float8CommRowwiseParallel(_CompressedLayer, RowwiseParallel):  # type: ignore[misc]
-    """``RowwiseParallel``, with the two formats of ``Float8CommColwiseParallel``."""
+    """``RowwiseParallel``, with its keywords and two more.
+
+    Args:
+        gather_format: for all-gathers and all-to-alls, forward and backward.
+        reduce_format: for reduce-scatters and all-reduces, forward and backward.
+
+    Raises:
+        TypeError: a format is not a ``WireFormat``, or a parameter is fp64 or complex.
+    """
 
 
-class Float8CommPrepareModuleInput(_Compressed, PrepareModuleInput):
-    """``PrepareModuleInput``, with the two formats of ``Float8CommColwiseParallel``."""
+class Float8CommPrepareModuleInput(_Compressed, _compat.PrepareInputSteps, PrepareModuleInput):
+    """``PrepareModuleInput``, with its keywords and two more.
 
-    def _prepare_input_arg(
+    Args:
+        gather_format: for all-gathers and all-to-alls, forward and backward.
+        reduce_format: for reduce-scatters and all-reduces, forward and backward.
+
+    Raises:
+        TypeError: a format is not a ``WireFormat``, or a parameter is fp64 or complex.
+    """
+
+    def _argument(
         self,
         input: Any,
         mesh: DeviceMesh,

@@ -16,6 +16,15 @@ def add_to_fp8(total: Float8CommTensor, grad: Tensor, *, pre_scale: float = 1.0)
 
     The sum is made in fp32, and rescaled so that its maximum is ``pre_scale`` times the largest
     code. That leaves room to add ``1 / pre_scale`` such tensors under the same scale.
+
+    Args:
+        total: made with ``PerTensor()``.
+        grad: of the same shape.
+        pre_scale: above 0 and at most 1.
+
+    Raises:
+        TypeError: ``total`` has several scales, or ``grad`` is not fp32, bf16 or fp16.
+        ValueError: the shapes differ, or ``pre_scale`` is out of range.
     """
     if not isinstance(total, Float8CommTensor) or total.scale.numel() != 1 or total._read_only:
         raise TypeError(

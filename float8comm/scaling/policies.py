@@ -22,6 +22,9 @@ class DelayedScaling:
         history_len: how many steps' maxima are kept.
         margin: leaves room for values ``2**margin`` times the maximum.
         algo: ``"max"`` of the history, or its ``"most_recent"`` entry.
+
+    Raises:
+        ValueError: an option is out of range.
     """
 
     history_len: int = 1024
@@ -58,6 +61,9 @@ class AutoScaling:
         interval: ``pre_scale`` changes every this many optimiser steps.
         ratio: it halves if more than this share of the summed elements saturated.
         window: otherwise it grows by ``2**(1 / window)``.
+
+    Raises:
+        ValueError: an option is out of range.
     """
 
     interval: int = 10

@@ -159,8 +159,9 @@ def transcode(
         scale_at = _as_pointer(scales + part * codes_pitch + scales_at, "float32") + indices
         scale = 1.0 if PLAIN != "" else tl.load(scale_at, exists.reshape(GROUPS))[:, None]
         segment = codes + part * codes_pitch + codes_at
+        first_code = tile_at if PLAIN != "" else tile_code_at - codes_at
         _decode_realigned(
-            segment, tile_at if PLAIN != "" else tile_code_at - codes_at, code_at, scale, tile_values, at, present,
+            segment, first_code, code_at, scale, tile_values, at, present,
             VALUES, PLAIN, MANTISSA, BIAS, WIDTH, HARDWARE, NATIVE,
         )  # fmt: skip
         return

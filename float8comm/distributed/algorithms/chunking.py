@@ -70,7 +70,7 @@ def with_tail_apart(segment: Segment) -> list[Segment]:
 def partitioned(
     segments: Sequence[Segment], ranks: int, limits: Sequence[int], limit: int
 ) -> Iterator[tuple[slice, Segments, tuple[int, ...]]]:
-    """Chunks of about ``limit`` elements: each one's span, one rank's shares, and their pieces' sizes.
+    """Chunks of about ``limit`` elements: the span, a rank's shares, and the pieces' sizes.
 
     Each segment is cut by its own entry of ``limits``. So who sums an element depends on that
     segment alone, and a parameter that is replicated over another mesh dimension gets the same

@@ -98,7 +98,7 @@ class Chunk:
 
     @cached_property
     def terms(self) -> tuple[Layout, Layout]:
-        """The terms that this rank sends and the one it keeps: of the tensor, or of a node's sums."""
+        """The terms that this rank sends and the one it keeps: of the tensor, or of node sums."""
         ranks, own = self.order.everyone[self.order.block], self.order.own
         rows = [SKIP if rank == SKIP or row == own else row for row, rank in enumerate(ranks)]
         if self.has_two_levels:
@@ -107,7 +107,7 @@ class Chunk:
 
     @cached_property
     def residuals(self) -> tuple[Layout, Layout, Layout]:
-        """Exact fp32 messages: of dense rows, and of their places for a node's sums and for the total."""
+        """fp32 messages: of dense rows, and of the places of a node's sums and of the total."""
         shares = self._uncompressed(torch.float32)
         block = self._over_tensor(shares, self.order.everyone[self.order.block])
         return Layout.packed(shares), block, self._over_tensor(shares, [self._geometry.rank])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # or each call would evaluate its inner function's
 
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from float8comm.distributed.algorithms.gather import (
     gather_buffer,
     gather_messages,
 )
-from float8comm.distributed.transport.base import Steps
+from float8comm.distributed.transport.base import Signature, Steps
 from float8comm.distributed.transport.launch import Call
 
 _TERMS, _SUMS, _IN_NODE = range(3)  # the roundings of a reduction, each with its own noise
@@ -24,7 +25,7 @@ _TERMS, _SUMS, _IN_NODE = range(3)  # the roundings of a reduction, each with it
 def reduce_scatter(
     call: Call, segments: Segments, parts: Tensor, out: Tensor, factor: float
 ) -> None:
-    """1. Send each rank its part, encoded. 2. Decode and sum what arrives, into the one row ``out``."""
+    """1. Send each rank its part, encoded. 2. Decode and sum what arrives, into a single row."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
         terms = yield from _collect_terms(call, chunk, parts[:, chunk.span], factor)
@@ -37,6 +38,23 @@ def reduce_scatter(
 
     plan = plans.by_parts("reduce_scatter", call.transport.geometry, segments, call.size)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
+
+
+def reduce_scatter_messages(
+    call: Call, layout: Layout, outbox: Tensor, ratio: float, out: Tensor, factor: float
+) -> None:
+    """For parts that are encoded already, on one level."""
+
+    def reduce() -> Steps[None]:
+        inbox = torch.empty_like(outbox)
+        inbox[call.rank] = outbox[call.rank]
+        yield call.transport.everyone.all_to_all(inbox, outbox, call.meter, ratio)
+        codec.decode_sum(layout, inbox[:, None], None, 0, factor, out)
+
+    checksum = zlib.crc32(layout.table_bytes)
+    call.transport.run(
+        Signature("reduce_scatter", layout.numel, layout.numel, checksum), [reduce()]
+    )
 
 
 def all_reduce(

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm.codec.blocks import EVEN, Blocks, concatenated, grid_shape
+from float8comm.codec.layout import Layout
 from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
 from float8comm.distributed.algorithms import reduce
 from float8comm.distributed.algorithms.gather import gather_bytes
@@ -92,20 +93,25 @@ class GroupComm(MetaComm):
 
     def sum(self, blocks: Blocks, dtype: torch.dtype, factor: float) -> Tensor:
         out = super().sum(blocks, dtype, factor)
-        rows = [len(out)] * self.size
-        pieces = [piece._replace(block_size_may_differ=False) for piece in blocks.split(0, rows)]
-        if self._call.transport.geometry.topology.has_two_levels or 32 * pieces[
-            0
-        ].scale.numel() > max(out.numel(), 32):
+        if not out.numel():
+            return out
+        pieces = [piece.in_rows() for piece in blocks.split(0, [len(out)] * self.size)]
+        order, segment, _ = pieces[0]
+        is_too_fine = 32 * segment.scale_count > max(out.numel(), 32)
+        if self._call.transport.geometry.topology.has_two_levels or is_too_fine:
             # Nodes send on sums, not stored bytes; and a grid cut this fine outweighs its codes.
             parts = blocks.dequantize(dtype).contiguous().view(self.size, out.numel())
             segment = Segment.compressed(out.numel(), out.numel(), _GROUP, blocks.qdata.dtype)
             reduce.reduce_scatter(self._call, (segment,), parts, out.view(1, -1), factor)
             return out
-        out.zero_()
-        for term in _exchange(self, pieces, rows, dtype):
-            out += term._replace(scale=term.scale * factor).dequantize(torch.float32)
-        return out
+        layout = Layout.packed([segment])
+        (slot,), outbox = layout.slots, out.new_empty((self.size, layout.nbytes), dtype=torch.uint8)
+        for message, (_, _, piece) in zip(outbox, pieces, strict=True):
+            message[: segment.numel] = _flat_bytes(piece.qdata.contiguous())
+            message.narrow(0, slot.scales_at, 4 * segment.scale_count).copy_(_scale_bytes(piece))
+        ratio = layout.density * dtype.itemsize
+        reduce.reduce_scatter_messages(self._call, layout, outbox, ratio, out.view(1, -1), factor)
+        return out.view([out.size(dim) for dim in order]).movedim(list(range(out.ndim)), order)
 
 
 def all_gather(comm: MetaComm, blocks: Blocks, dtype: torch.dtype) -> Blocks:
@@ -163,7 +169,7 @@ def all_reduce(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, factor: float
     total = all_gather(comm, part, dtype).permuted(dims)
     if total.qdata.size(dim) != shape[dim]:
         total = total.sliced(dim, 0, shape[dim])
-    # Which dimension was shared out depends on the shape, which may differ on other groups.
+    # Ranks that hold another shape may have shared out another dimension, with other blocks.
     block_size_may_differ = blocks.block_size_may_differ or EVEN in blocks.block
     return Blocks(
         total.qdata.contiguous(), total.scale.contiguous(), total.block, block_size_may_differ
@@ -183,8 +189,11 @@ def _exchange(
 
 
 def _pack(blocks: Blocks) -> Tensor:
-    scale = blocks.scale.clone(memory_format=torch.contiguous_format)
-    return torch.cat([_flat_bytes(scale), _flat_bytes(blocks.qdata.contiguous())])
+    return torch.cat([_scale_bytes(blocks), _flat_bytes(blocks.qdata.contiguous())])
+
+
+def _scale_bytes(blocks: Blocks) -> Tensor:
+    return _flat_bytes(blocks.scale.clone(memory_format=torch.contiguous_format))
 
 
 def _flat_bytes(tensor: Tensor) -> Tensor:

@@ -94,3 +94,39 @@ def parameter_rows(module: nn.Module, shape: Sequence[int]) -> tuple[int, ...]:
     if len(shape) > 2 and hasattr(module, "kernel_size"):
         return shape[0], math.prod(shape[1:])
     return tuple(shape)
+
+
+def check_own_run(rank: int, sent: tuple[int, ...], received: tuple[int, ...]) -> None:
+    if sent != received and (0 not in sent or 0 not in received):
+        raise ValueError(
+            f"rank {rank} sends itself {sent} but expects {received} from itself; "
+            "make the two splits agree"
+        )
+
+
+def check_whole(name: str, whole: Tensor, part: Tensor, ranks: int) -> None:
+    joined = (ranks * math.prod(part.shape[:1]), *part.shape[1:])
+    is_flat = whole.ndim == 1 or part.ndim == 1
+    if whole.shape not in (joined, (ranks, *part.shape)) and not (
+        is_flat and whole.numel() == ranks * part.numel()
+    ):
+        raise ValueError(
+            f"{name} has shape {tuple(whole.shape)}, but {ranks} parts of shape "
+            f"{tuple(part.shape)} make {joined}, or {(ranks, *part.shape)} if stacked"
+        )
+
+
+def one_for_each_rank(
+    name: str, tensors: Sequence[Tensor], ranks: int, like: Tensor | None = None
+) -> list[Tensor]:
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"{name} must be a list of tensors, got {type(tensors).__name__}")
+    if len(tensors) != ranks:
+        raise ValueError(f"{name} has {len(tensors)} tensors, but the group has {ranks} ranks")
+    checked = [plain(f"{name}[{index}]", tensor) for index, tensor in enumerate(tensors)]
+    if like is not None and any(tensor.shape != like.shape for tensor in checked):
+        raise ValueError(
+            f"every tensor in {name} must have shape {tuple(like.shape)}, "
+            f"got {[tuple(tensor.shape) for tensor in checked]}; pad them to one shape"
+        )
+    return checked

@@ -4,9 +4,7 @@ Each has PyTorch's arguments and in-place results. With ``PerGroup``, a rank's p
 A ``format`` of ``None`` calls PyTorch's own function.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,20 +14,19 @@ from torch.compiler import is_dynamo_compiling
 from torchao.quantization import PerRow
 
 from float8comm import _compat
-from float8comm.codec.segment import Segment
-from float8comm.distributed import algorithms
 from float8comm.distributed.algorithms import Runs
-from float8comm.distributed.collectives import traced
+from float8comm.distributed.collectives import staging, traced
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
+    check_own_run,
+    check_whole,
     group_rank,
     member_group,
+    one_for_each_rank,
     plain,
-    reduction_factor,
     split_sizes,
 )
 from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
-from float8comm.distributed.transport.launch import Call, launch
 from float8comm.format import WireFormat, check_format
 from float8comm.tracking import TrafficMeter
 
@@ -46,7 +43,19 @@ def all_gather_into_tensor(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Every rank gets every rank's input, rounded once, its own included."""
+    """Every rank gets every rank's input, rounded once, its own included.
+
+    Args:
+        output_tensor: the inputs, joined or stacked along dimension 0.
+        input_tensor: this rank's part.
+        group: the default group if ``None``.
+        async_op: return a ``Work`` instead of waiting.
+        format: the same on every rank; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
+    """
     if is_dynamo_compiling():
         if not traced.fits_in_graph(group, async_op):
             return traced.outside_graph(
@@ -61,8 +70,8 @@ def all_gather_into_tensor(
         _count("all_gather", input_tensor.nbytes * (group.size() - 1))
         return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
     own, out = plain("input_tensor", input_tensor), plain("output_tensor", output_tensor)
-    _check_whole("output_tensor", out, own, group.size())
-    return _all_gather([out], own, group, async_op, format)
+    check_whole("output_tensor", out, own, group.size())
+    return staging.all_gather([out], own, group, async_op, format)
 
 
 def all_gather(
@@ -73,7 +82,19 @@ def all_gather(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """As ``all_gather_into_tensor``, into one tensor for each rank, all of the input's shape."""
+    """As ``all_gather_into_tensor``, into one tensor for each rank, all of the input's shape.
+
+    Args:
+        tensor_list: the outputs.
+        tensor: this rank's part.
+        group: the default group if ``None``.
+        async_op: return a ``Work`` instead of waiting.
+        format: the same on every rank; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
+    """
     if is_dynamo_compiling():
         if not traced.fits_in_graph(group, async_op):
             return traced.outside_graph(
@@ -88,19 +109,8 @@ def all_gather(
         _count("all_gather", tensor.nbytes * (group.size() - 1))
         return dist.all_gather(tensor_list, tensor, group, async_op)
     own = plain("tensor", tensor)
-    outputs = _one_for_each_rank("tensor_list", tensor_list, group.size(), own)
-    return _all_gather(outputs, own, group, async_op, format)
-
-
-def _all_gather(
-    outputs: list[Tensor], own: Tensor, group: dist.ProcessGroup, async_op: bool, format: WireFormat
-) -> dist.Work | None:
-    segments = _segments(own.shape, format, own.dtype, own.device)
-
-    def run(call: Call, values: Tensor, out: Tensor) -> None:
-        algorithms.all_gather(call, segments, values, out.view(call.size, segments[0].numel))
-
-    return _launch("all_gather", group, run, [own], outputs, async_op)
+    outputs = one_for_each_rank("tensor_list", tensor_list, group.size(), own)
+    return staging.all_gather(outputs, own, group, async_op, format)
 
 
 def reduce_scatter_tensor(
@@ -112,7 +122,21 @@ def reduce_scatter_tensor(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Rank i gets the fp32 sum of all ranks' i-th parts. ``op`` is SUM, AVG or PREMUL_SUM."""
+    """Rank i gets the fp32 sum of all ranks' i-th parts.
+
+    Args:
+        output: this rank's part of the sum.
+        input: a part for each rank, joined or stacked along dimension 0.
+        op: SUM, AVG or PREMUL_SUM.
+        group: the default group if ``None``.
+        async_op: return a ``Work`` instead of waiting.
+        format: the same on every rank; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the op, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
+            differ.
+    """
     if is_dynamo_compiling():
         if not traced.fits_in_graph(group, async_op, op):
             return traced.outside_graph(
@@ -130,8 +154,8 @@ def reduce_scatter_tensor(
         _count("reduce_scatter", output.nbytes * (group.size() - 1))
         return _compat.reduce_scatter_single(output, input, op, group, async_op)
     parts, out = plain("input", input), plain("output", output)
-    _check_whole("input", parts, out, group.size())
-    return _reduce_scatter(out, [parts], op, group, async_op, format)
+    check_whole("input", parts, out, group.size())
+    return staging.reduce_scatter(out, [parts], op, group, async_op, format)
 
 
 def reduce_scatter(
@@ -143,7 +167,21 @@ def reduce_scatter(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """As ``reduce_scatter_tensor``, from one tensor for each rank, all of the output's shape."""
+    """As ``reduce_scatter_tensor``, from one tensor for each rank, all of the output's shape.
+
+    Args:
+        output: this rank's part of the sum.
+        input_list: a part for each rank.
+        op: SUM, AVG or PREMUL_SUM.
+        group: the default group if ``None``.
+        async_op: return a ``Work`` instead of waiting.
+        format: the same on every rank; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the op, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
+            differ.
+    """
     if is_dynamo_compiling():
         if not traced.fits_in_graph(group, async_op, op):
             return traced.outside_graph(
@@ -161,27 +199,8 @@ def reduce_scatter(
         _count("reduce_scatter", output.nbytes * (group.size() - 1))
         return dist.reduce_scatter(output, input_list, op, group, async_op)
     out = plain("output", output)
-    inputs = _one_for_each_rank("input_list", input_list, group.size(), out)
-    return _reduce_scatter(out, inputs, op, group, async_op, format)
-
-
-def _reduce_scatter(
-    output: Tensor,
-    inputs: list[Tensor],
-    op: Any,
-    group: dist.ProcessGroup,
-    async_op: bool,
-    format: WireFormat,
-) -> dist.Work | None:
-    segments = _segments(output.shape, format, output.dtype, output.device)
-    weight, factor = _weight_and_factor(op, group.size())
-
-    def run(call: Call, values: Tensor, out: Tensor) -> None:
-        values = values if weight is None else _weighted(call, values, weight)
-        parts = values.view(call.size, segments[0].numel)
-        algorithms.reduce_scatter(call, segments, parts, out, factor)
-
-    return _launch("reduce_scatter", group, run, inputs, [output], async_op)
+    inputs = one_for_each_rank("input_list", input_list, group.size(), out)
+    return staging.reduce_scatter(out, inputs, op, group, async_op, format)
 
 
 def all_reduce(
@@ -192,7 +211,19 @@ def all_reduce(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Every rank gets the same bits: an fp32 sum of rounded terms, rounded at most once more."""
+    """Every rank gets the same bits: an fp32 sum of rounded terms, rounded at most once more.
+
+    Args:
+        tensor: this rank's term, and then the sum.
+        op: SUM, AVG or PREMUL_SUM.
+        group: the default group if ``None``.
+        async_op: return a ``Work`` instead of waiting.
+        format: the same on every rank; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the op is another; or, on gloo, the ranks' sizes differ.
+    """
     if is_dynamo_compiling():
         if not traced.fits_in_graph(group, async_op, op):
             return traced.outside_graph(all_reduce, tensor, op, group, async_op, format=format)
@@ -204,26 +235,7 @@ def all_reduce(
     if format is None:
         _count("all_reduce", 2 * tensor.nbytes * (group.size() - 1) // group.size())
         return dist.all_reduce(tensor, op, group, async_op)
-    return all_reduce_into(plain("tensor", tensor), None, op, group, async_op, format)
-
-
-def all_reduce_into(
-    out: Tensor,
-    x: Tensor | None,
-    op: Any,
-    group: dist.ProcessGroup,
-    async_op: bool,
-    format: WireFormat,
-) -> dist.Work | None:
-    """Of ``x``, or else of ``out`` in place."""
-    segments = _segments(out.shape, format, out.dtype, out.device)
-    weight, factor = (None, 1.0) if op is _SUM else _weight_and_factor(op, group.size())
-
-    def run(call: Call, values: Tensor, sums: Tensor) -> None:
-        terms = values if weight is None else _weighted(call, values, weight)
-        algorithms.all_reduce(call, segments, terms, sums, factor, is_one_tensor=True)
-
-    return _launch("all_reduce", group, run, None if x is None else [x], [out], async_op)
+    return staging.all_reduce(plain("tensor", tensor), None, op, group, async_op, format)
 
 
 def all_to_all_single(
@@ -236,7 +248,22 @@ def all_to_all_single(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Rank i gets each rank's i-th run of rows. The run that stays is rounded too."""
+    """Rank i gets each rank's i-th run of rows. The run that stays is rounded too.
+
+    Args:
+        output: the runs that arrive, in rank order.
+        input: a run for each rank.
+        output_split_sizes: the rows from each rank; even if ``None``.
+        input_split_sizes: the rows to each rank; even if ``None``.
+        group: the default group if ``None``.
+        async_op: return a ``Work`` instead of waiting.
+        format: the same on every rank; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the splits, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
+            differ.
+    """
     if is_dynamo_compiling():
         if not traced.fits_in_graph(group, async_op):
             return traced.outside_graph(
@@ -272,13 +299,13 @@ def all_to_all_single(
         )
     if is_debugging():
         check_splits(group, *([n * row.numel() for n in side] for side in (sent, received)))
-    _check_own_run(rank, (sent[rank], *row), (received[rank], *row))
+    check_own_run(rank, (sent[rank], *row), (received[rank], *row))
     form = row.numel(), row[-1] if row else 0
     if input_split_sizes is None and output_split_sizes is None:
         runs = Runs(sent[0], *form), Runs(received[0], *form)
     else:
         runs = Runs(tuple(sent), *form), Runs(tuple(received), *form)
-    return _all_to_all([out], [values], *runs, group, async_op, format)
+    return staging.all_to_all([out], [values], *runs, group, async_op, format)
 
 
 @torch.compiler.disable
@@ -290,16 +317,28 @@ def all_to_all(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """As ``all_to_all_single``, with one tensor of any shape for each rank."""
+    """As ``all_to_all_single``, with one tensor of any shape for each rank.
+
+    Args:
+        output_tensor_list: a tensor from each rank.
+        input_tensor_list: a tensor for each rank.
+        group: the default group if ``None``.
+        async_op: return a ``Work`` instead of waiting.
+        format: the same on every rank; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the lists, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
+    """
     group = _member_of(group, "all_to_all", format, None, any_shape=True)
     if group is None:
         return None
     if format is None:
-        staying = input_tensor_list[group.rank()].nbytes
-        _count("all_to_all", sum(tensor.nbytes for tensor in input_tensor_list) - staying)
+        own = input_tensor_list[group.rank()].nbytes
+        _count("all_to_all", sum(tensor.nbytes for tensor in input_tensor_list) - own)
         return dist.all_to_all(output_tensor_list, input_tensor_list, group, async_op)
-    inputs = _one_for_each_rank("input_tensor_list", input_tensor_list, group.size())
-    outputs = _one_for_each_rank("output_tensor_list", output_tensor_list, group.size())
+    inputs = one_for_each_rank("input_tensor_list", input_tensor_list, group.size())
+    outputs = one_for_each_rank("output_tensor_list", output_tensor_list, group.size())
     sent, received = (
         Runs(tuple(t.numel() for t in side), 1, tuple(t.size(-1) if t.ndim else 1 for t in side))
         for side in (inputs, outputs)
@@ -309,31 +348,8 @@ def all_to_all(
     rank, by_rows = group.rank(), isinstance(format.granularity, PerRow)
     staying, arriving = inputs[rank].shape, outputs[rank].shape
     if staying.numel() != arriving.numel() or (by_rows and staying[-1:] != arriving[-1:]):
-        _check_own_run(rank, tuple(staying), tuple(arriving))
-    return _all_to_all(outputs, inputs, sent, received, group, async_op, format)
-
-
-def _check_own_run(rank: int, sent: tuple[int, ...], received: tuple[int, ...]) -> None:
-    if sent != received and (0 not in sent or 0 not in received):
-        raise ValueError(
-            f"rank {rank} sends itself {sent} but expects {received} from itself; "
-            "make the two splits agree"
-        )
-
-
-def _all_to_all(
-    outputs: list[Tensor],
-    inputs: list[Tensor],
-    sent: Runs,
-    received: Runs,
-    group: dist.ProcessGroup,
-    async_op: bool,
-    format: WireFormat,
-) -> dist.Work | None:
-    def run(call: Call, values: Tensor, out: Tensor) -> None:
-        algorithms.all_to_all(call, format, sent, values, received, out)
-
-    return _launch("all_to_all", group, run, inputs, outputs, async_op)
+        check_own_run(rank, tuple(staying), tuple(arriving))
+    return staging.all_to_all(outputs, inputs, sent, received, group, async_op, format)
 
 
 def broadcast(
@@ -345,7 +361,21 @@ def broadcast(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Every rank gets the source's tensor rounded once. So does the source, in place."""
+    """Every rank gets the source's tensor rounded once. So does the source, in place.
+
+    Args:
+        tensor: sent by the source, and overwritten on every rank.
+        src: the source's global rank.
+        group_src: or else its rank in the group.
+        group: the default group if ``None``.
+        async_op: return a ``Work`` instead of waiting.
+        format: the same on every rank; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the source is not given once, or is not in the group; or, on gloo, the ranks'
+            sizes differ.
+    """
     if is_dynamo_compiling():
         if not traced.fits_in_graph(group, async_op):
             return traced.outside_graph(
@@ -361,13 +391,7 @@ def broadcast(
     if format is None:
         _count("broadcast", tensor.nbytes * (group.rank() == root and group.size() > 1))
         return dist.broadcast(tensor, group=group, async_op=async_op, group_src=root)
-    tensor = plain("tensor", tensor)
-    segments = _segments(tensor.shape, format, tensor.dtype, tensor.device)
-
-    def run(call: Call, values: Tensor, _: Tensor) -> None:
-        algorithms.broadcast(call, segments, values, root)
-
-    return _launch("broadcast", group, run, None, [tensor], async_op)
+    return staging.broadcast(plain("tensor", tensor), root, group, async_op, format)
 
 
 def _member_of(
@@ -384,101 +408,5 @@ def _member_of(
     return group
 
 
-@lru_cache(maxsize=256)
-def _segments(
-    shape: torch.Size, format: WireFormat, dtype: torch.dtype, device: torch.device
-) -> tuple[Segment]:
-    return (Segment.of(shape, format, dtype, device),)
-
-
 def _count(operation: str, nbytes: int) -> None:
     TrafficMeter(operation).add(nbytes, 1.0)
-
-
-def _launch(
-    operation: str,
-    group: dist.ProcessGroup,
-    run: Callable[[Call, Tensor, Tensor], None],
-    inputs: list[Tensor] | None,
-    outputs: list[Tensor],
-    async_op: bool,
-) -> dist.Work | None:
-    """Calls ``run`` with its input and its output as single rows. With no ``inputs``, they are one tensor."""
-    first = outputs[0]
-    for tensor in (*(inputs or ()), *outputs):
-        if (tensor.dtype, tensor.device) != (first.dtype, first.device):
-            raise ValueError(
-                f"{operation} needs one dtype and device, but got {tensor.dtype} on "
-                f"{tensor.device} and {first.dtype} on {first.device}"
-            )
-    is_direct = len(outputs) == 1 and first.is_contiguous()
-    if not is_direct and any(0 in out.stride() and not out.is_contiguous() for out in outputs):
-        raise ValueError(f"{operation} cannot write to an expanded tensor; clone it first")
-
-    def staged(call: Call) -> None:
-        values = _flat(outputs if inputs is None else inputs)
-        if inputs is None:
-            out = values
-        else:
-            out = (
-                first.view(1, -1)
-                if is_direct
-                else first.new_empty(1, sum(map(torch.numel, outputs)))
-            )
-        run(call, values, out)
-        if not is_direct:
-            pieces = zip(out[0].split([t.numel() for t in outputs]), outputs, strict=True)
-            _compat.foreach_copy(outputs, [piece.view(t.shape) for piece, t in pieces])
-
-    return launch(operation, group, staged, inputs or [], outputs, async_op)
-
-
-def _flat(tensors: list[Tensor]) -> Tensor:
-    first, *others = tensors
-    if not others:
-        return first.contiguous().view(1, -1)
-    return torch.cat([tensor.reshape(1, -1) for tensor in tensors], 1)
-
-
-def _weight_and_factor(op: Any, ranks: int) -> tuple[Any, float]:
-    """What this rank's input is multiplied by, and what every term is."""
-    if (name := _op_name(op)) != "premul_sum":
-        return None, reduction_factor(name, ranks)
-    if not isinstance(op, dist.ReduceOp):
-        raise ValueError("PREMUL_SUM needs a factor; pass ReduceOp.PREMUL_SUM(factor)")
-    return _compat.premultiplier(op), 1.0  # each rank may have its own
-
-
-def _weighted(call: Call, values: Tensor, weight: Any) -> Tensor:
-    if values.dtype != torch.float16:
-        return (values * weight).to(values.dtype)
-    call.meter.input_ratio = 0.5
-    return values.float() * weight  # a term may overflow fp16 where the sum does not
-
-
-def _check_whole(name: str, whole: Tensor, part: Tensor, ranks: int) -> None:
-    joined = (ranks * math.prod(part.shape[:1]), *part.shape[1:])
-    is_flat = whole.ndim == 1 or part.ndim == 1
-    if whole.shape not in (joined, (ranks, *part.shape)) and not (
-        is_flat and whole.numel() == ranks * part.numel()
-    ):
-        raise ValueError(
-            f"{name} has shape {tuple(whole.shape)}, but {ranks} parts of shape "
-            f"{tuple(part.shape)} make {joined}, or {(ranks, *part.shape)} if stacked"
-        )
-
-
-def _one_for_each_rank(
-    name: str, tensors: Sequence[Tensor], ranks: int, like: Tensor | None = None
-) -> list[Tensor]:
-    if not isinstance(tensors, list | tuple):
-        raise TypeError(f"{name} must be a list of tensors, got {type(tensors).__name__}")
-    if len(tensors) != ranks:
-        raise ValueError(f"{name} has {len(tensors)} tensors, but the group has {ranks} ranks")
-    checked = [plain(f"{name}[{index}]", tensor) for index, tensor in enumerate(tensors)]
-    if like is not None and any(tensor.shape != like.shape for tensor in checked):
-        raise ValueError(
-            f"every tensor in {name} must have shape {tuple(like.shape)}, "
-            f"got {[tuple(tensor.shape) for tensor in checked]}; pad them to one shape"
-        )
-    return checked

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat
-from float8comm.distributed.collectives import drop_in
+from float8comm.distributed.collectives import drop_in, staging
 from float8comm.distributed.collectives.arguments import plain
 from float8comm.distributed.transport.agreement import is_debugging
 from float8comm.format import format_named
@@ -44,7 +44,7 @@ def _scattered(x: Tensor, op: str, group: str, format: str) -> Tensor:
 def _all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
     options = _options(group, format)
     if format and not is_debugging():
-        drop_in.all_reduce_into(
+        staging.all_reduce(
             out := x.new_empty(x.shape), plain("x", x), _OPS[op], async_op=False, **options
         )
     else:

@@ -4,32 +4,23 @@ Both ends need the same shape and format. Every transfer is posted when it is ca
 between two ranks match in the order of the calls, as PyTorch's do.
 """
 
-import threading
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat, codec
-from float8comm.codec.layout import Layout
-from float8comm.codec.rounding import PLAIN, Rounding, seed_from
-from float8comm.codec.segment import ALIGNMENT, Segment
-from float8comm.distributed.algorithms.chunking import chunk_sizes, chunked
+from float8comm import _compat
+from float8comm.distributed.collectives import transfers
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
     group_rank,
     member_group,
     plain,
 )
-from float8comm.distributed.transport.agreement import announce_send, expect_send, is_debugging
-from float8comm.distributed.transport.gloo import GlooTransport, tag_for
-from float8comm.distributed.transport.launch import uses_gloo
-from float8comm.distributed.transport.state import state_of
-from float8comm.distributed.transport.work import DeferredWork, has_streams
+from float8comm.distributed.transport.work import DeferredWork
 from float8comm.format import WireFormat, check_format
 from float8comm.tracking import TrafficMeter
 
@@ -46,7 +37,20 @@ def send(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> None:
-    """Sends the tensor rounded once, and leaves it unchanged."""
+    """Sends the tensor rounded once, and leaves it unchanged.
+
+    Args:
+        tensor: what to send.
+        dst: the receiver's global rank.
+        group: the default group if ``None``.
+        tag: matches a send with a receive, on gloo.
+        group_dst: or else its rank in the group.
+        format: the same at both ends; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the receiver is not given once, is this rank, or is not in the group.
+    """
     if (work := isend(tensor, dst, group, tag, group_dst, format=format)) is not None:
         work.wait()
 
@@ -61,7 +65,20 @@ def recv(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> int:
-    """Receives in place, and returns the sender's global rank."""
+    """Receives in place, and returns the sender's global rank.
+
+    Args:
+        tensor: filled in place.
+        src: the sender's global rank. With none, gloo receives from any rank.
+        group: the default group if ``None``.
+        tag: matches a send with a receive, on gloo.
+        group_src: or else its rank in the group.
+        format: the same at both ends; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the sender is this rank or not in the group; or, on gloo, it sent another size.
+    """
     check_format("format", format)
     if format is None:
         return dist.recv(tensor, src, group, tag, group_src)
@@ -83,7 +100,20 @@ def isend(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Starts a ``send``. The tensor may be changed as soon as this returns."""
+    """Starts a ``send``. The tensor may be changed as soon as this returns.
+
+    Args:
+        tensor: what to send.
+        dst: the receiver's global rank.
+        group: the default group if ``None``.
+        tag: matches a send with a receive, on gloo.
+        group_dst: or else its rank in the group.
+        format: the same at both ends; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the receiver is not given once, is this rank, or is not in the group.
+    """
     check_format("format", format)
     if (group := member_group(group)) is None:
         return None
@@ -92,16 +122,7 @@ def isend(
         TrafficMeter("send").add(tensor.nbytes, 1.0)
         return dist.isend(tensor, group=group, tag=tag, group_dst=peer)
     tensor = plain("tensor", tensor)
-    if is_debugging():
-        announce_send(group, peer, tag, _described(tensor, format))
-    transfer, works = _transfer_of(tensor, group, format), []
-    values, meter = tensor.contiguous().view(1, -1), TrafficMeter("send")
-    if transfer.signature is not None:
-        works.append(group.send([transfer.signature], peer, tag))
-    for span, layout in transfer.chunks:
-        message = _encode(layout, values[:, span], format, group, meter)
-        works.append(group.send([message], peer, transfer.tag(tag, layout)))
-    return DeferredWork(partial(_wait_all, works, group, tensor), [tensor], works)
+    return transfers.start_send(tensor, group, peer, tag, format)
 
 
 @torch.compiler.disable
@@ -114,7 +135,20 @@ def irecv(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Starts a ``recv``. The tensor is filled by the time the work is done."""
+    """Starts a ``recv``. The tensor is filled by the time the work is done.
+
+    Args:
+        tensor: filled in place.
+        src: the sender's global rank. With none, gloo receives from any rank.
+        group: the default group if ``None``.
+        tag: matches a send with a receive, on gloo.
+        group_src: or else its rank in the group.
+        format: the same at both ends; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the sender is this rank or not in the group; or, on gloo, it sent another size.
+    """
     check_format("format", format)
     if format is None:
         return dist.irecv(tensor, src, group, tag, group_src)
@@ -122,13 +156,16 @@ def irecv(
         return None
     tensor = plain("tensor", tensor)
     peer = None if src is None and group_src is None else _peer("src", group, src, group_src)
-    return _Receive(tensor, group, peer, tag, format).start()
+    return transfers.Receive(tensor, group, peer, tag, format).start()
 
 
 class P2POp(dist.P2POp):
     """PyTorch's ``P2POp``, which also takes this package's ``isend`` and ``irecv``.
 
     Either way, the ``batch_isend_irecv`` that it is given to decides the format.
+
+    Args:
+        op: ``isend`` or ``irecv``, of either package. The other arguments are PyTorch's.
 
     Raises:
         ValueError: ``op`` is none of those four functions.
@@ -148,7 +185,16 @@ _STOCK_OPS: dict[Any, Any] = {isend: dist.isend, irecv: dist.irecv}
 def batch_isend_irecv(
     p2p_op_list: list[dist.P2POp], *, format: WireFormat | None = DEFAULT_FORMAT
 ) -> list[dist.Work]:
-    """Starts ``P2POp``s together, and returns a work for each."""
+    """Starts ``P2POp``s together, and returns a work for each.
+
+    Args:
+        p2p_op_list: PyTorch's or this package's, all on one group.
+        format: the same at both ends; ``None`` for no compression.
+
+    Raises:
+        TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
+        ValueError: the list is empty, or has several groups.
+    """
     check_format("format", format)
     if not p2p_op_list or not all(isinstance(op, dist.P2POp) for op in p2p_op_list):
         raise ValueError("p2p_op_list must be a list of one or more torch.distributed.P2POp")
@@ -161,7 +207,7 @@ def batch_isend_irecv(
         )
         return dist.batch_isend_irecv(p2p_op_list)
     tensors = [plain(f"p2p_op_list[{i}].tensor", op.tensor) for i, op in enumerate(p2p_op_list)]
-    if _is_gloo(tensors[0], group):  # which batches nothing
+    if transfers.is_gloo(tensors[0], group):  # which batches nothing
         for op in p2p_op_list:
             _peer("peer", group, None, op.group_peer)
         starts = [isend if op.op is dist.isend else irecv for op in p2p_op_list]
@@ -173,194 +219,21 @@ def batch_isend_irecv(
     for op, tensor in zip(p2p_op_list, tensors, strict=True):
         # With no tag, since NCCL has none.
         packed.append(op := dist.P2POp(op.op, tensor, group=group, group_peer=op.group_peer))
-        unpacks.append(pack(op, format, TrafficMeter("send") if op.op is dist.isend else None))
+        unpacks.append(
+            transfers.pack(op, format, TrafficMeter("send") if op.op is dist.isend else None)
+        )
     works = dist.batch_isend_irecv(packed)
     # NCCL gives one work for the whole batch. A backend that gives one each may not wait twice.
-    transfers = [[work] for work in works] if len(works) == len(packed) else [works] * len(packed)
+    awaited = [[work] for work in works] if len(works) == len(packed) else [works] * len(packed)
 
     def finish(unpack: Callable[[], None], own: list[dist.Work]) -> None:
-        _wait_all(own, group, tensors[0])
+        transfers.wait_all(own, group, tensors[0])
         unpack()
 
     return [
         DeferredWork(partial(finish, unpack, own), [tensor], own)
-        for unpack, tensor, own in zip(unpacks, tensors, transfers, strict=True)
+        for unpack, tensor, own in zip(unpacks, tensors, awaited, strict=True)
     ]
-
-
-def pack(
-    op: dist.P2POp, format: WireFormat | None, meter: TrafficMeter | None
-) -> Callable[[], None]:
-    """Makes ``op`` move its tensor's message, in one piece. Returns what to call once it has.
-
-    Only a send has a meter.
-    """
-    tensor = op.tensor
-    if format is None:
-        if meter is not None:
-            meter.add(tensor.nbytes, 1.0)
-        return _nothing
-    chunks = _transfer(tensor.shape, format, tensor.dtype, tensor.device, False).chunks
-    ((_, layout),) = chunks
-    if meter is not None:
-        op.tensor = _encode(
-            layout, tensor.detach().contiguous().view(1, -1), format, op.group, meter
-        )
-        return _nothing
-    op.tensor = tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
-    return partial(_decode_into, tensor.detach(), chunks, [op.tensor])
-
-
-def _nothing() -> None:
-    pass
-
-
-class _Transfer(NamedTuple):
-    chunks: Sequence[tuple[slice, Layout]]
-    signature: Tensor | None  # on gloo it goes first: the number of elements, and a checksum
-
-    def tag(self, tag: int, layout: Layout) -> int:
-        return 0 if self.signature is None else tag_for(-1 - tag, layout.nbytes)  # NCCL has no tags
-
-
-def _transfer_of(tensor: Tensor, group: dist.ProcessGroup, format: WireFormat) -> _Transfer:
-    return _transfer(tensor.shape, format, tensor.dtype, tensor.device, _is_gloo(tensor, group))
-
-
-@lru_cache(maxsize=256)
-def _transfer(
-    shape: torch.Size, format: WireFormat, dtype: torch.dtype, device: torch.device, on_gloo: bool
-) -> _Transfer:
-    segment = Segment.of(shape, format, dtype, device)
-    sizes = chunk_sizes(GlooTransport.tuning, segment.numel) if on_gloo else []
-    chunks = [(span, Layout.packed(pieces)) for span, pieces in chunked([segment], sizes)]
-    if not on_gloo:
-        return _Transfer(
-            chunks or [(slice(None), Layout(Layout.packed([]).table, 0, ALIGNMENT))], None
-        )
-    checksum = zlib.crc32(repr(segment).encode())
-    return _Transfer(chunks, torch.tensor([segment.numel, checksum], device="cpu"))
-
-
-def _encode(
-    layout: Layout,
-    values: Tensor,
-    format: WireFormat,
-    group: dist.ProcessGroup,
-    meter: TrafficMeter,
-) -> Tensor:
-    meter.add(layout.nbytes, values.nbytes / layout.nbytes)
-    seed, rounding = state_of(group).next_seed(), PLAIN
-    if format.rounding == "stochastic":
-        rounding = Rounding(seed_from(seed_from(*seed), group.rank()))
-    return codec.encode(layout, values, rounding=rounding)
-
-
-class _Receive:
-    """Posts a receive. One from any source learns its sender from the signature, and posts then."""
-
-    def __init__(
-        self,
-        tensor: Tensor,
-        group: dist.ProcessGroup,
-        peer: int | None,
-        tag: int,
-        format: WireFormat,
-    ) -> None:
-        self._tensor, self._group, self._peer, self._tag = tensor, group, peer, tag
-        self._format, self._transfer = format, _transfer_of(tensor, group, format)
-        self._works: list[dist.Work] = []
-        self._signature = torch.empty(2, dtype=torch.int64, device="cpu")
-        if self._transfer.signature is not None and peer is None:
-            self._works.append(group.recv_anysource([self._signature], tag))
-        elif self._transfer.signature is not None:
-            self._works.append(group.recv([self._signature], peer, tag))
-        elif peer is None:
-            raise ValueError("only gloo can receive from any source; pass src")
-
-    def start(self) -> DeferredWork:
-        queued, outputs = state_of(self._group).last_queued_receive, [self._tensor]
-        self._previous, self._posted = queued.get(self._tag), threading.Event()
-        # While an earlier receive has yet to post, this one might take its data.
-        if self._peer is None or (self._previous and not self._previous.is_set()):
-            queued[self._tag] = self._posted
-            work = DeferredWork(self._post_and_finish, outputs, source=self._source)
-            work.start()
-            return work
-        self._post()
-        return DeferredWork(self._finish, outputs, self._works, source=self._source)
-
-    def _source(self) -> int:
-        return _compat.source_rank(self._works[0]) if self._peer is None else self._peer
-
-    def _post(self) -> None:
-        group, peer, transfer = self._group, self._source(), self._transfer
-        self._check_in_store = None
-        if is_debugging():
-            self._check_in_store = expect_send(
-                group, peer, self._tag, _described(self._tensor, self._format)
-            )
-        self._messages = []
-        for _, layout in transfer.chunks:
-            self._messages.append(
-                message := self._tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
-            )
-            self._works.append(group.recv([message], peer, transfer.tag(self._tag, layout)))
-
-    def _post_and_finish(self) -> None:
-        try:
-            _wait_all(self._works, self._group, self._tensor)
-            if self._previous:
-                self._previous.wait()
-            self._post()
-        finally:
-            self._posted.set()
-        self._finish(has_signature=True)
-
-    def _finish(self, has_signature: bool = False) -> None:
-        if self._check_in_store:
-            self._check_in_store()
-        works = self._works
-        if (expected := self._transfer.signature) is not None:
-            _wait_all([] if has_signature else works[:1], self._group, self._tensor)
-            if not torch.equal(self._signature, expected):
-                raise ValueError(
-                    f"ranks disagree on a transfer: rank {self._source()} of the group sends "
-                    f"{self._signature[0]} elements, and rank {self._group.rank()} expects "
-                    f"{expected[0]}, with {_described(self._tensor, self._format)}"
-                )
-            works = works[1:]
-
-        def arriving() -> Iterator[Tensor]:
-            for work, message in zip(works, self._messages, strict=True):
-                _wait_all([work], self._group, self._tensor)
-                yield message
-
-        _decode_into(self._tensor, self._transfer.chunks, arriving())
-
-
-def _described(tensor: Tensor, format: WireFormat) -> str:
-    return f"shape {tuple(tensor.shape)} as {format}"
-
-
-def _decode_into(
-    tensor: Tensor, chunks: Sequence[tuple[slice, Layout]], messages: Iterable[Tensor]
-) -> None:
-    out = tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
-    row = out.view(1, -1)
-    for (span, layout), message in zip(chunks, messages, strict=True):
-        if has_streams(message):  # it may have been allocated on another
-            message.record_stream(torch.accelerator.current_stream(message.device))  # type: ignore[arg-type]
-        codec.decode(layout, message, row if len(chunks) == 1 else row[:, span])
-    if out is not tensor:
-        tensor.copy_(out)
-
-
-def _is_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
-    is_gloo = _compat.backend_name(group, tensor.device) == "gloo"
-    if is_gloo and tensor.device.type != "cpu":
-        raise ValueError(f"gloo cannot send or receive {tensor.device.type} tensors; use NCCL")
-    return is_gloo
 
 
 def _peer(name: str, group: dist.ProcessGroup, rank: int | None, in_group: int | None) -> int:
@@ -368,10 +241,3 @@ def _peer(name: str, group: dist.ProcessGroup, rank: int | None, in_group: int |
     if peer == group.rank():
         raise ValueError(f"{name} is this rank itself; send to or receive from another")
     return peer
-
-
-def _wait_all(works: Sequence[dist.Work], group: dist.ProcessGroup, like: Tensor) -> None:
-    # Gloo's transfers keep the time-out that the group began with. On NCCL, one blocks the host.
-    limit = [_compat.timeout_reader(group, like.device)()] if uses_gloo(group, like.device) else []
-    for work in works:
-        work.wait(*limit)

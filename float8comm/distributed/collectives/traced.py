@@ -46,7 +46,7 @@ def run(
     group: Any,
     format: WireFormat | None,
 ) -> None:
-    """Shares the operator's result equally among ``outputs``. Autograd sees nothing, as in eager."""
+    """Shares the operator's result equally among ``outputs``. As ever, autograd sees nothing."""
     check_format("format", format)
     result = _operator(name, x.detach(), *args, group_name(group), name_of(format))
     for out, piece in zip(

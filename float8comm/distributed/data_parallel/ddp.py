@@ -31,6 +31,9 @@ class DDPHookState:
     Args:
         process_group: the group that DDP was given, which is also the default.
         config: how gradients travel; ``Float8CommConfig()`` if ``None``.
+
+    Raises:
+        TypeError: ``config`` is not a ``Float8CommConfig``.
     """
 
     def __init__(
@@ -108,6 +111,14 @@ def _check_gradient(name: str, module: torch.nn.Module, parameter: Tensor) -> No
 
 def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """A communication hook that averages each bucket of gradients in compressed form.
+
+    Args:
+        state: as given to ``register_comm_hook``.
+        bucket: passed by DDP.
+
+    Raises:
+        RuntimeError: the hook was registered after the forward.
+        ValueError: ranks have different configs, or a scaling policy meets ``join()``.
 
     Example::
 

@@ -1,4 +1,4 @@
-"""Weights that FSDP2 gathers as codes and scales, and keeps so: stored ones, and ``fp8_matmul``'s."""
+"""Weights that stay in FP8 once FSDP2 has gathered them: stored ones, and ``fp8_matmul``'s."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -22,6 +22,11 @@ def compress_gradients(
         config: ``Float8CommConfig()`` if ``None``.
         shard: compress the reduce-scatter among the ranks that share a copy of the model.
         replicate: compress the all-reduce between copies: HSDP's, or DDP's.
+
+    Raises:
+        TypeError: a parameter is fp64 or complex.
+        ValueError: the model is not data parallel, has sparse gradients, or has another custom comm
+            or hook.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")

@@ -9,7 +9,7 @@ from torch.distributed.pipelining import Pipe, PipelineStage
 
 from float8comm import _compat
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.point_to_point import pack
+from float8comm.distributed.collectives.transfers import pack
 from float8comm.distributed.pipeline.edges import Edges, Options
 from float8comm.format import WireFormat, refuse_wide
 from float8comm.tracking import TrafficMeter
@@ -92,6 +92,10 @@ class Float8CommPipelineStage(_CompressedStage, PipelineStage):
         outputs: the positions of the outputs to send compressed. Either end of a transfer may
             choose. If neither does, the tensors that carry a gradient are compressed; in
             evaluation, the first floating-point tensor that is not a mask. The rest arrive exact.
+
+    Raises:
+        TypeError: a format is not a ``WireFormat``, or a parameter is fp64 or complex.
+        ValueError: the positions are out of range, or the two ends disagree on them.
     """
 
     @staticmethod
@@ -106,7 +110,15 @@ class Float8CommPipelineStage(_CompressedStage, PipelineStage):
         inputs: _Positions = None,
         outputs: _Positions = None,
     ) -> Any:
-        """``pipe.build_stage``, for a model that ``pipeline()`` has split."""
+        """``pipe.build_stage``, for a model that ``pipeline()`` has split.
+
+        Args:
+            pipe: the split model.
+            stage_index: the stage to build.
+            device: where it runs.
+            group: the default group if ``None``.
+            format, grad_format, inputs, outputs: as for the class, which also says what is raised.
+        """
         module = pipe.build_stage(stage_index, device, group).submod
         return _TracedStage(
             *(module, stage_index, pipe.info(), device, group),

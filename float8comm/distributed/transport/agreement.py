@@ -65,7 +65,8 @@ def expect_send(
     key = f"{edge}/{store.add(f'{edge}/received', 1)}"
 
     def check() -> None:
-        sent = store.clone().get(key).decode()  # this may be another thread, and it may wait long
+        # On a client of its own, since this may be another thread, and may wait long.
+        sent = store.clone().get(key).decode()  # type: ignore[attr-defined]
         store.delete_key(key)
         if sent != description:
             raise ValueError(

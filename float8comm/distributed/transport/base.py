@@ -84,7 +84,7 @@ class Transport(ABC):
     everyone: Communicator
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group = weakref.ref(group)
+        self.group: Callable[[], Any] = weakref.ref(group)
         self.device, self.rank, self.size = device, group.rank(), group.size()
         # For collectives whose plans take no account of nodes, and so need not find them.
         self.flat_geometry = Geometry(self.rank, self.size, Topology([0] * self.size), self.tuning)

@@ -36,7 +36,7 @@ def _counted(sends: Transfers, receives: Transfers, meter: TrafficMeter, ratio: 
 def _joined(steps: Iterable[Exchange | list[Exchange]]) -> Exchange:
     whole = Exchange([], [])
     for step in steps:
-        for sends, receives in step if type(step) is list else [step]:
+        for sends, receives in [step] if isinstance(step, Exchange) else step:
             whole.sends.extend(sends)
             whole.receives.extend(receives)
     return whole

@@ -48,7 +48,7 @@ def launch(
     outputs: Sequence[Tensor],
     async_op: bool = False,
 ) -> dist.Work | None:
-    """Runs ``collective``, which reads ``inputs`` and writes ``outputs``. None may need a gradient."""
+    """Runs ``collective``, which reads ``inputs`` and writes ``outputs``, all detached."""
     state, device = state_of(group), outputs[0].device
     if device not in state.transports:
         kind = GlooTransport if uses_gloo(group, device) else NcclTransport

@@ -24,7 +24,7 @@ def settle(
     store = group.get_group_store()
     if state.worker.is_current_thread:
         # A client serves one thread at a time, and this wait may outlast another group's.
-        store = state.worker_store = state.worker_store or store.clone()
+        store = state.worker_store = state.worker_store or store.clone()  # type: ignore[attr-defined]
     call = state.store_calls[topic]
     state.store_calls[topic] += 1
 

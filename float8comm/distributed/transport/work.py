@@ -97,7 +97,7 @@ class StreamWork(dist.Work):
         return self._outputs
 
 
-class DeferredWork(dist.Work):
+class DeferredWork(_compat.WorkWithSource):
     """Transfers that are all posted, and a job that waits for them and decodes.
 
     The job posts nothing, so it can run whenever it is first needed. On a shared stream or worker
@@ -122,8 +122,6 @@ class DeferredWork(dist.Work):
         if self._source is None:
             raise RuntimeError("only a receive has a source rank")
         return self._source()
-
-    _source_rank = source_rank
 
     def start(self, *, here: bool = False) -> dist.Work:
         if self._started is None and self._on_gpu:

@@ -279,3 +279,24 @@ def test_training_follows_the_uncompressed_run():
         losses.append(next_token_loss(model(tokens()), tokens()))
     assert losses[0] < 2
     assert abs(losses[1] - losses[0]) < 0.03
+
+
+@on_ranks(3)
+def test_a_stored_weight_needs_no_quantize():
+    layer = nn.Linear(36, 7, bias=False)  # on three ranks, the last shard is short
+    weight = Float8CommTensor.from_hp(layer.weight.detach())
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    fully_shard(layer).unshard()
+    assert_equal(layer.weight.dequantize(), weight.dequantize())
+
+
+@on_ranks(2)
+def test_replicate_on_fsdp():
+    from torch.distributed._composable.replicate_with_fsdp import replicate
+
+    plain, ours = map(replicate, twins(Llama(128, 1)))
+    step(plain)
+    with measured() as sent:
+        step(ours)
+    assert_between(sent.wire / sum(p.nbytes for p in ours.parameters()), 0.25, 0.27)
+    assert_same_gradients(ours, plain, 0.05)

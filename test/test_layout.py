@@ -1,0 +1,94 @@
+"""Imports point one way, private PyTorch names stay in _compat, and public names are documented."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import float8comm
+import float8comm.distributed as dist8
+
+ROOT = Path(float8comm.__file__).parent
+# A module may import from its own layer and from earlier ones.
+LAYERS = """
+    _compat format hardware tracking codec tensor scaling config
+    distributed.transport distributed.algorithms distributed.collectives distributed.functional
+    distributed.data_parallel distributed.tensor_parallel distributed.pipeline distributed
+    dispatch quantize checkpoint check __main__
+""".split()  # noqa: SIM905
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in ROOT.rglob("*.py")
+}
+
+
+def layer_of(module):
+    """The package's own ``__init__`` comes last. A module that is in no layer fails."""
+    if module == "__init__":
+        return len(LAYERS)
+    inside = [name for name in LAYERS if module.startswith(f"{name}.") and name != "distributed"]
+    return LAYERS.index(inside[0] if inside else module)
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def own_imports(tree):
+    for name in imports(tree):
+        if name.startswith("float8comm."):
+            name = name.removeprefix("float8comm.")
+            yield name if name in MODULES else name.rpartition(".")[0] or "__init__"
+
+
+def test_imports_point_one_way():
+    wrong = [
+        f"{module} imports {other}"
+        for module, tree in MODULES.items()
+        for other in own_imports(tree)
+        if layer_of(other) > layer_of(module)
+    ]
+    assert not wrong
+    assert layer_of("codec.layout") < layer_of("distributed.transport.gloo") < layer_of("quantize")
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def private_names_of_others(trees):
+    """Private attributes that are used or overridden here, but that are PyTorch's or torchao's."""
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    own = defined | {getattr(node, "attr", None) or getattr(node, "id", None) for node in stored}
+    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    imported = (name for tree in trees for name in imports(tree) if name.startswith("torch"))
+    used |= {part for name in imported for part in name.split(".")}
+    return set(filter(is_private, used)) - own - {"_replace", "_asdict", "_fields"}
+
+
+def test_private_names_are_in_compat():
+    compat = [tree for module, tree in MODULES.items() if module.startswith("_compat")]
+    assert not private_names_of_others([tree for tree in MODULES.values() if tree not in compat])
+    assert "_get_backend" in private_names_of_others(compat)
+
+
+def test_public_names_document_their_arguments_and_errors():
+    for module in float8comm, dist8, dist8.functional:
+        for name in module.__all__:
+            found = getattr(module, name)
+            is_ours = getattr(found, "__module__", "").startswith("float8comm")
+            if not is_ours or name in ("Float8CommTensor", "UnsupportedHardwareError"):
+                continue  # those two are not made by their users
+            text = inspect.getdoc(found)
+            assert "Raises:" in text or name == "track", name
+            for parameter in inspect.signature(found).parameters.values():
+                if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                    assert f" {parameter.name}: " in text, (name, parameter.name)
