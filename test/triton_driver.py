@@ -55,7 +55,7 @@ class Launch(NamedTuple):
 
 @contextmanager
 def launching_on(name):
-    """The codec takes its Triton route on CPU tensors. Yields the launches that reach the driver."""
+    """The codec takes its Triton route on CPU tensors. Yields what reaches the driver."""
     (target, native), launches = TARGETS[name], []
 
     def launch(*given):

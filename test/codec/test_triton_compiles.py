@@ -78,6 +78,18 @@ def test_compiles(name):
             assert_no_fused_multiply_add(each_launch)
 
 
+def test_sm100_fuses_nothing_in_a_sum():
+    """Its assembler may do so whatever the PTX says."""
+    with launching_on("sm100") as launches:
+        for summed in (
+            segment(E4M3),
+            segment(torch.int8, rotate=True),
+            Segment.uncompressed(4096, BF16),
+        ):
+            launch(summed, ["sum"])
+    assert [bool(re.search(r"\bFFMA", one.cuobjdump("-sass"))) for one in launches] == [False] * 3
+
+
 def test_sm90_has_wide_loads_and_no_spills():
     with launching_on("sm90") as launches:
         variety()
@@ -146,7 +158,7 @@ def test_real_shards_stay_vectorised(shapes, ranks):
             out = torch.empty(1, parts.size(1), dtype=BF16)[:, chunk.span]
             codec.decode_sum(kept, messages(kept, sent.parts), values, 0, 1.0, out)
 
-    large = [found for found in launches if found.grid[0] * found.elements >= 1 << 14]
+    large = [found for found in launches if found.grid[0] > 12]  # not a tile for each bias
     tiles = [sum(found.grid[0] * found.grid[1] for found in some) for some in (large, launches)]
     assert tiles[0] > 0.95 * tiles[1]
     for found in {id(found.kernel): found for found in large}.values():

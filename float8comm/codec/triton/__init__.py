@@ -80,7 +80,7 @@ class _Call:
         self.compiled: Any = None
 
     def compile_and_run(self, changing: tuple[Any, ...]) -> None:
-        options = self.options | _compiler_options(self.arguments, torch.version.hip is not None)
+        options = self.options | _compiler_options(self.arguments)
         kernel = transcode[self.grid](*changing, *self.fixed, **options)
         # Later calls skip Triton's search for this kernel. Its interpreter returns none.
         self.compiled = kernel and kernel[self.grid]
@@ -163,6 +163,7 @@ def _calls(
         "LARGEST_VALUE": torch.finfo(dtype).max,
         "PARTITIONED": layout.partitioned_numel > 0,
         "HARDWARE": device.type != "cpu",
+        "AMD": torch.version.hip is not None,
     }
     has_aligned_codes = writes != "values" or _alignment(codes, ALIGNMENT) == ALIGNMENT
     calls = []
@@ -201,10 +202,10 @@ def _alignment(values: Tensor | None, multiple: int) -> int:
     return math.gcd(ALIGNMENT, values.data_ptr(), elements * values.itemsize)
 
 
-def _compiler_options(arguments: dict[str, Any], is_amd: bool) -> dict[str, Any]:
+def _compiler_options(arguments: dict[str, Any]) -> dict[str, Any]:
     # A fused multiply-add would round sums differently from the reference.
     options: dict[str, Any] = {"enable_fp_fusion": False}
-    if not is_amd and arguments["READS_VALUES"] and arguments["READS_CODES"]:
+    if not arguments["AMD"] and arguments["READS_VALUES"] and arguments["READS_CODES"]:
         options["maxnreg"] = 128  # given no limit, the assembler picks a low one and sums spill
     return options
 

@@ -18,6 +18,17 @@ def float_of(bits):
 
 
 @triton.jit
+def product(x, factor, PTX: tl.constexpr):
+    """Rounded on its own. For sm100, some assemblers fuse a paired multiply with a later add."""
+    if PTX:
+        return tl.inline_asm_elementwise(
+            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, factor], tl.float32, True, 1
+        )
+    else:
+        return x * factor
+
+
+@triton.jit
 def load_values(pointers, mask, TYPE: tl.constexpr):
     """bf16 is addressed as int16."""
     loaded = tl.load(pointers, mask, other=0)

@@ -14,6 +14,7 @@ from float8comm.codec.triton.conversions import (
     hadamard,
     load_values,
     nearest_codes,
+    product,
     random_neighbour,
     rotation_signs,
     scrambled,
@@ -91,8 +92,10 @@ def transcode(
     SUM_ALIGNMENT: tl.constexpr,
     REALIGNS: tl.constexpr,  # the values, in registers
     HARDWARE: tl.constexpr,
+    AMD: tl.constexpr,
     NATIVE: tl.constexpr,  # the FP8 type, if the hardware converts it
 ):  # fmt: skip
+    PTX: tl.constexpr = HARDWARE and not AMD
     part = tl.program_id(1).to(tl.int64)
     values_row = part
     if rows is not None:
@@ -171,7 +174,7 @@ def transcode(
         x = load_values(tile_values + at + columns, columns < present, VALUES)
     if READS_CODES:
         if READS_VALUES:
-            own = x * factor
+            own = product(x, factor, PTX)
         x = float_of(tl.full((GROUPS, WIDTH), -(2**31), tl.int32))  # -0 leaves any first term as is
         # The loop passes over the message that `own` replaces, so that no load is conditional.
         for step in range(terms - 1 if READS_VALUES else terms):
@@ -183,7 +186,7 @@ def transcode(
             message = part * codes_pitch + term * term_pitch.to(tl.int64)
             if PLAIN != "":
                 plain = _as_pointer(codes + message + codes_at, PLAIN)
-                x += load_values(plain + tile_at + at + columns, mask, PLAIN) * factor
+                x += product(load_values(plain + tile_at + at + columns, mask, PLAIN), factor, PTX)
             else:
                 loaded = tl.load(
                     codes + message + tile_code_at + code_at + code_columns, code_mask, other=0
@@ -197,12 +200,12 @@ def transcode(
                 else:
                     decoded = values_of(loaded, MANTISSA, BIAS, NATIVE)
                 if ROTATION < 0:
-                    x += decoded * (scale * factor)
+                    x += product(decoded, scale * factor, PTX)
                 else:
                     decoded = hadamard(decoded, ROTATION) * rotation_signs(WIDTH) * scale
                     decoded = tl.where(decoded > LARGEST_VALUE, LARGEST_VALUE, decoded)
                     decoded = tl.where(decoded < -LARGEST_VALUE, -LARGEST_VALUE, decoded)
-                    x += decoded * factor
+                    x += product(decoded, factor, PTX)
         if READS_VALUES:  # noqa: SIM102
             if own_at == terms - 1:
                 x += own
@@ -219,7 +222,7 @@ def transcode(
         if READS_CODES:
             x = tl.where(mask, x, 0.0)
         if ROTATION >= 0:
-            x = hadamard(x * (rotation_signs(WIDTH) * (1.0 / (1 << ROTATION))), ROTATION)
+            x = hadamard(product(x, rotation_signs(WIDTH) * (1.0 / (1 << ROTATION)), PTX), ROTATION)
         magnitudes = bits_of(x) & 0x7FFFFFFF  # as integers, NaN is above Inf is above all else
         if WIDE:
             maximum = maxima + part * maxima_pitch + tl.load(entry + 9) + first_group + index
@@ -250,7 +253,7 @@ def transcode(
                 out + part * out_pitch + tile_code_at + code_at + code_columns, packed, code_mask
             )
             to = _as_pointer(out_scales + part * out_pitch + scales_at, "float32")
-            tl.store(to + index, scale, exists & (first_column == 0))
+            tl.store(to + index, scale, exists & (tl.zeros_like(index) == first_column))
 
 
 @triton.jit

@@ -144,7 +144,8 @@ def _collect_terms(call: Call, chunk: plans.Chunk, values: Tensor, factor: float
         values = yield from _sum_in_node(call, chunk, values, factor)
         communicators = call.transport.levels.rails
     rounding = call.rounding(chunk.is_stochastic, _TERMS, call.context.terms)
-    inbox, outbox = _boxes(call, sent, values)
+    boxes = call.transport.new_messages(values, 2 * sent.parts, sent.nbytes)
+    inbox, outbox = boxes[: sent.parts], boxes[sent.parts :]
     codec.encode(sent, values, outbox, rounding=rounding)
     if residual is not None and chunk.has_two_levels:
         _keep_sums_errors(call, chunk, chunk.residuals[1], _errors(sent, values, outbox) / factor)
@@ -165,7 +166,9 @@ def _sum_in_node(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) 
     The backend's own reduction would round each partial sum, in an order that it chooses.
     """
     node, (sent, kept) = call.transport.levels.node, chunk.in_node(values.dtype)
-    inbox, outbox = _boxes(call, sent, values)
+    # Apart, so that the outbox can be freed first.
+    inbox = call.transport.new_messages(values, sent.parts, sent.nbytes)
+    outbox = call.transport.new_messages(values, sent.parts, sent.nbytes)
     codec.encode(sent, values, outbox, rounding=call.rounding(chunk.is_stochastic, _IN_NODE, None))
     if call.context.residual is not None and chunk.compresses_in_node:
         call.context.residual[:, chunk.span] = _errors(sent, values, outbox)
@@ -175,11 +178,6 @@ def _sum_in_node(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) 
     sums = values.new_empty((kept.parts, kept.numel), dtype=torch.float32)
     codec.decode_sum(kept, inbox, values, node.rank, factor, sums)
     return sums
-
-
-def _boxes(call: Call, layout: Layout, like: Tensor) -> tuple[Tensor, Tensor]:
-    new, shape = call.transport.new_messages, (layout.parts, layout.nbytes)
-    return new(like, *shape), new(like, *shape)
 
 
 def _encode_sum(call: Call, chunk: plans.Chunk, terms: _Terms, out: Tensor, factor: float) -> None:

@@ -124,15 +124,13 @@ def _launch(
         raise ValueError(f"{operation} cannot write to an expanded tensor; clone it first")
 
     def staged(call: Call) -> None:
-        values = _flat(outputs if inputs is None else inputs)
-        if inputs is None:
-            out = values
+        if is_direct:
+            out = first.view(1, -1)
+        elif inputs is None:
+            out = _flat(outputs)
         else:
-            out = (
-                first.view(1, -1)
-                if is_direct
-                else first.new_empty(1, sum(map(torch.numel, outputs)))
-            )
+            out = first.new_empty(1, sum(map(torch.numel, outputs)))
+        values = out if inputs is None else _flat(inputs)
         run(call, values, out)
         if not is_direct:
             pieces = zip(out[0].split([t.numel() for t in outputs]), outputs, strict=True)

@@ -1,6 +1,5 @@
 """The messages of one send or receive, whose arguments have been checked."""
 
-import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
@@ -29,13 +28,16 @@ def start_send(
 ) -> dist.Work:
     if is_debugging():
         announce_send(group, peer, tag, _described(tensor, format))
-    transfer, works = _transfer_of(tensor, group, format), []
+    transfer, works, number = _transfer_of(tensor, group, format), [], 0
     values, meter = tensor.contiguous().view(1, -1), TrafficMeter("send")
-    if transfer.signature is not None:
-        works.append(group.send([transfer.signature], peer, tag))
+    if transfer.checksum is not None:
+        sends = state_of(group).sends
+        number, sends[peer, tag] = sends[peer, tag], sends[peer, tag] + 1
+        signature = torch.tensor([tensor.numel(), transfer.checksum, number], device="cpu")
+        works.append(group.send([signature], peer, tag))
     for span, layout in transfer.chunks:
         message = _encode(layout, values[:, span], format, group, meter)
-        works.append(group.send([message], peer, transfer.tag(tag, layout)))
+        works.append(group.send([message], peer, transfer.tag(tag, number, layout)))
     return DeferredWork(partial(wait_all, works, group, tensor), [tensor], works)
 
 
@@ -68,10 +70,11 @@ def _nothing() -> None:
 
 class _Transfer(NamedTuple):
     chunks: Sequence[tuple[slice, Layout]]
-    signature: Tensor | None  # on gloo it goes first: the number of elements, and a checksum
+    # On gloo a signature goes first: the elements, this, and the transfer's number on its tag.
+    checksum: int | None
 
-    def tag(self, tag: int, layout: Layout) -> int:
-        return 0 if self.signature is None else tag_for(-1 - tag, layout.nbytes)  # NCCL has no tags
+    def tag(self, tag: int, number: int, layout: Layout) -> int:
+        return 0 if self.checksum is None else tag_for(hash((tag, number)), layout.nbytes)
 
 
 def _transfer_of(tensor: Tensor, group: dist.ProcessGroup, format: WireFormat) -> _Transfer:
@@ -89,8 +92,7 @@ def _transfer(
         return _Transfer(
             chunks or [(slice(None), Layout(Layout.packed([]).table, 0, ALIGNMENT))], None
         )
-    checksum = zlib.crc32(repr(segment).encode())
-    return _Transfer(chunks, torch.tensor([segment.numel, checksum], device="cpu"))
+    return _Transfer(chunks, zlib.crc32(repr(segment).encode()))
 
 
 def _encode(
@@ -108,7 +110,10 @@ def _encode(
 
 
 class Receive:
-    """Posts a receive. One from any source learns its sender from the signature, and posts then."""
+    """Posts a receive at once, if it can tell which of its peer's transfers it will get.
+
+    One from any source cannot, nor can one that follows it. They wait for the signature first.
+    """
 
     def __init__(
         self,
@@ -120,72 +125,72 @@ class Receive:
     ) -> None:
         self._tensor, self._group, self._peer, self._tag = tensor, group, peer, tag
         self._format, self._transfer = format, _transfer_of(tensor, group, format)
+        self._state, self._wait = state_of(group), partial(wait_all, group=group, like=tensor)
         self._works: list[dist.Work] = []
-        self._signature = torch.empty(2, dtype=torch.int64, device="cpu")
-        if self._transfer.signature is None:
-            if peer is None:
-                raise ValueError("only gloo can receive from any source; pass src")
-        elif peer is None:
-            self._works.append(group.recv_anysource([self._signature], tag))
-        else:
-            self._works.append(group.recv([self._signature], peer, tag))
 
     def start(self) -> DeferredWork:
-        queued, outputs = state_of(self._group).last_queued_receive, [self._tensor]
-        self._previous, self._posted = queued.get(self._tag), threading.Event()
-        # While an earlier receive has yet to post, this one might take its data.
-        if self._peer is None or (self._previous and not self._previous.is_set()):
-            queued[self._tag] = self._posted
-            work = DeferredWork(self._post_and_finish, outputs, source=self._source)
-            work.start()
-            return work
-        self._post()
-        return DeferredWork(self._finish, outputs, self._works, source=self._source)
+        state, peer, tag, outputs = self._state, self._peer, self._tag, [self._tensor]
+        if self._transfer.checksum is None:
+            if peer is None:
+                raise ValueError("only gloo can receive from any source; pass src")
+            self._post(0)
+            return DeferredWork(self._decode, outputs, self._works, self._source)
+        self._signature = torch.empty(3, dtype=torch.int64, device="cpu")
+        with state.receiving:
+            if peer is None:
+                self._header = self._group.recv_anysource([self._signature], tag)
+            else:
+                self._header = self._group.recv([self._signature], peer, tag)
+            if peer is not None and tag not in state.unmatched_receives:
+                self._post(state.receives[peer, tag])
+                state.receives[peer, tag] += 1
+                return DeferredWork(self._finish, outputs, source=self._source)
+            state.unmatched_receives.append(tag)
+        work = DeferredWork(self._match_and_finish, outputs, source=self._source)
+        work.start()
+        return work
 
     def _source(self) -> int:
-        return _compat.source_rank(self._works[0]) if self._peer is None else self._peer
+        return _compat.source_rank(self._header) if self._peer is None else self._peer
 
-    def _post(self) -> None:
+    def _post(self, number: int) -> None:
         group, peer, transfer = self._group, self._source(), self._transfer
-        self._check_in_store = None
+        self._check_in_store: Callable[[], None] = _nothing
         if is_debugging():
-            self._check_in_store = expect_send(
-                group, peer, self._tag, _described(self._tensor, self._format)
-            )
+            description = _described(self._tensor, self._format)
+            self._check_in_store = expect_send(group, peer, self._tag, description)
         self._messages = []
         for _, layout in transfer.chunks:
-            self._messages.append(
-                message := self._tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
-            )
-            self._works.append(group.recv([message], peer, transfer.tag(self._tag, layout)))
+            self._messages.append(self._tensor.new_empty((1, layout.nbytes), dtype=torch.uint8))
+            tag = transfer.tag(self._tag, number, layout)
+            self._works.append(group.recv(self._messages[-1:], peer, tag))
 
-    def _post_and_finish(self) -> None:
-        try:
-            wait_all(self._works, self._group, self._tensor)
-            if self._previous:
-                self._previous.wait()
-            self._post()
-        finally:
-            self._posted.set()
-        self._finish(has_signature=True)
+    def _match_and_finish(self) -> None:
+        self._wait([self._header])
+        with self._state.receiving:
+            self._state.unmatched_receives.remove(self._tag)
+            self._state.receives[self._source(), self._tag] += 1
+        self._post(int(self._signature[2]))
+        self._decode()
 
-    def _finish(self, has_signature: bool = False) -> None:
-        if self._check_in_store:
-            self._check_in_store()
-        works = self._works
-        if (expected := self._transfer.signature) is not None:
-            wait_all([] if has_signature else works[:1], self._group, self._tensor)
-            if not torch.equal(self._signature, expected):
+    def _finish(self) -> None:
+        self._wait([self._header])
+        self._decode()
+
+    def _decode(self) -> None:
+        self._check_in_store()
+        if self._transfer.checksum is not None:
+            numel, checksum, _ = self._signature.tolist()
+            if checksum != self._transfer.checksum:
                 raise ValueError(
                     f"ranks disagree on a transfer: rank {self._source()} of the group sends "
-                    f"{self._signature[0]} elements, and rank {self._group.rank()} expects "
-                    f"{expected[0]}, with {_described(self._tensor, self._format)}"
+                    f"{numel} elements, and rank {self._group.rank()} expects "
+                    f"{self._tensor.numel()}, with {_described(self._tensor, self._format)}"
                 )
-            works = works[1:]
 
         def arriving() -> Iterator[Tensor]:
-            for work, message in zip(works, self._messages, strict=True):
-                wait_all([work], self._group, self._tensor)
+            for work, message in zip(self._works, self._messages, strict=True):
+                self._wait([work])
                 yield message
 
         _decode_into(self._tensor, self._transfer.chunks, arriving())

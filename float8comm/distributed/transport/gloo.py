@@ -19,7 +19,7 @@ from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.work import ThreadWork
 from float8comm.tracking import TrafficMeter
 
-_POOLED = range(1 << 16, 1 << 23)  # bytes of a buffer
+_POOLED = range(1 << 16, 1 << 24)  # bytes of a buffer
 _POOL_BYTES = 1 << 25
 
 

@@ -31,7 +31,11 @@ class GroupState:
         self.worker_store: dist.Store | None = None
         self.streams: dict[torch.device, torch.Stream] = {}  # of asynchronous calls
         self.barrier_hook: object = None
-        self.last_queued_receive: dict[int, threading.Event] = {}  # by tag
+        # Transfers on gloo so far, by peer and tag; and receives that have yet to learn theirs.
+        self.sends: Counter[tuple[int, int]] = Counter()
+        self.receives: Counter[tuple[int, int]] = Counter()
+        self.unmatched_receives: list[int] = []  # their tags
+        self.receiving = threading.Lock()
         self.abandoned: list[dist.Work] = []  # gloo may still write to their buffers
 
     def next_seed(self) -> tuple[int, int]:

@@ -379,7 +379,7 @@ def test_a_receive_knows_its_source():
         dist8.irecv(out, source, tag=5) for out, source in zip(outputs, (1, None, 2), strict=True)
     ]
     assert [work.wait() and work._source_rank() for work in works] == [1, 2, 2]
-    assert_near(outputs[:, 0], torch.tensor([10.0, 20, 21]), 1e-6)
+    assert_near(outputs[:, 0].sort().values, torch.tensor([10.0, 20, 21]), 1e-6)
 
 
 @parameterized.expand(each("aot_eager", "inductor"))

@@ -24,6 +24,7 @@ from training import shard, step, twins
 import float8comm.distributed as dist8
 from float8comm import DelayedScaling, Float8CommConfig, Float8CommTensor, PerTensor, WireFormat
 from float8comm.distributed.transport.gloo import GlooTransport
+from float8comm.distributed.transport.signatures import Signatures
 
 E5M2 = WireFormat(torch.float8_e5m2)
 GROUP_TIMEOUT = 4
@@ -96,8 +97,9 @@ def lose_a_rank(call, fate):
         run()
     dist.barrier()
     if dist.get_rank() == 1:
-        # In the middle of the collective: it has sent its signature, and no data.
-        GlooTransport.post = lambda *_: os.kill(os.getpid(), fate)
+        # In the middle of a collective. A small model's would be over with its first message.
+        step_in_it = (Signatures, "send") if model else (GlooTransport, "post")
+        setattr(*step_in_it, lambda *_: os.kill(os.getpid(), fate))
         os.kill(os.getpid(), fate) if call == "receive" else run()
         return
     started = time.monotonic()
