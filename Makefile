@@ -22,7 +22,7 @@ KERNEL_SECONDS ?= 150
 TEST_SECONDS ?= 1200
 IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo demo-nodes test test-matrix test-slow lint gpu-check bench
+.PHONY: demo demo-nodes test test-ranks test-codec test-matrix test-slow lint gpu-check bench
 
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
@@ -33,9 +33,16 @@ demo-nodes: $(DEV)
 	OMP_NUM_THREADS=1 $(IN_PLACE):examples $(PYTHON) -m torch.distributed.run --standalone \
 		--nproc-per-node 4 test/two_node_demo.py
 
+# The codec's tests keep one core busy, so they run beside the others.
 test: $(DEV)
-	$(PYTHON) -m pytest --ignore test/slow
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-ranks test-codec
+
+test-ranks: $(DEV)
+	$(PYTHON) -m pytest --ignore test/slow --ignore test/codec
 	RANKS_BACKEND=strict $(PYTHON) -m pytest $(ROUTE_TESTS)
+
+test-codec: $(DEV)
+	$(PYTHON) -m pytest test/codec
 	TRITON_INTERPRET=1 $(PYTHON) -m pytest test/codec/test_triton_kernels.py
 
 test-matrix:

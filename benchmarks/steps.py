@@ -125,7 +125,7 @@ def fsdp(repeats: int) -> list[Row]:
 
 
 def every_kind(gbit: float, repeats: int) -> list[Row]:
-    rows = []
+    rows, repeats = [], repeats * (3 if gbit > 1 else 1)  # a fast link's results are noisier
     for name, build in KINDS.items():
         harness.progress(f"{name} at {gbit} Gbit/s")
         plain, ours = compared({side: build(side) for side in ("PyTorch", "float8comm")}, repeats)
@@ -163,4 +163,4 @@ def tables(only: list[str], repeats: int) -> Iterator[Table]:
 
 if __name__ == "__main__":
     args = harness.options(__doc__, "fsdp", "memory", "kinds").parse_args()
-    report(args, tables(args.only, 2 if args.quick else 21))
+    report(args, tables(args.only, 2 if args.quick else 9))

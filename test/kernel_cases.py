@@ -91,9 +91,11 @@ def _results(kernels, layout, values, own_at, seed, limit):
     own = layout.over([(own_at + 1) % 3])
     # Padding and skipped parts are never written, so they show any write that strays.
     messages = values.new_full((3, layout.nbytes), 0x55, dtype=torch.uint8)
-    again, every = messages[:1].clone(), messages.clone()
+    again = messages[:1].clone()
     kernels.encode(others, values, messages, messages, rounding)
-    kernels.encode(layout, values, every, every, rounding)
+    every = messages.clone()
+    missing = every[own_at, None]
+    kernels.encode(layout if layout.rows is None else own, values[:1], missing, missing, rounding)
     decoded = values.new_ones(len(values), values.size(1) + 3)
     kernels.decode(others, messages, messages, decoded[:, 1:-2])
     terms = own, messages[:, None], values, own_at, 1 / 3

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -20,6 +21,21 @@ pytestmark = [
     pytest.mark.skipif(not IS_INTERPRETED and not torch.cuda.is_available(), reason="needs a GPU"),
     pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning"),
 ]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_xor():
+    """The interpreter would make a Python call for each element of a rotation's reductions."""
+    from triton.runtime.interpreter import ReduceOps
+
+    def reduce(op, tensors):
+        assert op.combine_fn.fn.__name__ == "_xor_combine"
+        found = np.bitwise_xor.reduce(tensors[0].handle.data, op.axis, keepdims=op.keep_dims)
+        return op.to_tensor(found, tensors[0].dtype)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ReduceOps, "generic_reduce", reduce)
+        yield
 
 
 # On a GPU each example compiles several kernels.
