@@ -82,6 +82,8 @@ def _adopt(
     backend, bound = backend_of(child, device), parent.bound_device_id
     # Registering binds a backend to its new group's device, and this one has its own.
     parent.bound_device_id = child.bound_device_id
-    parent._register_backend(device, kinds(_FIRST_FREE_BACKEND_TYPE + number), backend)
-    parent.bound_device_id = bound
-    parent._register_backend(device, own_kind, own)
+    try:
+        parent._register_backend(device, kinds(_FIRST_FREE_BACKEND_TYPE + number), backend)
+    finally:  # it also sends the device's calls to that backend
+        parent.bound_device_id = bound
+        parent._register_backend(device, own_kind, own)

@@ -108,13 +108,13 @@ class GlooTransport(Transport):
         # A call with nothing to move still has a first round, for its signature.
         due = [next(waiting, None) or _no_steps()]
         rounds: deque[tuple[list[Steps[None]], list[dist.Work]]] = deque()
-        headers, is_first = self._signatures.expect(group), True
+        headers, is_first = list[dist.Work](), True
+        self._signatures.expect(group)
         while due or rounds:
             steps = {chunk: step for chunk in due if (step := next(chunk, None)) is not None}
             exchange = _joined(steps.values())
             if is_first:
-                headers += self._signatures.send(group, signature, exchange)
-                is_first = False
+                headers, is_first = self._signatures.send(group, signature, exchange), False
             if steps:
                 rounds.append((list(steps), self.post(group, exchange)))
             admitted, due = next(waiting, None), []

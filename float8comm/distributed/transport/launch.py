@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat
+from float8comm import _compat, hardware
 from float8comm.codec.rounding import PLAIN, AmaxState, Rounding, seed_from
 from float8comm.distributed.transport.base import Transport
 from float8comm.distributed.transport.gloo import GlooTransport
@@ -56,6 +56,9 @@ def launch(
     transport = state.transports[device]
     call = Call(transport, TrafficMeter(operation), state.next_seed())
     if not async_op and (state.worker.is_idle or device.type != "cpu"):
+        # A call may read what an earlier one writes. A graph cannot wait for a stream outside it.
+        if device in state.streams and not hardware.is_capturing(device):
+            torch.accelerator.current_stream(device).wait_stream(state.streams[device])
         collective(call)
         return None
     if state.barrier_hook is None:

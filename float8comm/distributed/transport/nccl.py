@@ -7,6 +7,7 @@ high-priority stream stays there. Chunks overlap by taking turns on that stream 
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 import torch
@@ -58,6 +59,21 @@ class _Alone(Communicator):
 def _enqueue(chunk: Steps[None]) -> None:
     for _ in chunk:
         pass  # the stream keeps the steps in order, so there is nothing to wait for
+
+
+def _take_turns(chunks: list[Steps[None]], streams: Sequence[AbstractContextManager]) -> None:
+    """Starts each chunk before finishing the one before it.
+
+    A communicator runs its calls in order, and an all-reduce begins and ends on the same one. Whole
+    chunks in turn would therefore never overlap.
+    """
+    for index in range(len(chunks) + 1):
+        if index < len(chunks):
+            with streams[index % 2]:
+                next(chunks[index], None)
+        if index:
+            with streams[(index - 1) % 2]:
+                _enqueue(chunks[index - 1])
 
 
 class NcclTransport(Transport):
@@ -119,18 +135,17 @@ class NcclTransport(Transport):
             for subgroup in self._state.subgroups.values():
                 subgroup.group.set_timeout(timeout)
         chunks = list(chunks)
-        if len(chunks) > 1 and (second := self._second_stream):
+        if len(chunks) == 1:
+            _enqueue(chunks[0])
+        elif second := self._second_stream:
             current = torch.accelerator.current_stream(self.device)
             second.wait_stream(current)
             try:
-                for index, chunk in enumerate(chunks):
-                    with second if index % 2 else current:
-                        _enqueue(chunk)
+                _take_turns(chunks, [current, second])
             finally:
                 current.wait_stream(second)
         else:
-            for chunk in chunks:
-                _enqueue(chunk)
+            _take_turns(chunks, [nullcontext()] * 2)
 
     @cached_property
     def _second_stream(self) -> torch.Stream | None:

@@ -36,23 +36,28 @@ class _Envelope:
 
 
 class Signatures:
-    """One call at a time: ``expect`` and ``send``, wait for their works, and then ``check``."""
+    """One call at a time: ``expect``, ``send``, wait for the works it returns, then ``check``."""
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
         self._room = room = _ROOM // max(size - 1, 1)
         self._envelopes = {p: (_Envelope(room), _Envelope(room)) for p in range(size) if p != rank}
         self._enclosed: dict[int, Tensor] = {}
+        self._expected: list[dist.Work] = []
 
-    def expect(self, group: dist.ProcessGroup) -> list[dist.Work]:
-        return [group.recv([inbox.tensor], p, _TAG) for p, (inbox, _) in self._envelopes.items()]
+    def expect(self, group: dist.ProcessGroup) -> None:
+        """A receive cannot be withdrawn, so a call that fails early leaves it to the next."""
+        if not self._expected:
+            inboxes = self._envelopes.items()
+            self._expected = [group.recv([inbox.tensor], p, _TAG) for p, (inbox, _) in inboxes]
 
     def send(
         self, group: dist.ProcessGroup, signature: Signature, first: Exchange
     ) -> list[dist.Work]:
         """Takes each peer's first transfer out of ``first``, if it is small enough to enclose."""
         self._enclosed = _take_small(first.receives, self._room)
-        payloads, works = _take_small(first.sends, self._room), []
+        payloads = _take_small(first.sends, self._room)
+        works, self._expected = self._expected, []
         for peer, (_, outbox) in self._envelopes.items():
             outbox.bytes[:_HEADER], nbytes = self._headers(signature)[peer][0], 0
             if (payload := payloads.get(peer)) is not None:

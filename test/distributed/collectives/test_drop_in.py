@@ -243,7 +243,9 @@ def test_many_in_flight_beside_plain_collectives():
     assert all(isinstance(work, dist.Work) for work in works)
     assert works[0].get_future().wait()[0].data_ptr() == tensors[0].data_ptr()
     for work in works[:: 1 if dist.get_rank() else -1]:
-        assert work.wait() and work.is_completed()
+        assert work.wait()
+        tensors[0][0].item()  # on a GPU, only the stream has waited so far
+        assert work.is_completed()
     for i, x in enumerate(tensors):
         assert_near(x, sum(every) * (i + 1))
     assert_near(last, sum(every))

@@ -22,7 +22,14 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from training import shard, step, twins
 
 import float8comm.distributed as dist8
-from float8comm import DelayedScaling, Float8CommConfig, Float8CommTensor, PerTensor, WireFormat
+from float8comm import (
+    DelayedScaling,
+    Float8CommConfig,
+    Float8CommTensor,
+    PerTensor,
+    WireFormat,
+    codec,
+)
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.signatures import Signatures
 
@@ -186,6 +193,19 @@ def test_a_barrier_covers_earlier_calls():
         if work := dist.barrier(async_op=async_op):
             work.wait()
         assert x[-1] == 2 and (x == 2).all()
+
+
+@on_ranks(2)
+def test_a_group_works_after_its_ranks_fail_to_encode():
+    def fail(*_):
+        raise MemoryError
+
+    x = torch.ones(1000)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(codec.select(x), "encode", fail)
+        dist8.all_reduce(x)
+    dist8.all_reduce(x)
+    assert (x == 2).all()
 
 
 @on_ranks(4, gloo_only="NCCL cannot tell")

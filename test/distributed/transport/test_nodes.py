@@ -51,14 +51,14 @@ def test_the_nccl_route_finds_the_hosts():
 
 @on_ranks(8)
 def test_finding_nodes_reads_two_keys_for_each_rank():
-    group, reads = dist.new_group(), []
+    group, reads, device = dist.new_group(), [], torch.ones(1).device
     with pytest.MonkeyPatch.context() as patch:
         for name in "get", "multi_get":
             real = getattr(dist.Store, name)
             patch.setattr(
                 dist.Store, name, lambda s, keys, real=real: reads.append(keys) or real(s, keys)
             )
-        assert len(discover_nodes(group, CPU)) == len(discover_nodes(group, CPU)) == 8
+        assert len(discover_nodes(group, device)) == len(discover_nodes(group, device)) == 8
     dist.all_reduce(total := torch.tensor(sum(1 if type(k) is str else len(k) for k in reads)))
     assert total == 2 * 8 - 1
 

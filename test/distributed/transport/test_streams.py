@@ -11,6 +11,7 @@ from typing import ClassVar
 import pytest
 import torch
 import torch.distributed as dist
+import wiretap
 from host import fake_cluster
 from parameterized import parameterized
 from ranks import SMALL_CHUNKS, in_new_process
@@ -122,6 +123,30 @@ def run_collectives(ending, dropped_wait):
 @parameterized.expand([("blocking", 2), ("wait", 3), ("barrier", 3)])
 def test_chunks_overlap_on_two_streams_without_a_race(ending, streams):
     assert in_new_process(run_collectives, ending, None) == streams
+
+
+def blocking_call_after_one_in_flight():
+    with fake_cluster(4, 2), simulated_streams():
+        whole, part = torch.zeros(4, 1 << 16), torch.zeros(1 << 16)
+        dist8.reduce_scatter_tensor(part, whole, async_op=True)
+        dist8.all_gather_into_tensor(whole, part)
+        touch(whole, True), touch(part, True)
+    return len(Stream.used)
+
+
+def test_a_blocking_call_follows_the_groups_earlier_ones():
+    assert in_new_process(blocking_call_after_one_in_flight) == 3
+
+
+def groups_called_by_an_all_reduce():
+    with fake_cluster(8, 2), simulated_streams(), wiretap.recording() as calls:
+        dist8.all_reduce(torch.zeros(1 << 20))
+    return [call.group.group_desc.removeprefix("float8comm_") for call in calls]
+
+
+def test_a_chunk_is_summed_in_the_node_while_the_one_before_crosses_the_network():
+    levels = in_new_process(groups_called_by_an_all_reduce)
+    assert levels[:9] == ["node", *["node", "rail", "rail", "node"] * 2]
 
 
 @parameterized.expand([("nothing", None), ("wait", 0), ("wait", 1), ("wait", 2)])
