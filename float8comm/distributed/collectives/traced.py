@@ -17,7 +17,7 @@ from float8comm.format import WireFormat, check_format, name_of
 
 def fits_in_graph(group: Any, async_op: bool, op: Any = dist.ReduceOp.SUM) -> bool:
     is_member = group is None or not isinstance(group, int)
-    return is_member and not async_op and op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
+    return is_member and not async_op and op_name(op) in ("sum", "avg")
 
 
 @torch.compiler.disable
@@ -26,7 +26,8 @@ def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def op_name(op: Any) -> str:
-    return "avg" if op == dist.ReduceOp.AVG else "sum"
+    """By name, because not every version of Dynamo compares ops, or recompiles for another."""
+    return getattr(op, "name", "").lower()
 
 
 def group_name(group: Any) -> str:

@@ -416,6 +416,17 @@ def test_inside_a_compiled_function(backend):
 
 
 @on_ranks(2)
+def test_a_compiled_call_follows_its_op():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def reduced(op):
+        dist8.all_reduce(x := torch.ones(1000), op)
+        return x
+
+    for op, expected in (dist.ReduceOp.SUM, 2.0), (dist.ReduceOp.AVG, 1.0):
+        assert_equal(reduced(op), torch.full((1000,), expected))
+
+
+@on_ranks(2)
 def test_compiled_calls_under_autograd_and_with_a_work():
     def blocking(x):
         dist8.all_reduce(y := x * 2)
