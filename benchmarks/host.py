@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
 from typing import Any
 
 import harness
@@ -31,13 +32,18 @@ def fake_cluster(ranks: int, per_node: int = 8) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def is_in_fake_backend(frame: Any) -> bool:
+    """Since 2.16 it is Python that loops over ranks. NCCL, which it stands for, is not."""
+    return any(f.f_code.co_filename.endswith("_backends/fake.py") for f, _ in walk_stack(frame))
+
+
 def count_calls(call: Callable[[], object], warm_ups: int = 2) -> int:
     """Of Python and C functions."""
     count = 0
 
     def profile(frame: Any, event: str, _: Any) -> None:
         nonlocal count
-        count += event in ("call", "c_call")
+        count += event in ("call", "c_call") and not is_in_fake_backend(frame)
 
     for _ in range(warm_ups):
         call()

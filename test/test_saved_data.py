@@ -66,6 +66,10 @@ def test_a_pickled_model_of_version_1():
     assert [type(layer.weight) is Float8CommTensor for layer in model] == [False, True, True]
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.nn.parallel.distributed, "_BucketCapacityConfig"),
+    reason="the sample holds PyTorch 2.13's DDP, which this version cannot unpickle",
+)
 @on_ranks(2)
 def test_pickled_replicas_of_version_1():
     for name, model in torch.load(SAMPLES / "ddp-1.pt", weights_only=False).items():

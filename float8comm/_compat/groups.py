@@ -72,6 +72,13 @@ def all_to_all_on_stream(
         work.wait()
 
 
+def broadcast_on_stream(group: Any, message: Tensor, root: int) -> None:
+    options = _in_stream_order(dist.BroadcastOptions())
+    options.rootRank = root
+    if (work := group.broadcast([message], options)) is not None:
+        work.wait()
+
+
 def before_barriers(prepare: Callable[[dist.ProcessGroup], Any]) -> torch.library.Library:
     """While the result lives, a barrier calls ``prepare``, and also waits for a future it returns.
 

@@ -130,7 +130,9 @@ def new_splits(ranks):
         splits = [4 - moved, 4, 4 + moved, *[4] * (ranks - 3)]
         dist8.all_to_all_single(torch.empty_like(x), x, splits, splits)
 
-    def trace(*_):
+    def trace(frame, *_):
+        if host.is_in_fake_backend(frame):
+            return None
         next(lines)
         return trace
 
