@@ -161,7 +161,8 @@ class NcclTransport(Transport):
     ) -> Steps[None]:
         if self.size > 1 and message.nbytes:
             meter.add(message.nbytes if self.rank == root else 0, ratio)
-            yield _compat.broadcast_on_stream(self.group(), message, root)
+            _compat.broadcast_on_stream(self.group(), message, root)
+            yield None
 
     def exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> None:
         if self.size > 1:
