@@ -1,6 +1,7 @@
 """The options of ``quantize_``."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
@@ -12,6 +13,11 @@ from float8comm.scaling.state import CommSpec
 
 _DEFAULT_WEIGHT_FORMAT = WireFormat(granularity=PerRow())
 _DEFAULT_GRAD_FORMAT = WireFormat()
+_ROTATED_INT8 = WireFormat(torch.int8, rotate=True)
+RECIPES: dict[str, dict[str, Any]] = {
+    "fp8": {},
+    "accurate": {"weight_format": _ROTATED_INT8, "grad_format": _ROTATED_INT8},
+}
 _NEEDED_BY = {
     "weight_format": ("granularity", "store_frozen", "fp8_matmul", "weight_scaling"),
     "grad_format": ("grad_scaling", "error_feedback"),
@@ -55,6 +61,20 @@ class Float8CommConfig(AOBaseConfig):
     grad_scaling: DelayedScaling | AutoScaling | None = None
     error_feedback: bool | torch.dtype = False
     seed: int = 0
+
+    @staticmethod
+    def from_recipe_name(name: str) -> "Float8CommConfig":
+        """A config by name, for a YAML file or a flag.
+
+        Args:
+            name: ``"fp8"`` for the defaults, or ``"accurate"`` for rotated INT8.
+
+        Raises:
+            ValueError: the name is unknown.
+        """
+        if not isinstance(name, str) or name not in RECIPES:
+            raise ValueError(f"unknown recipe {name!r}; use one of {', '.join(map(repr, RECIPES))}")
+        return Float8CommConfig(**RECIPES[name])
 
     def __post_init__(self) -> None:
         check_format("weight_format", self.weight_format)

@@ -5,9 +5,9 @@ from functools import cache
 from typing import TypeAlias
 
 import torch
-from torchao.quantization import PerGroup, PerRow, PerTensor
+from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
-Granularity: TypeAlias = PerTensor | PerRow | PerGroup
+Granularity: TypeAlias = PerTensor | PerRow | PerGroup | PerBlock
 
 FP8_DTYPES = (
     torch.float8_e4m3fn,
@@ -29,9 +29,10 @@ class WireFormat:
     Args:
         dtype: one of the four FP8 types, ``torch.int8`` or ``torch.int4``. ``None`` is the device's
             own e4m3: ``float8_e4m3fnuz`` on MI300 and ``float8_e4m3fn`` elsewhere.
-        granularity: ``PerTensor()``, ``PerRow()`` or ``PerGroup(size)``. A row runs along the last
-            dimension. A group is ``size`` neighbours in a row, and a row's last may be short.
-            Each scale costs four bytes.
+        granularity: ``PerTensor()``, ``PerRow()``, ``PerGroup(size)`` or, for weights,
+            ``PerBlock([rows, columns])``. A row runs along the last dimension. A group is ``size``
+            neighbours in a row, and a block is a tile of the last two dimensions. Those at the
+            edges may be short. Each scale costs four bytes.
         rounding: ``"nearest"``, with ties to even, or ``"stochastic"``, which is unbiased and has
             twice the squared error.
         rotate: spread each group's outliers with a Hadamard rotation before rounding, which helps
@@ -57,6 +58,8 @@ class WireFormat:
                 f"{', '.join(map(str, WIRE_DTYPES))}, or None for the device's own e4m3"
             )
         _check_granularity(self.granularity)
+        if isinstance(self.granularity, PerBlock):  # a list of sizes could not be hashed
+            object.__setattr__(self, "granularity", PerBlock(tuple(self.granularity.block_size)))
         if self.rounding not in ("nearest", "stochastic"):
             raise ValueError(f"unknown rounding {self.rounding!r}; use 'nearest' or 'stochastic'")
         if not isinstance(self.rotate, bool):
@@ -83,7 +86,8 @@ def is_storable(format: WireFormat) -> bool:
 def _check_granularity(granularity: object) -> None:
     if not isinstance(granularity, Granularity):
         raise TypeError(
-            f"unknown granularity {granularity!r}; use PerTensor(), PerRow() or PerGroup(size)"
+            f"unknown granularity {granularity!r}; use PerTensor(), PerRow(), PerGroup(size) or "
+            "PerBlock([rows, columns])"
         )
     if isinstance(granularity, PerRow) and granularity.dim != -1:
         raise ValueError(
@@ -95,6 +99,13 @@ def _check_granularity(granularity: object) -> None:
         if type(size) is not int or size < 1:
             raise ValueError(
                 f"group size {size!r} is not a positive integer; use, for example, PerGroup(128)"
+            )
+    if isinstance(granularity, PerBlock):
+        sizes = granularity.block_size
+        if len(sizes) != 2 or any(type(size) is not int or size < 1 for size in sizes):
+            raise ValueError(
+                f"block size {sizes!r} is not two positive integers; use, for example, "
+                "PerBlock([128, 128])"
             )
 
 
@@ -150,4 +161,4 @@ def check_compressible(name: str, tensor: object) -> None:
         raise TypeError(f"{name} has layout {tensor.layout}; make it dense with to_dense()")
 
 
-torch.serialization.add_safe_globals([WireFormat, PerTensor, PerRow, PerGroup])
+torch.serialization.add_safe_globals([WireFormat, PerTensor, PerRow, PerGroup, PerBlock])

@@ -11,16 +11,13 @@ from typing import Any, NamedTuple
 import torch
 import torchao.quantization
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
-from float8comm import _compat, hardware
-from float8comm.codec.blocks import EVEN, Blocks, block_of
+from float8comm import _compat, hardware, stored_weights
 from float8comm.config import Float8CommConfig, config_or_default
-from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
-from float8comm.format import WireFormat, check_compressible
+from float8comm.format import check_compressible
 from float8comm.tensor import Float8CommTensor
 
 logger = logging.getLogger("float8comm")
@@ -89,6 +86,18 @@ def quantize_(
     _watch_forward(model)
     taken = [name for name, c in zip(names, choices, strict=True) if c.config.weight_format]
     logger.info("%d weights will travel compressed: %s", len(taken), ", ".join(taken))
+
+
+def dequantize_(module: nn.Module) -> None:
+    """Makes stored weights plain parameters again, with ties kept.
+
+    Args:
+        module: a model or a part of one.
+
+    Raises:
+        ValueError: an autograd graph or a view still holds a stored weight.
+    """
+    stored_weights.restore(module)
 
 
 @register_quantize_module_handler(Float8CommConfig)
@@ -173,11 +182,8 @@ def _check(choice: _Choice, name: str) -> None:
             "off (in torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None "
             "to compress only the gradients"
         )
-    if _is_to_be_stored(weight, choice.config) and _compat.is_in_use(weight):
-        raise ValueError(
-            f"{name} cannot be replaced, because an autograd graph or a view still holds it; "
-            "call quantize_ before the first forward"
-        )
+    if _is_to_be_stored(weight, choice.config):
+        stored_weights.check_replaceable(name, weight)
     if not choice.config.emulate:
         hardware.check_weight_format(format, weight.device)
 
@@ -187,31 +193,11 @@ def _apply(choice: _Choice) -> None:
     _attach_comm_config(module).weights[name] = config
     weight = module.get_parameter(name)
     if config.weight_format and _is_to_be_stored(weight, config):
-        _store_compressed(module, weight, config.weight_format)
+        stored_weights.store(module, name, config.weight_format)
 
 
 def _is_to_be_stored(weight: nn.Parameter, config: Float8CommConfig) -> bool:
-    is_stored = isinstance(_compat.local_tensor(weight), Float8CommTensor)
-    return config.store_frozen and not weight.requires_grad and not is_stored
-
-
-def _store_compressed(module: nn.Module, weight: nn.Parameter, format: WireFormat) -> None:
-    local = _compat.local_tensor(weight)
-    block = block_of(format.granularity, local.ndim)
-    if any(block) and len(parameter_rows(module, local.shape)) < local.ndim:
-        block = (1, *[EVEN] * (local.ndim - 1))  # a scale for each filter, not for each few taps
-    blocks = Blocks.quantize(local, block, hardware.wire_dtype(format, local.device))
-    stored: torch.Tensor = Float8CommTensor(blocks, local.dtype)
-    if isinstance(weight, DTensor):
-        stored = DTensor.from_local(
-            stored,
-            weight.device_mesh,
-            weight.placements,
-            shape=weight.shape,
-            stride=weight.stride(),
-        )
-    # Swapping keeps the object, and so any tie.
-    torch.utils.swap_tensors(weight, nn.Parameter(stored, requires_grad=False))
+    return config.store_frozen and not weight.requires_grad and not stored_weights.is_stored(weight)
 
 
 def _attach_comm_config(module: nn.Module) -> module_config.ModuleCommConfig:

@@ -10,10 +10,11 @@ import float8comm.distributed as dist8
 ROOT = Path(float8comm.__file__).parent
 # A module may import from its own layer and from earlier ones.
 LAYERS = """
-    _compat format hardware tracking codec tensor scaling config
+    _compat format hardware switch tracking codec tensor scaling config
     distributed.transport distributed.algorithms distributed.collectives distributed.functional
-    distributed.data_parallel distributed.tensor_parallel distributed.pipeline distributed
-    dispatch quantize checkpoint check __main__
+    distributed.data_parallel distributed.tensor_parallel distributed.pipeline
+    distributed.weight_export distributed dispatch stored_weights quantize checkpoint
+    check integrations __main__
 """.split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -88,7 +89,7 @@ def test_public_names_document_their_arguments_and_errors():
             if not is_ours or name in ("Float8CommTensor", "UnsupportedHardwareError"):
                 continue  # those two are not made by their users
             text = inspect.getdoc(found)
-            assert "Raises:" in text or name == "track", name
+            assert "Raises:" in text or name in ("track", "disabled"), name
             for parameter in inspect.signature(found).parameters.values():
                 if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                     assert f" {parameter.name}: " in text, (name, parameter.name)

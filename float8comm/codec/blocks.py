@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchao.quantization import PerGroup, PerRow
+from torchao.quantization import PerBlock, PerGroup, PerRow
 
 from float8comm import _compat, codec
 from float8comm.codec.segment import Segment, ceil_div
@@ -25,6 +25,8 @@ EVEN = 0
 
 
 def block_of(granularity: Granularity, ndim: int) -> tuple[int, ...]:
+    if ndim and isinstance(granularity, PerBlock):
+        return (*[1] * ndim, *granularity.block_size)[-ndim:]
     if ndim and isinstance(granularity, PerGroup):
         return (1,) * (ndim - 1) + (granularity.group_size,)
     if ndim and isinstance(granularity, PerRow):
