@@ -7,7 +7,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config
 from float8comm.scaling.state import CompressionState
@@ -36,7 +35,16 @@ class CommState:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
         self._model = model
-        self._compressions = _compression_states(model)
+        _compression_states(model)
+
+    @property
+    def _compressions(self) -> list[CompressionState]:
+        return _compression_states(self._model)  # a later quantize_ replaces them
+
+    def step(self) -> None:
+        """Ends a scaling step where no ``torch.optim.Optimizer`` does. Call it on every rank."""
+        for updater in dict.fromkeys(c.updater for c in self._compressions if c.updater):
+            updater.step()
 
     def set_loss_scale(self, scale: float) -> None:
         """Rescales gradient histories and residuals. Call it with the scale of each next step.
@@ -142,7 +150,7 @@ class CommState:
 
 
 def _compression_states(model: nn.Module) -> list[CompressionState]:
-    replicas = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    replicas = ddp.replicas_under(model)
     if not replicas and not fsdp.groups_under(model):
         raise ValueError(
             f"this {type(model).__name__} is not data parallel; "

@@ -109,6 +109,18 @@ def _check_granularity(granularity: object) -> None:
             )
 
 
+def describe(format: WireFormat | None) -> str:
+    """For people, such as ``float8_e4m3 per row``."""
+    if format is None:
+        return "exact"
+    granularity = format.granularity
+    sizes = getattr(granularity, "block_size", [getattr(granularity, "group_size", 0)])
+    per = "x".join(map(str, sizes)) if sizes[0] else type(granularity).__name__[3:].lower()
+    words = [str(format.dtype or "float8_e4m3").removeprefix("torch."), "per", per]
+    words += ["rotated"] * format.rotate + ["stochastic"] * (format.rounding == "stochastic")
+    return " ".join(words)
+
+
 def name_of(format: WireFormat | None) -> str:
     """A format as a string, which a custom operator can take."""
     if format is None:

@@ -5,22 +5,24 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from weakref import ref
 
-import torch
 import torchao.quantization
 from torch import nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
-from float8comm import _compat, hardware, stored_weights
+from float8comm import _compat, hardware, module_hooks, stored_weights
 from float8comm.config import Float8CommConfig, config_or_default
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
-from float8comm.format import check_compressible
+from float8comm.distributed.data_parallel.audit import Audit
+from float8comm.format import HIGH_PRECISION_DTYPES, check_compressible
 from float8comm.tensor import Float8CommTensor
 
 logger = logging.getLogger("float8comm")
+
+_before_forward = module_hooks._before_forward  # released pickles name it here
 
 
 class _Choice(NamedTuple):
@@ -36,8 +38,9 @@ def quantize_(
 ) -> None:
     """Makes a model's weights and gradients travel compressed under ``fully_shard`` or DDP.
 
-    Call it before wrapping the model. It changes only what travels: parameters and checkpoints
-    stay exact, unless the config has ``store_frozen``. A later call overrides an earlier one.
+    Call it before or after wrapping the model. It changes only what travels: parameters and
+    checkpoints stay exact, unless the config has ``store_frozen``. A later call overrides an
+    earlier one, from the next forward.
 
     Args:
         model: changed in place, and left as it was if there is an error.
@@ -48,13 +51,12 @@ def quantize_(
 
     Raises:
         TypeError: an argument has the wrong type, or a chosen weight is not fp32, bf16 or fp16.
-        ValueError: the model is already sharded, or a weight cannot be stored or has an all-gather
-            of its own.
+        ValueError: ``store_frozen`` comes after ``fully_shard``, a weight cannot be stored or has
+            an all-gather of its own, or the wrapper has another custom comm or hook.
         UnsupportedHardwareError: a weight's device has no FP8, and ``emulate`` is off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    _refuse_sharded(model)
     choices: list[_Choice]
     if isinstance(config, FqnToConfig):
         choices, gradients = _choose_by_name(model, config, filter_fn), None
@@ -64,54 +66,90 @@ def quantize_(
         gradients = config_or_default(config)
         choices = [_Choice(*weight, gradients) for weight in _choose(model, filter_fn)]
     paths = {module: path for path, module in model.named_modules()}
-    names = [f"{paths[choice.module]}.{choice.name}".lstrip(".") for choice in choices]
-    for choice, name in zip(choices, names, strict=True):
-        _check(choice, name)
+    ignored = {
+        f"{paths[m]}.{name}".lstrip(".") for m in paths for name in _compat.ddp_ignored_names(m)
+    }
+    named = {f"{paths[choice.module]}.{choice.name}".lstrip("."): choice for choice in choices}
+    named = {n: c for n, c in named.items() if n not in ignored or _is_compressible(c)}
+    configs = {choice.module: choice.config for choice in named.values()}
+    if gradients is not None:
+        configs = dict.fromkeys(filter(_has_parameters, paths), gradients)
 
-    if not choices and (gradients is None or gradients.weight_format):
+    changes, replicas = _Changes(), ddp.replicas_touching(model)
+    for module, own in configs.items():
+        changes.check_gradients(module, paths[module], own)
+    for name, choice in named.items():
+        changes.check_weight(choice, name)
+    if compressed := {module for module, own in configs.items() if own.grad_format}:
+        for replica in replicas:
+            ddp.check_can_compress(replica, compressed)
+
+    if not named and (gradients is None or gradients.weight_format):
         warnings.warn(
             f"quantize_ found no weights to compress in this {type(model).__name__}; "
             "check the names or the filter_fn that choose them",
             stacklevel=2,
         )
-    if gradients is not None:
-        for module in model.modules():
-            if next(module.parameters(recurse=False), None) is not None:
-                _attach_comm_config(module).config = gradients
-    for choice in choices:
-        _apply(choice)
+    for module in configs if gradients is not None else ():
+        changes.apply_to_gradients(module, configs[module])
+    for choice in named.values():
+        changes.apply_to_weight(choice)
     for module, prefix in module_config.prefixes(model):
         if comm_config := module_config.comm_config_of(module):
             comm_config.prefix = prefix
-    _watch_forward(model)
-    taken = [name for name, c in zip(names, choices, strict=True) if c.config.weight_format]
+    module_hooks.watch_forward(model, changes.audit)
+    ddp.reread_configs()
+    for replica in replicas:
+        ddp.install_before_join(replica)
+        if _compat.ddp_has_run(replica):  # compiled code would not notice the new hooks
+            ddp.install_comms(replica)
+    taken = [name for name, choice in named.items() if choice.config.weight_format]
     logger.info("%d weights will travel compressed: %s", len(taken), ", ".join(taken))
 
 
 def dequantize_(module: nn.Module) -> None:
-    """Makes stored weights plain parameters again, with ties kept.
+    """Undoes ``quantize_`` and ``compress_gradients``. Call it between steps, on every rank.
+
+    Stored weights become plain parameters, with ties kept. Where only a part of a model is undone,
+    the rest starts its scaling state and residuals afresh.
 
     Args:
-        module: a model or a part of one.
+        module: a model or a part of one, wrapped or not.
 
     Raises:
+        TypeError: it is not a module.
         ValueError: an autograd graph or a view still holds a stored weight.
     """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
+    shardings, parts = fsdp.Shardings(), list(module.modules())
+    roots = [root for root in dict.fromkeys(map(shardings.root_of, parts)) if root is not None]
+    for root in roots:
+        fsdp.prepare_for_change(root)
     stored_weights.restore(module)
+    for part in parts:
+        module_hooks.detach(part)
+        module_config.set_exact(part, _has_parameters(part))
+    for root in roots:
+        fsdp.undo(root)
+    for replica in ddp.replicas_touching(module):
+        ddp.undo(replica)
 
 
 @register_quantize_module_handler(Float8CommConfig)
 def _handle(
     module: nn.Module, config: Float8CommConfig, *, parameter_name: str | None = None
 ) -> nn.Module:
-    _refuse_sharded(module)
-    choices = _choices_in(module, config_or_default(config), parameter_name)
+    changes, config = _changes_for(config), config_or_default(config)
+    choices, label = _choices_in(module, config, parameter_name), type(module).__name__
+    changes.check_gradients(module, label, config)
     for choice in choices:
-        _check(choice, f"{type(choice.module).__name__}.{choice.name}")
+        changes.check_weight(choice, f"{type(choice.module).__name__}.{choice.name}")
     for choice in choices:
-        _apply(choice)
+        changes.apply_to_weight(choice)
     if parameter_name is None:
-        _attach_comm_config(module).config = config_or_default(config)
+        changes.apply_to_gradients(module, config)
+    ddp.reread_configs()
     return module
 
 
@@ -160,96 +198,93 @@ def _choose_by_name(model: nn.Module, config: FqnToConfig, filter_fn: object) ->
     return choices
 
 
-def _refuse_sharded(model: nn.Module) -> None:
-    if any(map(_compat.is_managed_by_fsdp, model.modules())):
-        raise ValueError(
-            f"fully_shard has already been applied to this {type(model).__name__}; call quantize_ "
-            "before fully_shard, or use float8comm.distributed.compress_gradients for the "
-            "gradients alone"
-        )
+class _Changes:
+    """Checks and then applies choices, for one call of ``quantize_``."""
+
+    def __init__(self) -> None:
+        self.audit, self.shardings = Audit(), fsdp.Shardings()
+
+    def check_weight(self, choice: _Choice, name: str) -> None:
+        module, own_name, config = choice
+        if (format := config.weight_format) is None:
+            return
+        weight = _parameter(module, own_name)
+        check_compressible(name, weight)
+        local = _compat.local_tensor(weight)
+        if hasattr(local, "fsdp_pre_all_gather") and not isinstance(local, Float8CommTensor):
+            raise ValueError(
+                f"{name} is a {type(local).__name__}, which has an all-gather of its own; turn "
+                "that off (in torchao, enable_fsdp_float8_all_gather=False), or pass "
+                "weight_format=None to compress only the gradients"
+            )
+        sharded = self.shardings.group_of((module, own_name))
+        if config.store_frozen and sharded and _is_to_be_stored(weight, config):
+            raise ValueError(
+                f"store_frozen cannot be applied to {name}, which fully_shard already holds; "
+                "call quantize_ before fully_shard, or drop store_frozen"
+            )
+        if sharded:
+            fsdp.check_weight(*sharded, config)
+        elif not config.emulate:
+            hardware.check_weight_format(format, weight.device)
+        if _is_to_be_stored(weight, config):
+            stored_weights.check_replaceable(name, weight)
+
+    def check_gradients(self, module: nn.Module, path: str, config: Float8CommConfig) -> None:
+        if _compat.is_managed_by_fsdp(module) and self.shardings.root_of(module) is None:
+            raise ValueError("quantize_ cannot work with FullyShardedDataParallel; use fully_shard")
+        for name, _ in module.named_parameters(recurse=False):
+            if sharded := self.shardings.group_of((module, name)):
+                label, format = f"{path}.{name}".lstrip("."), config.grad_format
+                fsdp.check_gradient(*sharded, label, format, format)
+
+    def apply_to_weight(self, choice: _Choice) -> None:
+        module, name, config = choice
+        self._attach(module).weights[name] = config
+        module_hooks.show_formats(module)
+        if config.weight_format and _is_to_be_stored(_parameter(module, name), config):
+            stored_weights.store(module, name, config.weight_format)
+
+    def apply_to_gradients(self, module: nn.Module, config: Float8CommConfig) -> None:
+        self._attach(module).config = config
+
+    def _attach(self, module: nn.Module) -> module_config.ModuleCommConfig:
+        comm_config = module_hooks.attach(module, self.audit)
+        self.shardings.install_at_next_forward(module)
+        return comm_config
 
 
-def _check(choice: _Choice, name: str) -> None:
-    format = choice.config.weight_format
-    if format is None:
-        return
-    weight = choice.module.get_parameter(choice.name)
-    check_compressible(name, weight)
-    local = _compat.local_tensor(weight)
-    if hasattr(local, "fsdp_pre_all_gather") and not isinstance(local, Float8CommTensor):
-        raise ValueError(
-            f"{name} is a {type(local).__name__}, which has an all-gather of its own; turn that "
-            "off (in torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None "
-            "to compress only the gradients"
-        )
-    if _is_to_be_stored(weight, choice.config):
-        stored_weights.check_replaceable(name, weight)
-    if not choice.config.emulate:
-        hardware.check_weight_format(format, weight.device)
+class _TorchaoCall(NamedTuple):
+    config: Callable[[], Float8CommConfig | None]  # a weak reference
+    changes: Callable[[], _Changes | None]  # likewise
 
 
-def _apply(choice: _Choice) -> None:
-    module, name, config = choice
-    _attach_comm_config(module).weights[name] = config
-    weight = module.get_parameter(name)
-    if config.weight_format and _is_to_be_stored(weight, config):
-        stored_weights.store(module, name, config.weight_format)
+_last_torchao_call = _TorchaoCall(lambda: None, lambda: None)
+
+
+def _changes_for(config: Float8CommConfig) -> _Changes:
+    """torchao hands over one module at a time. Those that come with one config share their work."""
+    global _last_torchao_call
+    changes = _last_torchao_call.changes()
+    if changes is None or _last_torchao_call.config() is not config or changes.audit.has_begun:
+        changes = _Changes()
+        changes.audit.keep_until_first_forward = changes
+        _last_torchao_call = _TorchaoCall(ref(config), ref(changes))
+    return changes
+
+
+def _parameter(module: nn.Module, name: str) -> nn.Parameter:
+    """Not by attribute, which under SimpleFSDP would gather it."""
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))[name]
+
+
+def _is_compressible(choice: _Choice) -> bool:
+    return _parameter(choice.module, choice.name).dtype in HIGH_PRECISION_DTYPES
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None
 
 
 def _is_to_be_stored(weight: nn.Parameter, config: Float8CommConfig) -> bool:
     return config.store_frozen and not weight.requires_grad and not stored_weights.is_stored(weight)
-
-
-def _attach_comm_config(module: nn.Module) -> module_config.ModuleCommConfig:
-    comm_config = module_config.add_comm_config(module)
-    ddp.reread_configs()
-    _watch_forward(module)  # the root may be a container, whose own hooks never run
-    _compat.on_fsdp_init(module, partial(fsdp.install_comms, comm_config))
-    return comm_config
-
-
-def _watch_forward(module: nn.Module) -> None:
-    if not _compat.has_forward_pre_hook(module, _before_forward):
-        module.register_forward_pre_hook(_before_forward)
-
-
-def _before_forward(module: nn.Module, args: Any) -> None:
-    if torch.compiler.is_exporting():
-        _warn_of_tracing()
-    _install_in_running_ddp()
-    _guard_compiled_code_on_ddp()
-    if not torch.compiler.is_compiling() and _compat.is_managed_by_fsdp(module):
-        # Normally done already. If it failed then, it must fail again rather than go uncompressed.
-        comm_config = next(filter(None, map(module_config.comm_config_of, module.modules())), None)
-        if comm_config is not None:
-            fsdp.install_comms(comm_config)
-            if not comm_config.sharded:
-                raise ValueError(
-                    "quantize_ cannot work with FullyShardedDataParallel; use fully_shard"
-                )
-            _compat.remove_forward_pre_hook(module, _before_forward)  # its work is done
-
-
-def _guard_compiled_code_on_ddp() -> None:
-    """Compiled code skips the installation, so it must be compiled again under another DDP.
-
-    Reading this attribute makes the compiler guard on it. A hook that DDP called on the modules it
-    wraps would replace this.
-    """
-    if (replica := _compat.running_ddp()) is not None and not replica._float8comm_has_looked:
-        raise RuntimeError("this DDP ran a compiled module before its gradients were compressed")
-
-
-@torch.compiler.assume_constant_result
-def _warn_of_tracing() -> None:
-    warnings.warn(
-        "a traced model forgets quantize_; call compress_gradients on it once it is data parallel",
-        stacklevel=2,
-    )
-
-
-@torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph
-def _install_in_running_ddp() -> None:
-    if (replica := _compat.running_ddp()) is not None:
-        ddp.install_comms(replica)
-        replica._float8comm_has_looked = True

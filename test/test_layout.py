@@ -13,7 +13,7 @@ LAYERS = """
     _compat format hardware switch tracking codec tensor scaling config
     distributed.transport distributed.algorithms distributed.collectives distributed.functional
     distributed.data_parallel distributed.tensor_parallel distributed.pipeline
-    distributed.weight_export distributed dispatch stored_weights quantize checkpoint
+    distributed.weight_export distributed dispatch stored_weights module_hooks quantize checkpoint
     check integrations __main__
 """.split()  # noqa: SIM905
 MODULES = {

@@ -50,7 +50,6 @@ def test_pickled_configs_and_hooks_of_version_1():
     assert found["config"] == found["hook_state"].config == CONFIG
     assert found["delayed"] == Float8CommConfig(weight_scaling=DelayedScaling(history_len=2))
     assert type(found["hook_state"]) is DDPHookState and found["hook"] is ddp_hook
-    found["hook_state"]._search.remove()  # it would look for its model in every later test
 
 
 @on_ranks(2)

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
@@ -25,6 +26,7 @@ class ShardedParameter(NamedTuple):
     dtype: torch.dtype  # once gathered
     has_own_all_gather: bool  # a tensor subclass with FSDP2's extension hooks
     local_type: type
+    has_our_hooks: bool
 
 
 class GatherInput(NamedTuple):
@@ -47,11 +49,15 @@ def describe(fsdp_param: Any) -> ShardedParameter:
         getattr(fsdp_param, "param_dtype", None) or fsdp_param._sharded_local_tensor.dtype,
         hasattr(fsdp_param._sharded_local_tensor, "fsdp_pre_all_gather"),
         type(fsdp_param._sharded_local_tensor),
+        isinstance(fsdp_param, _ParamWithHooks),
     )
 
 
+Hooks = tuple[Callable[..., Any], Callable[..., Any]]  # before and after an all-gather
+
+
 class _ParamWithHooks(FSDPParam):
-    all_gather_hooks: tuple[Callable[..., Any], Callable[..., Any]]
+    all_gather_hooks: Hooks
 
     @property
     def _sharded_local_tensor(self) -> Tensor:
@@ -62,6 +68,18 @@ class _ParamWithHooks(FSDPParam):
         # CPU offload's copy would have no hooks.
         hooked.to = lambda *_, **__: hooked  # type: ignore[method-assign]
         return hooked
+
+
+_GATHERED = "all_gather_outputs", "_unsharded_inner_tensors", "_unsharded_param"
+
+
+def _change_form(fsdp_param: Any, kind: type) -> None:
+    """FSDP2 keeps the tensors of its first gather for good, so each form has its own set."""
+    state, forms = vars(fsdp_param), vars(fsdp_param).setdefault("_float8comm_forms", {})
+    forms[type(fsdp_param)] = {name: state.pop(name) for name in _GATHERED if name in state}
+    fsdp_param.__class__, fsdp_param.all_gather_outputs = kind, []
+    fsdp_param._init_extensions()
+    state.update(forms.pop(kind, {}))
 
 
 class ParameterGroup:
@@ -109,16 +127,85 @@ class ParameterGroup:
                 start += tensor.nbytes
         return found
 
-    def set_all_gather_hooks(
-        self, parameter: ShardedParameter, before: Callable[..., Any], after: Callable[..., Any]
-    ) -> None:
-        """FSDP2's extension hooks, without the tensor subclass that it expects them on.
+    def set_all_gather_hooks(self, hooks: dict[tuple[nn.Module, str], Hooks]) -> None:
+        """FSDP2's extension hooks, by first owner, without the subclass that it expects them on.
 
-        Only FSDP2 sees them, so the optimiser and checkpoints keep a plain tensor.
+        Only FSDP2 sees them, so the optimiser and checkpoints keep a plain tensor. The group must
+        hold no gathered weights.
         """
-        (found,) = (p for p in self._group.fsdp_params if describe(p) == parameter)
-        found.__class__, found.all_gather_hooks = _ParamWithHooks, (before, after)
-        found._init_extensions()
+        for fsdp_param in self._group.fsdp_params:
+            info = fsdp_param._module_info
+            fsdp_param.all_gather_hooks = own = hooks.get((info.module, info.param_name))
+            if bool(own) != isinstance(fsdp_param, _ParamWithHooks):
+                _change_form(fsdp_param, _ParamWithHooks if own else FSDPParam)
+
+    def forget_gathered_forms(self) -> None:
+        """Of parameters that have, or once had, hooks. A graph that holds one will raise."""
+        for fsdp_param in self._group.fsdp_params:
+            if "_float8comm_forms" in vars(fsdp_param):
+                _change_form(fsdp_param, FSDPParam)
+                for form in vars(fsdp_param).pop("_float8comm_forms").values():
+                    if "_unsharded_param" in form:
+                        torch.autograd.graph.increment_version(form["_unsharded_param"])
+
+    def has_unreduced_gradients(self, owners: Collection[tuple[nn.Module, str]]) -> bool:
+        """On the gathered tensors of these parameters, which a change of form would set aside."""
+        return any(
+            getattr(vars(p).get("_unsharded_param"), "grad", None) is not None
+            for p in self._group.fsdp_params
+            if (p._module_info.module, p._module_info.param_name) in owners
+        )
+
+    def drop_gathered_weights(self) -> None:
+        """Those that are on their way too."""
+        self._group.wait_for_unshard()
+        self._group._to_sharded()
+
+    @property
+    def is_in_forward(self) -> bool:
+        return self._group._training_state == TrainingState.FORWARD
+
+    @property
+    def is_in_backward(self) -> bool:
+        return self._group._training_state == TrainingState.PRE_BACKWARD
+
+    @property
+    def before_unshard(self) -> Any:
+        """Called whenever FSDP2 needs the weights, even if it has them already."""
+        return vars(self._group).get("_float8comm_before_unshard")
+
+    @before_unshard.setter
+    def before_unshard(self, callback: Callable[[], None] | None) -> None:
+        group, kind = self._group, type(self._group)
+
+        def unshard(*args: Any, **kwargs: Any) -> None:
+            callback()  # type: ignore[misc]
+            kind.unshard(group, *args, **kwargs)
+
+        def pre_backward(*args: Any, **kwargs: Any) -> None:
+            if self.is_in_backward:  # for an earlier forward, where FSDP2 would do nothing
+                unshard()
+                group.wait_for_unshard()
+            kind.pre_backward(group, *args, **kwargs)
+
+        overrides = {
+            "_float8comm_before_unshard": callback,
+            "unshard": unshard,
+            "pre_backward": torch.compiler.disable(pre_backward),
+        }
+        for name, override in overrides.items():
+            setattr(group, name, override) if callback else vars(group).pop(name, None)
+
+    @property
+    def ranks(self) -> set[int]:
+        """That share out or copy the parameters."""
+        return set(self._group.mesh_info.mesh.mesh.flatten().tolist())
+
+    @property
+    def placements(self) -> list[tuple[DeviceMesh, tuple[Any, ...]]]:
+        """Of each sharded parameter."""
+        parameters = (fsdp_param.sharded_param for fsdp_param in self._group.fsdp_params)
+        return [(parameter.device_mesh, parameter.placements) for parameter in parameters]
 
     @property
     def device(self) -> torch.device:
@@ -135,8 +222,8 @@ class ParameterGroup:
         return None if type(comm) is _fsdp_collectives.DefaultAllGather else comm
 
     @all_gather.setter
-    def all_gather(self, comm: AllGather) -> None:
-        self._group._all_gather_comm = comm
+    def all_gather(self, comm: AllGather | None) -> None:
+        self._group._all_gather_comm = comm or _fsdp_collectives.DefaultAllGather()
 
     @property
     def reduce_scatter(self) -> ReduceScatter | None:
@@ -144,8 +231,8 @@ class ParameterGroup:
         return None if type(comm) is _fsdp_collectives.DefaultReduceScatter else comm
 
     @reduce_scatter.setter
-    def reduce_scatter(self, comm: ReduceScatter) -> None:
-        self._group._reduce_scatter_comm = comm
+    def reduce_scatter(self, comm: ReduceScatter | None) -> None:
+        self._group._reduce_scatter_comm = comm or _fsdp_collectives.DefaultReduceScatter()
 
     @property
     def replicates(self) -> bool:
@@ -160,13 +247,14 @@ class ParameterGroup:
         return getattr(self._group.mesh_info.replicate_process_group, "all_reduce_comm", None)
 
     @all_reduce.setter
-    def all_reduce(self, comm: Callable[..., Any]) -> None:
+    def all_reduce(self, comm: Callable[..., Any] | None) -> None:
         if hasattr(self._group, "_all_reduce_comm"):  # 2.16 has a hook
-            self._group._all_reduce_comm = comm
+            self._group._all_reduce_comm = comm or _fsdp_collectives.DefaultAllReduce()
             return
         mesh_info = self._group.mesh_info = copy.copy(self._group.mesh_info)
         group = mesh_info.replicate_process_group
-        mesh_info.replicate_process_group = _AllReduceRedirect(getattr(group, "real", group), comm)
+        group = getattr(group, "real", group)
+        mesh_info.replicate_process_group = _AllReduceRedirect(group, comm) if comm else group
 
 
 class _AllReduceRedirect:
@@ -255,15 +343,22 @@ class _FSDPInitWatcher(OrderedDict):
             self.callback()
 
 
-def on_fsdp_init(module: nn.Module, callback: Callable[[], None]) -> None:
+def on_fsdp_init(module: nn.Module, callback: Callable[[], None] | None) -> None:
     """Calls back once FSDP2 has sharded ``module``'s parameters, before their first all-gather.
 
     A forward hook is too late: FSDP2 puts its own first, and ``unshard()`` runs none. But its lazy
     initialisation, on every route, adds a state-dict hook to each module that owns a parameter.
     """
+    if callback is None:
+        module._state_dict_pre_hooks = OrderedDict(module._state_dict_pre_hooks)
+        return
     if not isinstance(module._state_dict_pre_hooks, _FSDPInitWatcher):
         module._state_dict_pre_hooks = _FSDPInitWatcher(module._state_dict_pre_hooks)
     module._state_dict_pre_hooks.callback = callback
+
+
+def child_named(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules.get(name)
 
 
 def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:

@@ -118,7 +118,17 @@ def select(*tensors: Tensor) -> ModuleType:
             has_memory = False
     if not has_memory:
         return reference
-    return _load(os.environ.get("FLOAT8COMM_KERNELS", ""), device.type)
+    kernels = _load(os.environ.get("FLOAT8COMM_KERNELS", ""), device.type)
+    return _with_profiler_ranges(kernels) if _compat.PROFILER[_compat.IS_PROFILING] else kernels
+
+
+@cache
+def _with_profiler_ranges(kernels: ModuleType) -> ModuleType:
+    wrapped = ModuleType(kernels.__name__)
+    vars(wrapped).update(vars(kernels))
+    for name in "encode", "decode", "decode_sum", "decode_sum_encode":
+        setattr(wrapped, name, _compat.profiled(f"float8comm::{name}")(getattr(kernels, name)))
+    return wrapped
 
 
 @cache

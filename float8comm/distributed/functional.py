@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
-from float8comm import _compat
+from float8comm import _compat, switch
 from float8comm.distributed.collectives import along_dim, dtensor
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
@@ -251,7 +251,8 @@ class _Pair(torch.autograd.Function):
         ctx: Any, x: Tensor, forward: Callable[..., Tensor], backward: Callable[..., Tensor]
     ) -> Tensor:
         ctx.collective = backward
-        return forward(_compat.awaited(x))
+        with switch.as_in_forward():
+            return forward(_compat.awaited(x))
 
     @staticmethod
     @torch.autograd.function.once_differentiable

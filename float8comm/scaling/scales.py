@@ -21,7 +21,12 @@ class PolicyScales:
         self._policies, count = policies, len(policies)
         self._ranks = torch.tensor(ranks, dtype=torch.float32, device=device)
         self._summed_here = (torch.tensor(numels, device=device) / self._ranks).clamp(min=1)
-        self._rows = {p: [i for i in range(count) if policies[i] == p] for p in policies if p}
+        self._rows: dict[Policy, list[int]] = {}
+        self._row_of: dict[int, int] = {}
+        for index, policy in enumerate(policies):
+            if policy:
+                self._row_of[index] = len(rows := self._rows.setdefault(policy, []))
+                rows.append(index)
         self._indices = {p: torch.tensor(rows, device=device) for p, rows in self._rows.items()}
         self._states = {p: p._initial(self._ranks[rows]) for p, rows in self._indices.items()}
         self._saturated = torch.zeros(count, dtype=torch.int64, device=device)
@@ -62,7 +67,7 @@ class PolicyScales:
         """Views of one tensor's state. Call ``start_step`` after writing to them."""
         if (policy := self._policies[index]) is None:
             return {}
-        row = self._rows[policy].index(index)
+        row = self._row_of[index]
         own = {name: table[row] for name, table in self._states[policy].items()}
         return own | {"saturated": self._saturated[index]}
 

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
@@ -80,7 +80,8 @@ class CompressionState:
         self._reduced: set[int] = set()
         self.loss_scale = 0.0  # unknown
         self.checked_groups: WeakSet[object] = WeakSet()  # whose ranks have compared configs
-        self.updater: object = None  # kept alive here
+        self.updater: Any = None  # kept alive here
+        self.follows_steps = bool(self.scales) or self.is_stochastic
 
     def segment(
         self, key: int, shape: Sequence[int], dtype: torch.dtype, *, groups_cross_rows: bool = True

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torchao.quantization import PerRow
 
-from float8comm import _compat
+from float8comm import _compat, switch
 from float8comm.distributed.algorithms import Runs
 from float8comm.distributed.collectives import staging, traced
 from float8comm.distributed.collectives.arguments import (
@@ -66,7 +66,7 @@ def all_gather_into_tensor(
     group = _member_of(group, "all_gather", format, input_tensor)
     if group is None:
         return None
-    if format is None:
+    if format is None or switch.state.is_off:
         _count("all_gather", input_tensor.nbytes * (group.size() - 1))
         return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
     own, out = plain("input_tensor", input_tensor), plain("output_tensor", output_tensor)
@@ -105,7 +105,7 @@ def all_gather(
     group = _member_of(group, "all_gather", format, tensor)
     if group is None:
         return None
-    if format is None:
+    if format is None or switch.state.is_off:
         _count("all_gather", tensor.nbytes * (group.size() - 1))
         return dist.all_gather(tensor_list, tensor, group, async_op)
     own = plain("tensor", tensor)
@@ -150,7 +150,7 @@ def reduce_scatter_tensor(
     group = _member_of(group, "reduce_scatter", format, output, op=op)
     if group is None:
         return None
-    if format is None:
+    if format is None or switch.state.is_off:
         _count("reduce_scatter", output.nbytes * (group.size() - 1))
         return _compat.reduce_scatter_single(output, input, op, group, async_op)
     parts, out = plain("input", input), plain("output", output)
@@ -195,7 +195,7 @@ def reduce_scatter(
     group = _member_of(group, "reduce_scatter", format, output, op=op)
     if group is None:
         return None
-    if format is None:
+    if format is None or switch.state.is_off:
         _count("reduce_scatter", output.nbytes * (group.size() - 1))
         return dist.reduce_scatter(output, input_list, op, group, async_op)
     out = plain("output", output)
@@ -232,7 +232,7 @@ def all_reduce(
     group = _member_of(group, "all_reduce", format, tensor, op=op)
     if group is None:
         return None
-    if format is None:
+    if format is None or switch.state.is_off:
         _count("all_reduce", 2 * tensor.nbytes * (group.size() - 1) // group.size())
         return dist.all_reduce(tensor, op, group, async_op)
     return staging.all_reduce(plain("tensor", tensor), None, op, group, async_op, format)
@@ -287,7 +287,7 @@ def all_to_all_single(
     ranks, rank = group.size(), group.rank()
     sent = split_sizes("input_split_sizes", input_split_sizes, input.shape, ranks)
     received = split_sizes("output_split_sizes", output_split_sizes, output.shape, ranks)
-    if format is None:
+    if format is None or switch.state.is_off:
         _count("all_to_all", input.nbytes - input[: sent[rank]].nbytes)
         return dist.all_to_all_single(output, input, received, sent, group, async_op)
     values, out = plain("input", input), plain("output", output)
@@ -333,7 +333,7 @@ def all_to_all(
     group = _member_of(group, "all_to_all", format, None, any_shape=True)
     if group is None:
         return None
-    if format is None:
+    if format is None or switch.state.is_off:
         own = input_tensor_list[group.rank()].nbytes
         _count("all_to_all", sum(tensor.nbytes for tensor in input_tensor_list) - own)
         return dist.all_to_all(output_tensor_list, input_tensor_list, group, async_op)
@@ -388,7 +388,7 @@ def broadcast(
     if group is None:
         return None
     root = group_rank("src", group, src, group_src)
-    if format is None:
+    if format is None or switch.state.is_off:
         _count("broadcast", tensor.nbytes * (group.rank() == root and group.size() > 1))
         return dist.broadcast(tensor, group=group, async_op=async_op, group_src=root)
     return staging.broadcast(plain("tensor", tensor), root, group, async_op, format)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from float8comm import _compat
+from float8comm import _compat, switch
 from float8comm.distributed.collectives import along_dim
 from float8comm.distributed.collectives.arguments import reduction_factor
 from float8comm.format import WireFormat, name_of
@@ -68,7 +68,8 @@ class _Redistribute(torch.autograd.Function):
         ctx.placements = tuple(Replicate() if p.is_partial() else p for p in x.placements)
         ctx.formats, ctx.dtype, ctx.backward_dtype = formats[2:], x.dtype, backward_dtype
         dtype = dtype or x.dtype
-        return _moved(x, placements, formats[:2], dtype, dtype)
+        with switch.as_in_forward():
+            return _moved(x, placements, formats[:2], dtype, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: DTensor) -> tuple[DTensor | None, ...]:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat
+from float8comm import _compat, switch
 from float8comm.distributed.collectives import drop_in, staging
 from float8comm.distributed.collectives.arguments import plain
 from float8comm.distributed.transport.agreement import is_debugging
@@ -43,7 +43,7 @@ def _scattered(x: Tensor, op: str, group: str, format: str) -> Tensor:
 @_compat.custom_op("all_reduce")
 def _all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
     options = _options(group, format)
-    if format and not is_debugging():
+    if format and not is_debugging() and not switch.state.is_off:
         staging.all_reduce(
             out := x.new_empty(x.shape), plain("x", x), _OPS[op], async_op=False, **options
         )

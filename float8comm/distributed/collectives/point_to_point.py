@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat
+from float8comm import _compat, switch
 from float8comm.distributed.collectives import transfers
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
@@ -80,7 +80,7 @@ def recv(
         ValueError: the sender is this rank or not in the group; or, on gloo, it sent another size.
     """
     check_format("format", format)
-    if format is None:
+    if format is None or switch.state.is_off:
         return dist.recv(tensor, src, group, tag, group_src)
     if (group := member_group(group)) is None:
         return -1
@@ -118,7 +118,7 @@ def isend(
     if (group := member_group(group)) is None:
         return None
     peer = _peer("dst", group, dst, group_dst)
-    if format is None:
+    if format is None or switch.state.is_off:
         TrafficMeter("send").add(tensor.nbytes, 1.0)
         return dist.isend(tensor, group=group, tag=tag, group_dst=peer)
     tensor = plain("tensor", tensor)
@@ -150,7 +150,7 @@ def irecv(
         ValueError: the sender is this rank or not in the group; or, on gloo, it sent another size.
     """
     check_format("format", format)
-    if format is None:
+    if format is None or switch.state.is_off:
         return dist.irecv(tensor, src, group, tag, group_src)
     if (group := member_group(group)) is None:
         return None
@@ -201,7 +201,7 @@ def batch_isend_irecv(
     group = p2p_op_list[0].group
     if any(op.group is not group for op in p2p_op_list):
         raise ValueError("all of p2p_op_list must use the same group")
-    if format is None:
+    if format is None or switch.state.is_off:
         TrafficMeter("send").add(
             sum(op.tensor.nbytes for op in p2p_op_list if op.op is dist.isend), 1.0
         )

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat, codec
+from float8comm import _compat, codec, switch
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import PLAIN, Rounding, seed_from
 from float8comm.codec.segment import ALIGNMENT, Segment
@@ -23,6 +23,7 @@ from float8comm.format import WireFormat
 from float8comm.tracking import TrafficMeter
 
 
+@_compat.profiled("float8comm::send")
 def start_send(
     tensor: Tensor, group: dist.ProcessGroup, peer: int, tag: int, format: WireFormat
 ) -> dist.Work:
@@ -49,7 +50,7 @@ def pack(
     Only a send has a meter.
     """
     tensor = op.tensor
-    if format is None:
+    if format is None or switch.state.is_off:
         if meter is not None:
             meter.add(tensor.nbytes, 1.0)
         return _nothing
@@ -128,6 +129,7 @@ class Receive:
         self._state, self._wait = state_of(group), partial(wait_all, group=group, like=tensor)
         self._works: list[dist.Work] = []
 
+    @_compat.profiled("float8comm::recv")
     def start(self) -> DeferredWork:
         state, peer, tag, outputs = self._state, self._peer, self._tag, [self._tensor]
         if self._transfer.checksum is None:

@@ -1,28 +1,34 @@
 """DistributedDataParallel's all-reduce, compressed."""
 
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, finalize, ref
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import _compat
+from float8comm import _compat, switch
 from float8comm.codec.segment import Segment
 from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
-from float8comm.distributed.transport.agreement import check_same, check_same_config
+from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.format import check_compressible
-from float8comm.scaling.state import CompressionState, Contents, ParamInfo
+from float8comm.scaling.state import CommSpec, CompressionState, Contents, ParamInfo
 from float8comm.tracking import TrafficMeter
 
 _OPERATION = "ddp all_reduce"
+PYTHON_REDUCER = (
+    "DDP's Python reducer has no buckets to compress; run forward and backward inside "
+    "float8comm.distributed.compress_collectives(group), or give "
+    "torch._dynamo.config.optimize_ddp another value"
+)
 
 
 class DDPHookState:
@@ -54,34 +60,22 @@ class DDPHookState:
 
     def _find_model(self) -> None:
         """A hook is shown only buckets. The DDP that runs a forward with this state owns it."""
-        weak = ref(self)
+        handle = register_module_forward_pre_hook(_bind_to_running_ddp)
+        self._end_search = finalize(self, handle.remove)
 
-        @torch.compiler.disable
-        def look(module: torch.nn.Module, _: object) -> None:
-            ddp = module if isinstance(module, DistributedDataParallel) else _compat.running_ddp()
-            if (state := weak()) is None:
-                handle.remove()
-            elif ddp is not None and state is _own_state(ddp):
-                state._bind(ddp)
-
-        handle = self._search = register_module_forward_pre_hook(look)
-
+    @_compat.plain_modes()
     def _bind(self, ddp: DistributedDataParallel) -> CompressionState:
-        group = self.process_group or ddp.process_group
-        params: dict[int, ParamInfo] = {}
-        for module, prefix in module_config.names_under(ddp.module).items():
-            for name, parameter in module.named_parameters(recurse=False):
-                config = self.config
-                if self._follows_marks:
-                    config = module_config.gradient_config([(module, name)], config)
-                spec = gradient_spec(config)
-                if spec.format and parameter.requires_grad:
-                    _check_gradient(prefix + name, module, parameter)
-                param = ParamInfo(
-                    (module, name), prefix + name, spec, group.size(), parameter.numel()
-                )
-                params.setdefault(id(parameter), param)
-        self._search.remove()
+        group, params = self.process_group or ddp.process_group, dict[int, ParamInfo]()
+        for module, name, label, parameter in _parameters_of(ddp):
+            config, owners = self.config, [(module, name)]
+            if self._follows_marks or module_config.is_exact(owners):
+                config = module_config.gradient_config(owners, config)
+            spec = gradient_spec(config) if label is not None else CommSpec()
+            if spec.format and parameter.requires_grad:
+                _check_gradient(label or name, module, parameter)
+            param = ParamInfo((module, name), label or name, spec, group.size(), parameter.numel())
+            params.setdefault(id(parameter), param)
+        self._end_search()
         self._ddp, self._buckets = ref(ddp), {}
         self.process_group, self._keys = group, {found: key for key, found in enumerate(params)}
         self._compression = CompressionState("replicate", list(params.values()), ddp.device)
@@ -100,7 +94,37 @@ class DDPHookState:
         return self._buckets[index][1]
 
 
-def _check_gradient(name: str, module: torch.nn.Module, parameter: Tensor) -> None:
+def _bind_to_running_ddp(module: nn.Module, _: object) -> None:
+    if not torch.compiler.is_compiling() and isinstance(module, DistributedDataParallel):
+        _bind_state_of(module)
+    else:
+        _bind_state_of_running_ddp()
+
+
+@torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph
+def _bind_state_of_running_ddp() -> None:
+    if (ddp := _compat.running_ddp()) is not None:
+        _bind_state_of(ddp)
+
+
+def _bind_state_of(ddp: DistributedDataParallel) -> None:
+    if (state := _own_state(ddp)) is not None and state._compression is None:
+        state._bind(ddp)
+
+
+def _parameters_of(
+    ddp: DistributedDataParallel,
+) -> Iterator[tuple[nn.Module, str, str | None, nn.Parameter]]:
+    """Each parameter's module, its name there and its full name, which is None if it is ignored."""
+    model = _replica(ddp).model()
+    names, ignored = module_config.names_under(model), ddp.parameters_to_ignore
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            is_ignored = f"{path}.{name}".lstrip(".") in ignored or f"{path}.{name}" in ignored
+            yield module, name, None if is_ignored else names[module] + name, parameter
+
+
+def _check_gradient(name: str, module: nn.Module, parameter: Tensor) -> None:
     check_compressible(name, parameter)
     if getattr(module, "sparse", False):
         raise ValueError(
@@ -117,31 +141,37 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         bucket: passed by DDP.
 
     Raises:
-        RuntimeError: the hook was registered after the forward.
+        RuntimeError: the state was not given to ``register_comm_hook``.
         ValueError: ranks have different configs, or a scaling policy meets ``join()``.
 
     Example::
 
         model.register_comm_hook(DDPHookState(), ddp_hook)
     """
+    if state._compression is None:  # this rank has run no forward, or none that was seen
+        for ddp in _compat.every_ddp():
+            _bind_state_of(ddp)
     compression, group = state._compression, state.process_group
     if compression is None or group is None:
-        raise RuntimeError("pass this DDPHookState to register_comm_hook before the first forward")
-    if compression.scales and _compat.ddp_may_join(state._ddp()):
-        raise ValueError(
-            "a scaling policy needs every rank at every step, so it cannot work with DDP's join(); "
-            "drop grad_scaling, or give all ranks the same number of batches"
-        )
-    check_same_config(compression, group)
-    values, ranks = bucket.buffer(), group.size()
-    contents = state._contents_of(bucket.index(), bucket.parameters(), values.dtype)
-    if ranks > 1 and contents.is_compressed:
+        raise RuntimeError("pass this DDPHookState to register_comm_hook, with ddp_hook")
+    values, ranks, contents = bucket.buffer(), group.size(), None
+    if not switch.state.is_off:
+        if compression.scales and _compat.ddp_may_join(state._ddp()):
+            raise ValueError(
+                "a scaling policy needs every rank at every step, so it cannot work with DDP's "
+                "join(); drop grad_scaling, or give all ranks the same number of batches"
+            )
+        check_same_config(compression, group)
+        contents = state._contents_of(bucket.index(), bucket.parameters(), values.dtype)
+    if ranks > 1 and contents and contents.is_compressed:
         work = all_reduce_gradients(
             _OPERATION, compression, contents, values, group, 1 / ranks, True
         )
     else:
-        TrafficMeter(_OPERATION).add(2 * values.nbytes * (ranks - 1) // ranks, 1.0)
-        work = dist.all_reduce(values.div_(ranks), group=group, async_op=True)
+        nbytes = 0 if values.is_sparse else values.nbytes
+        TrafficMeter(_OPERATION).add(2 * nbytes * (ranks - 1) // ranks, 1.0)
+        # DDP's own division, to the bit.
+        work = dist.all_reduce(values.mul_(1 / ranks), group=group, async_op=True)
     assert work is not None
     return work.get_future().then(lambda future: future.value()[0])
 
@@ -159,31 +189,68 @@ def _segment(
 
 @dataclass
 class _Replica:
-    """What is known of a DDP that has run a module with a config."""
+    """What is known of a DDP that has met float8comm."""
 
+    model: Callable[[], Any]  # a weak reference
     configs: list[Float8CommConfig] = field(default_factory=list)
     is_current: bool = False
-    is_compared: bool = False  # with the other ranks
 
 
 _replicas: WeakKeyDictionary[DistributedDataParallel, _Replica] = WeakKeyDictionary()
 
 
+def _replica(ddp: DistributedDataParallel) -> _Replica:
+    if ddp not in _replicas:
+        _replicas[ddp] = _Replica(ref(_compat.ddp_model(ddp)))
+    return _replicas[ddp]
+
+
+def replicas_under(model: nn.Module) -> list[DistributedDataParallel]:
+    found = (_compat.ddp_behind(module, start=True) for module in model.modules())
+    return [ddp for ddp in found if ddp is not None]
+
+
+def replicas_touching(model: nn.Module) -> list[DistributedDataParallel]:
+    """The DDPs that are in the model, or else those that it is in."""
+    if inside := [d for d in map(_compat.ddp_behind, model.modules()) if d is not None]:
+        return inside
+    # A DDP holds each of its parameters, so this spares most calls the search.
+    held = next((p for p in model.parameters() if p.requires_grad), None)
+    if held is None or not dist.is_initialized() or not _compat.is_in_use(held):
+        return []
+    return [ddp for ddp in _compat.every_ddp() if any(p is held for p in ddp.parameters())]
+
+
 def reread_configs() -> None:
     """After a module's config has changed. A module does not know which DDP holds it."""
-    for replica in _replicas.values():
-        replica.is_current = False
+    for ddp, replica in _replicas.items():
+        replica.is_current = ddp._float8comm_has_looked = False  # type: ignore[assignment]
+
+
+def check_can_compress(ddp: DistributedDataParallel, modules: Container[nn.Module]) -> None:
+    if (state := _own_state(ddp)) is None:
+        _refuse_other_hook(ddp)
+    if state is None or state._follows_marks:
+        for module, _, label, parameter in _parameters_of(ddp):
+            if label and module in modules and parameter.requires_grad:
+                _check_gradient(label, module, parameter)
+
+
+def _refuse_other_hook(ddp: DistributedDataParallel) -> None:
+    if registered := _compat.ddp_hook_name(ddp):
+        raise ValueError(
+            f"DDP already has the communication hook {registered}, and it allows only one; "
+            "remove it, or keep it by passing grad_format=None to Float8CommConfig"
+        )
 
 
 def install_hook(
     ddp: DistributedDataParallel, config: Float8CommConfig, *, follows_modules: bool = False
 ) -> None:
-    state = _own_state(ddp)
-    if state is None and (registered := _compat.ddp_hook_name(ddp)):
-        raise ValueError(
-            f"DDP already has the communication hook {registered}, and it allows only one; "
-            "remove it, or keep it by passing grad_format=None to Float8CommConfig"
-        )
+    if _compat.ddp_uses_python_reducer(ddp):
+        raise ValueError(f"cannot compress these gradients: {PYTHON_REDUCER}")
+    if (state := _own_state(ddp)) is None:
+        _refuse_other_hook(ddp)
     state = state or DDPHookState()
     state.config, state._follows_marks = config, follows_modules
     state._bind(ddp)
@@ -191,22 +258,44 @@ def install_hook(
 
 def install_comms(ddp: DistributedDataParallel) -> None:
     """Follows the configs of the modules that DDP has wrapped, unless the user gave it our hook."""
-    state = _own_state(ddp)
-    if state is not None and not state._follows_marks:
+    if (replica := _replica(ddp)).is_current or _compat.ddp_uses_python_reducer(ddp):
         return
-    replica = _replicas.get(ddp) or _replicas.setdefault(ddp, _Replica())
-    if not replica.is_current:
-        found = module_config.comm_configs_under(ddp.module)
-        configs = module_config.configs_in(found)
-        if configs != replica.configs and (state or any(config.grad_format for config in configs)):
-            install_hook(ddp, module_config.commonest_config(found), follows_modules=True)
-        replica.configs, replica.is_current = configs, True
-    # A rank with no format installs no hook, so the hook's own check would wait for it. One rank
-    # may evaluate alone, so this waits for training.
-    if replica.configs and not replica.is_compared and torch.is_grad_enabled():
-        formats = sorted({str(config.grad_format) for config in replica.configs})
-        check_same(ddp.process_group, "ddp", {"grad_format": ", ".join(formats)})
-        replica.is_compared = True
+    state, found = _own_state(ddp), module_config.comm_configs_under(replica.model())
+    configs = module_config.configs_in(found)
+    # Even with no format, the hook compares configs: at an all-reduce, where ranks meet anyway.
+    is_free = not _compat.ddp_hook_name(ddp) and not _compat.ddp_divides_by_active_ranks(ddp)
+    is_wanted = state._follows_marks if state else is_free or any(c.grad_format for c in configs)
+    if is_wanted and configs != replica.configs:
+        install_hook(ddp, module_config.commonest_config(found), follows_modules=True)
+    replica.configs, replica.is_current = configs, True
+    for comm_config in found:
+        comm_config.replicated = True
+
+
+def install_before_join(ddp: DistributedDataParallel) -> None:
+    """A rank with no batch runs no forward, and must still answer the others' all-reduces."""
+    vars(ddp)["join_hook"] = _compat.WeakMethod(_join_hook, ddp)
+
+
+def _join_hook(ddp: DistributedDataParallel, **options: Any) -> Any:
+    hook = type(ddp).join_hook(ddp, **options)
+    install_comms(ddp)
+    return hook
+
+
+def undo(ddp: DistributedDataParallel) -> None:
+    """After ``dequantize_``. DDP cannot give up a hook, so ours stays and sends exact."""
+    replica = _replica(ddp)
+    found = module_config.comm_configs_under(replica.model())
+    replica.configs = module_config.configs_in(found)
+    if not found:
+        vars(ddp).pop("join_hook", None)
+    if (state := _own_state(ddp)) is None:
+        return
+    owners = ([(module, name)] for module, name, _, _ in _parameters_of(ddp))
+    if state._follows_marks or all(map(module_config.is_exact, owners)):
+        state.config, state._follows_marks = module_config.commonest_config(found), True
+    state._bind(ddp)
 
 
 def compression_states(ddp: DistributedDataParallel) -> list[CompressionState]:

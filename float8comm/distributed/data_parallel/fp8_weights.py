@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchao.float8.float8_linear import Float8Linear
 
 from float8comm import _compat, hardware
 from float8comm.codec import gathered
@@ -16,31 +17,36 @@ from float8comm.format import WireFormat
 from float8comm.tensor import Float8CommTensor, MatmulMode
 
 
-def keep_in_fp8(
-    group: _compat.ParameterGroup,
-    parameter: _compat.ShardedParameter,
-    config: Float8CommConfig | None,
-) -> None:
+def hooks_for(
+    parameter: _compat.ShardedParameter, config: Float8CommConfig | None, device: torch.device
+) -> _compat.Hooks | None:
     """If the weight is stored in FP8, or is to be multiplied in it. Others are decoded as usual."""
     if config is None or config.weight_format is None:
-        return
+        return None
     if config.fp8_matmul and _can_multiply(parameter):
-        is_emulated = config.emulate or group.device.type == "cpu"
+        is_emulated = config.emulate or device.type == "cpu"
         mode = MatmulMode.EMULATED if is_emulated else MatmulMode.SCALED
-    elif issubclass(parameter.local_type, Float8CommTensor):
+    elif is_stored(parameter):
         mode = MatmulMode.DEQUANTIZED
     else:
-        return
+        return None
     before = partial(_before_all_gather, parameter=parameter, format=config.weight_format)
-    group.set_all_gather_hooks(parameter, before, partial(_after_all_gather, mode=mode))
+    return before, partial(_after_all_gather, mode=mode)
+
+
+def is_stored(parameter: _compat.ShardedParameter) -> bool:
+    return issubclass(parameter.local_type, Float8CommTensor)
 
 
 def _can_multiply(parameter: _compat.ShardedParameter) -> bool:
-    is_linear = all(
-        name == "weight" and (type(module).forward is nn.Linear.forward or is_conv1d(module))
-        for module, name in parameter.owners
-    )
+    is_linear = all(name == "weight" and _is_linear(module) for module, name in parameter.owners)
     return is_linear and not parameter.shard_dim and hardware.can_multiply(parameter.shape)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    # torchao's layer multiplies in FP8 by itself, from a plain weight.
+    is_plain = isinstance(module, nn.Linear) and not isinstance(module, Float8Linear)
+    return is_plain or is_conv1d(module)
 
 
 def check_device(config: Float8CommConfig, device: torch.device) -> None:

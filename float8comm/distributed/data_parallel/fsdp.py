@@ -1,13 +1,14 @@
 """Gives a sharded model the comms of ``fsdp_comms.py``, or says why it cannot have them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch.distributed as dist
 from torch import nn
 
 from float8comm import _compat, hardware
 from float8comm._compat import ParameterGroup, ShardedParameter
-from float8comm.config import gradient_spec, weight_spec
+from float8comm.config import Float8CommConfig, gradient_spec, weight_spec
 from float8comm.distributed.data_parallel import fp8_weights, module_config
 from float8comm.distributed.data_parallel.fsdp_comms import (
     AllGather,
@@ -15,9 +16,10 @@ from float8comm.distributed.data_parallel.fsdp_comms import (
     Comm,
     ReduceScatter,
 )
+from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
 from float8comm.format import refuse_wide
-from float8comm.scaling.state import CommSpec, CompressionState, ParamInfo
+from float8comm.scaling.state import CommSpec, CompressionState, Owner, ParamInfo
 
 Names = dict[nn.Module, str]
 SpecOf = Callable[[ShardedParameter], CommSpec]
@@ -33,29 +35,71 @@ def compression_states(root: nn.Module) -> list[CompressionState]:
     return list(dict.fromkeys(comm.compression for comm in comms if isinstance(comm, Comm)))
 
 
+class Shardings:
+    """Finds the sharded model and the group that hold a parameter. Neither module knows."""
+
+    def __init__(self) -> None:
+        self._roots: dict[nn.Module, nn.Module] = {}
+        self._groups: dict[Owner, tuple[ParameterGroup, ShardedParameter]] = {}
+        self._due: set[nn.Module] = set()
+
+    def root_of(self, module: nn.Module) -> nn.Module | None:
+        if module not in self._roots and _compat.is_managed_by_fsdp(module):
+            self._search()
+        return self._roots.get(module)
+
+    def group_of(self, owner: Owner) -> tuple[ParameterGroup, ShardedParameter] | None:
+        return None if self.root_of(owner[0]) is None else self._groups.get(owner)
+
+    def install_at_next_forward(self, module: nn.Module) -> None:
+        """For a module whose config has changed."""
+        comm_config = module_config.comm_config_of(module)
+        assert comm_config is not None
+        comm_config.sharded = False
+        if (root := self.root_of(module)) is not None and root not in self._due:
+            self._due.add(root)
+            for group in groups_under(root):
+                GatherMode.of(group).install = partial(install_comms, comm_config)
+
+    def _search(self) -> None:
+        trees = {root: list(root.modules()) for root in _compat.sharded_modules()}
+        for root in sorted(trees, key=lambda root: len(trees[root])):
+            self._roots.update(dict.fromkeys(trees[root], root))
+            for group in _compat.parameter_groups(root):
+                for parameter in group.parameters:
+                    self._groups.update(dict.fromkeys(parameter.owners, (group, parameter)))
+
+
 def install_comms(comm_config: module_config.ModuleCommConfig) -> None:
     """Gives comms to the whole of the sharded model that holds this module's config."""
     if comm_config.sharded:
         return
     trees = [(root, module_config.comm_configs_under(root)) for root in _compat.sharded_modules()]
-    trees = [(root, found) for root, found in trees if comm_config in found]
-    if not trees:
-        return
-    root, found = max(trees, key=lambda tree: len(list(tree[0].modules())))
-    default, groups = module_config.commonest_config(found), groups_under(root)
+    roots = [root for root, found in trees if comm_config in found]
+    if roots:
+        install(max(roots, key=lambda root: len(list(root.modules()))))
+
+
+@_compat.plain_modes()
+def install(root: nn.Module) -> None:
+    """Makes the comms match the modules' configs, whatever they were before."""
+    found, groups = module_config.comm_configs_under(root), groups_under(root)
+    default, names = module_config.commonest_config(found), module_config.names_under(root)
 
     def of_gradient(parameter: ShardedParameter) -> CommSpec:
         return gradient_spec(module_config.gradient_config(parameter.owners, default))
 
-    for group in groups:
-        _check_weights(group)
     # A group that compress_gradients has set up keeps that setting.
-    fresh = [group for group in groups if not isinstance(group.reduce_scatter, Comm)]
-    names = module_config.names_under(root)
-    compressions = _install_gradient_comms(fresh, names, of_gradient, of_gradient)
+    fresh = [group for group in groups if not getattr(group.reduce_scatter, "fixed_specs", None)]
     for group in groups:
         for parameter in group.parameters:
-            fp8_weights.keep_in_fp8(group, parameter, module_config.weight_config(parameter.owners))
+            check_weight(group, parameter, module_config.weight_config(parameter.owners))
+    _check_gradients(fresh, names, of_gradient, of_gradient)
+    _set_gather_hooks(groups)
+    if not found:
+        _remove_comms(groups, fresh)
+        return
+    compressions = _install_gradient_comms(fresh, names, of_gradient, of_gradient)
     weights = _compression("weights", groups, names, _of_weight, lambda group: group.shard_ranks)
     for group in groups:
         if not _is_custom(group.all_gather):
@@ -65,10 +109,80 @@ def install_comms(comm_config: module_config.ModuleCommConfig) -> None:
         other.sharded = True
 
 
+@_compat.plain_modes()
 def compress_gradients(root: nn.Module, shard: CommSpec, replicate: CommSpec) -> None:
     groups, names = groups_under(root), module_config.names_under(root)
-    compressions = _install_gradient_comms(groups, names, lambda _: shard, lambda _: replicate)
+    _check_gradients(groups, names, lambda _: shard, lambda _: replicate)
+    _fix_gradient_comms(groups, names, shard, replicate, lambda _: False)
+
+
+def prepare_for_change(root: nn.Module) -> None:
+    """Puts the sharded parameters back in their modules."""
+    for group in groups_under(root):
+        if group.before_unshard is not None:
+            GatherMode.of(group).check_can_change(set())
+    for group in groups_under(root):
+        group.drop_gathered_weights()
+
+
+def undo(root: nn.Module) -> None:
+    """After ``dequantize_`` has marked some of the model, or all, as exact."""
+    by_setting: dict[CompressionState, list[ParameterGroup]] = {}
+    for group in groups_under(root):
+        if isinstance(comm := group.reduce_scatter, ReduceScatter) and comm.fixed_specs:
+            if all(module_config.is_exact(parameter.owners) for parameter in group.parameters):
+                comm.fixed_specs = None
+            else:
+                by_setting.setdefault(comm.compression, []).append(group)
+    install(root)
+    for groups in by_setting.values():
+        shard, replicate = groups[0].reduce_scatter.fixed_specs  # type: ignore[union-attr]
+        names = module_config.names_under(root)
+        _fix_gradient_comms(groups, names, shard, replicate, module_config.is_exact)
+
+
+def _fix_gradient_comms(
+    groups: Sequence[ParameterGroup],
+    names: Names,
+    shard: CommSpec,
+    replicate: CommSpec,
+    is_exact: Callable[[module_config.Owners], bool],
+) -> None:
+    def unless_exact(spec: CommSpec) -> SpecOf:
+        return lambda parameter: CommSpec() if is_exact(parameter.owners) else spec
+
+    compressions = _install_gradient_comms(groups, names, *map(unless_exact, (shard, replicate)))
+    for group in groups:
+        if isinstance(group.reduce_scatter, ReduceScatter):
+            group.reduce_scatter.fixed_specs = shard, replicate
     follow_optimizer(compressions, _process_groups(groups))
+
+
+def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> None:
+    changes = []
+    for group in groups:
+        hooks, rounded = {}, set()
+        for parameter in group.parameters:
+            config = module_config.weight_config(parameter.owners)
+            if own := fp8_weights.hooks_for(parameter, config, group.device):
+                hooks[parameter.owners[0]] = own
+                rounded |= set() if fp8_weights.is_stored(parameter) else {parameter.owners[0]}
+        GatherMode.of(group).check_can_change(rounded)
+        changes.append((hooks, rounded))
+    for group, change in zip(groups, changes, strict=True):
+        GatherMode.of(group).reset(*change)
+
+
+def _remove_comms(groups: Sequence[ParameterGroup], fresh: Sequence[ParameterGroup]) -> None:
+    for group in groups:
+        group.before_unshard = None
+        if isinstance(group.all_gather, Comm):
+            group.all_gather = None
+    for group in fresh:
+        if isinstance(group.reduce_scatter, Comm):
+            group.reduce_scatter = None
+        if group.replicates and isinstance(group.all_reduce, Comm):
+            group.all_reduce = None
 
 
 def _of_weight(parameter: ShardedParameter) -> CommSpec:
@@ -76,23 +190,44 @@ def _of_weight(parameter: ShardedParameter) -> CommSpec:
     return weight_spec(config) if config else CommSpec()
 
 
-def _check_weights(group: ParameterGroup) -> None:
-    for parameter in group.parameters:
-        config = module_config.weight_config(parameter.owners)
-        if config is None or config.weight_format is None:
-            continue
-        if not config.emulate:
-            hardware.check_weight_format(config.weight_format, group.device)
-        _refuse_custom(group.all_gather, "all-gather", "weight_format=None")
-        if config.fp8_matmul:
-            fp8_weights.check_device(config, group.device)
-        if parameter.has_own_all_gather or config.fp8_matmul:
-            _check_can_stay_in_fp8(group, parameter)
-        if parameter.has_own_all_gather and not (config.store_frozen or config.fp8_matmul):
-            raise ValueError(
-                f"{parameter.owners[0][1]!r} has an all-gather of its own; turn that off (in "
-                "torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None"
-            )
+def check_weight(
+    group: ParameterGroup, parameter: ShardedParameter, config: Float8CommConfig | None
+) -> None:
+    if config is None or config.weight_format is None:
+        return
+    if not config.emulate:
+        hardware.check_weight_format(config.weight_format, group.device)
+    _refuse_custom(group.all_gather, "all-gather", "weight_format=None")
+    if config.fp8_matmul:
+        fp8_weights.check_device(config, group.device)
+    has_own = parameter.has_own_all_gather and not parameter.has_our_hooks
+    if has_own or config.fp8_matmul:
+        _check_can_stay_in_fp8(group, parameter)
+    if has_own and not (config.store_frozen or config.fp8_matmul):
+        raise ValueError(
+            f"{parameter.owners[0][1]!r} has an all-gather of its own; turn that off (in "
+            "torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None"
+        )
+
+
+def check_gradient(
+    group: ParameterGroup, parameter: ShardedParameter, name: str, shard: object, replicate: object
+) -> None:
+    """``shard`` and ``replicate`` are the formats of its reduce-scatter and its all-reduce."""
+    if shard:
+        refuse_wide(name, parameter.dtype)
+        _refuse_custom(group.reduce_scatter, "reduce-scatter", "grad_format=None")
+    if group.replicates and replicate:
+        refuse_wide(name, parameter.dtype)
+        _refuse_custom(group.all_reduce, "all-reduce", "grad_format=None")
+
+
+def _check_gradients(
+    groups: Sequence[ParameterGroup], names: Names, shard: SpecOf, replicate: SpecOf
+) -> None:
+    for group in groups:
+        for p in group.parameters:
+            check_gradient(group, p, _name(p, names), shard(p).format, replicate(p).format)
 
 
 def _check_can_stay_in_fp8(group: ParameterGroup, parameter: ShardedParameter) -> None:
@@ -109,14 +244,6 @@ def _install_gradient_comms(
     if not groups:
         return []
     replicated = [group for group in groups if group.replicates]
-    for group in groups:
-        for parameter in group.parameters:
-            if shard(parameter).format or (group.replicates and replicate(parameter).format):
-                refuse_wide(_name(parameter, names), parameter.dtype)
-        if any(shard(parameter).format for parameter in group.parameters):
-            _refuse_custom(group.reduce_scatter, "reduce-scatter", "grad_format=None")
-        if group.replicates and any(replicate(parameter).format for parameter in group.parameters):
-            _refuse_custom(group.all_reduce, "all-reduce", "grad_format=None")
     compressions = [_compression("shard", groups, names, shard, lambda group: group.shard_ranks)]
     if replicated:
         compressions.append(
@@ -154,7 +281,11 @@ def _name(parameter: ShardedParameter, names: Names) -> str:
 
 def _process_groups(groups: Sequence[ParameterGroup]) -> list[dist.ProcessGroup]:
     meshes = [mesh for group in groups for mesh in group.meshes]
-    if not meshes or (mesh := max(meshes, key=lambda m: m.size())).size() == dist.get_world_size():
+    if (
+        not meshes
+        or (mesh := max({id(m): m for m in meshes}.values(), key=lambda m: m.size())).size()
+        == dist.get_world_size()
+    ):
         return [_compat.default_group()]
     return mesh.get_all_groups()
 

@@ -12,16 +12,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat
+from float8comm import _compat, switch
 from float8comm._compat import GatherInput, ShardedParameter
 from float8comm.codec.segment import Segment
 from float8comm.distributed import algorithms
 from float8comm.distributed.collectives.arguments import parameter_rows, reduction_factor
+from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.format import check_compressible
-from float8comm.scaling.state import CompressionState, Contents
+from float8comm.scaling.state import CommSpec, CompressionState, Contents
 from float8comm.tracking import TrafficMeter
 
 
@@ -46,7 +47,7 @@ class _Stage(NamedTuple):
 class AllGather(Comm, _compat.AllGather):
     def __init__(self, compression: CompressionState, group: _compat.ParameterGroup) -> None:
         super().__init__(compression)
-        self._group = group
+        self._group, self._mode = group, GatherMode.of(group)
         # A buffer has one form, or two with an integer reshard_after_forward.
         self._plans: dict[tuple[torch.dtype, int], tuple[list[_Stage], float]] = {}
 
@@ -57,6 +58,9 @@ class AllGather(Comm, _compat.AllGather):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
+        if self._mode.is_exact:
+            TrafficMeter("fsdp all_gather").add(output_tensor.nbytes - input_tensor.nbytes, 1.0)
+            return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
         check_same_config(self.compression, group)
         if (form := (input_tensor.dtype, input_tensor.nbytes)) not in self._plans:
             self._plans[form] = self._plan(input_tensor)
@@ -141,6 +145,13 @@ class _GradientComm(Comm):
         # Which parameters have a gradient may change from step to step.
         self._contents = lru_cache(maxsize=16)(self._find_contents)
 
+    def _compressed_contents(self, group: dist.ProcessGroup, out: Tensor) -> Contents | None:
+        if switch.state.is_off:
+            return None
+        check_same_config(self.compression, group)
+        contents = self._contents(_compat.reduced_in_calling_frame(), out.dtype, out.numel())
+        return contents if contents.is_compressed else None
+
     def _find_contents(self, reduced: tuple[Any, ...], dtype: torch.dtype, numel: int) -> Contents:
         keys = {p: self.compression.key_of[p.owners[0]] for p in map(_compat.describe, reduced)}
         contents = Contents.of(
@@ -153,6 +164,8 @@ class _GradientComm(Comm):
 
 
 class ReduceScatter(_GradientComm, _compat.ReduceScatter):
+    fixed_specs: tuple[CommSpec, CommSpec] | None = None  # by compress_gradients
+
     def __call__(
         self,
         output_tensor: Tensor,
@@ -161,10 +174,8 @@ class ReduceScatter(_GradientComm, _compat.ReduceScatter):
         op: Any,
         async_op: bool = False,
     ) -> dist.Work | None:
-        check_same_config(self.compression, group)
         name, ranks, numel = "fsdp reduce_scatter", group.size(), output_tensor.numel()
-        contents = self._contents(_compat.reduced_in_calling_frame(), output_tensor.dtype, numel)
-        if not contents.is_compressed:
+        if (contents := self._compressed_contents(group, output_tensor)) is None:
             TrafficMeter(name).add(output_tensor.nbytes * (ranks - 1), 1.0)
             return _compat.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
         parts, out, factor = (
@@ -184,10 +195,8 @@ class AllReduce(_GradientComm):
     def __call__(
         self, tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> dist.Work | None:
-        check_same_config(self.compression, group)
         name, ranks = "fsdp all_reduce", group.size()
-        contents = self._contents(_compat.reduced_in_calling_frame(), tensor.dtype, tensor.numel())
-        if ranks == 1 or not contents.is_compressed:
+        if ranks == 1 or (contents := self._compressed_contents(group, tensor)) is None:
             TrafficMeter(name).add(2 * tensor.nbytes * (ranks - 1) // ranks, 1.0)
             return dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
         return all_reduce_gradients(

@@ -1,10 +1,9 @@
 """Gradient compression for a model that is already data parallel."""
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
-from float8comm.distributed.data_parallel import ddp, fsdp
+from float8comm.distributed.data_parallel import ddp, fsdp, module_config
 from float8comm.scaling.state import CommSpec
 
 
@@ -32,7 +31,7 @@ def compress_gradients(
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     config = config_or_default(config)
     groups = fsdp.groups_under(model)
-    replicas = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    replicas = ddp.replicas_under(model)
     if not groups and not replicas:
         raise ValueError(
             f"this {type(model).__name__} is not data parallel; call compress_gradients after "
@@ -40,5 +39,7 @@ def compress_gradients(
         )
     on, off = gradient_spec(config), CommSpec()
     fsdp.compress_gradients(model, on if shard else off, on if replicate else off)
+    for module in model.modules():
+        module_config.set_exact(module, False)
     for replica in replicas:
         ddp.install_hook(replica, config if replicate else Float8CommConfig(grad_format=None))

@@ -4,16 +4,20 @@ The parameters themselves stay ordinary tensors, so optimisers, checkpoints and 
 the model as it was. The config takes effect when FSDP2 or DDP first runs the module.
 """
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from float8comm.config import Float8CommConfig
 
-Owners = Iterable[tuple[nn.Module, str]]  # the modules that hold a parameter, and its name in each
+Owners = Sequence[tuple[nn.Module, str]]  # the modules that hold a parameter, and its name in each
+
+EXACT = Float8CommConfig(weight_format=None, grad_format=None)
 
 _ATTRIBUTE = "_float8comm"
+_EXACT_ATTRIBUTE = "_float8comm_exact"  # a bool, so that a pickle needs nothing of ours
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -23,6 +27,8 @@ class ModuleCommConfig:
     weights: dict[str, Float8CommConfig] = field(default_factory=dict)
     prefix: str | None = None  # of its parameters' names, in the model that quantize_ was given
     sharded: bool = False  # whether FSDP2's comms have been installed for it
+    replicated: bool = False  # likewise DDP's hook
+    pipelined: bool = False  # whether it is in a Float8CommPipelineStage
 
 
 def comm_config_of(module: nn.Module) -> ModuleCommConfig | None:
@@ -30,7 +36,24 @@ def comm_config_of(module: nn.Module) -> ModuleCommConfig | None:
 
 
 def add_comm_config(module: nn.Module) -> ModuleCommConfig:
+    set_exact(module, False)
     return vars(module).setdefault(_ATTRIBUTE, ModuleCommConfig())
+
+
+def remove_comm_config(module: nn.Module) -> None:
+    vars(module).pop(_ATTRIBUTE, None)
+
+
+def set_exact(module: nn.Module, is_exact: bool) -> None:
+    """Without this, a part that has no config of its own follows the rest of its model."""
+    if is_exact:
+        vars(module)[_EXACT_ATTRIBUTE] = True
+    else:
+        vars(module).pop(_EXACT_ATTRIBUTE, None)
+
+
+def is_exact(owners: Owners) -> bool:
+    return any(_EXACT_ATTRIBUTE in vars(module) for module, _ in owners)
 
 
 def comm_configs_under(root: nn.Module) -> list[ModuleCommConfig]:
@@ -52,13 +75,15 @@ def names_under(root: nn.Module) -> dict[nn.Module, str]:
 
 def weight_config(owners: Owners) -> Float8CommConfig | None:
     """The config of a parameter that was chosen as a weight."""
-    for module, name in owners:
+    for module, name in () if is_exact(owners) else owners:
         if (comm_config := comm_config_of(module)) and name in comm_config.weights:
             return comm_config.weights[name]
     return None
 
 
 def gradient_config(owners: Owners, default: Float8CommConfig) -> Float8CommConfig:
+    if is_exact(owners):
+        return EXACT
     found = (comm_config_of(module) for module, _ in owners)
     return weight_config(owners) or next((m.config for m in found if m and m.config), default)
 
@@ -72,5 +97,6 @@ def configs_in(found: Iterable[ModuleCommConfig]) -> list[Float8CommConfig]:
 def commonest_config(found: Iterable[ModuleCommConfig]) -> Float8CommConfig:
     """The config for parameters that no module's config covers."""
     configs = configs_in(found)
-    distinct = {id(config): config for config in configs}.values()
-    return max(distinct, key=configs.count)
+    texts = {key: repr(config) for key, config in {id(c): c for c in configs}.items()}
+    counts = Counter(texts[id(config)] for config in configs)
+    return max(configs, key=lambda config: counts[texts[id(config)]], default=EXACT)

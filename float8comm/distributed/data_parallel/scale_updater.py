@@ -1,38 +1,31 @@
 """Ends a step of the scaling policies whenever the model's optimiser steps."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize, ref
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
+from float8comm import _compat, switch
 from float8comm.distributed.algorithms import gather_bytes
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.scaling.state import CompressionState
-
-_updaters: WeakValueDictionary[int, "ScaleUpdater"] = (
-    WeakValueDictionary()
-)  # in order, on every rank
-_numbers = count()
 
 
 def follow_optimizer(
     compressions: Sequence[CompressionState], groups: Sequence[dist.ProcessGroup]
 ) -> None:
     """``groups`` together reach every rank that holds a part of the model."""
-    compressions = [
-        compression
-        for compression in compressions
-        if compression.scales or compression.is_stochastic
-    ]
-    if compressions:
-        _watch_optimizers()
-        _updaters[next(_numbers)] = updater = ScaleUpdater(compressions, groups)
+    if compressions := [c for c in compressions if c.follows_steps]:
+        updater = ScaleUpdater(compressions, groups)
         for compression in compressions:
             compression.updater = updater
 
@@ -41,14 +34,24 @@ class ScaleUpdater:
     def __init__(
         self, compressions: Sequence[CompressionState], groups: Sequence[dist.ProcessGroup]
     ) -> None:
-        self._compressions, self._groups = compressions, groups
+        # Each of them holds this. A cycle would keep the optimiser hooks until the next collection.
+        self._compressions, self._groups = [*map(ref, compressions)], groups
+        self._watcher = _OptimizerWatcher.shared()
+        self._watcher.add(self)
+
+    @property
+    def _live(self) -> list[CompressionState]:
+        return [compression for weak in self._compressions if (compression := weak())]
 
     def is_driven_by(self, stepped: set[int]) -> bool:
-        owners = (param.owner for compression in self._compressions for param in compression.params)
+        owners = (param.owner for compression in self._live for param in compression.params)
         return any(id(getattr(module, name, None)) in stepped for module, name in owners)
 
+    @_compat.plain_modes()
     def step(self) -> None:
-        own = {c: observed for c in self._compressions if (observed := c.end_step()) is not None}
+        if switch.state.is_off:
+            return
+        own = {c: observed for c in self._live if (observed := c.end_step()) is not None}
         if not own:
             return
         every = torch.cat(list(own.values()), 1)[None]
@@ -71,15 +74,58 @@ def _gathered(own: Tensor, group: dist.ProcessGroup) -> Tensor:
     return every.flatten(0, 1)
 
 
-@cache
-def _watch_optimizers() -> None:
-    # The optimiser is made after the model and is never shown to it, so only this hook can tell.
-    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+class _OptimizerWatcher:
+    """Hooks on every optimiser, while some updater holds this.
 
+    The optimiser is made after the model and is never shown to it, so only these can tell.
+    """
 
-def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if updaters := list(_updaters.values()):
+    _instance: Callable[[], "_OptimizerWatcher | None"] = staticmethod(lambda: None)
+
+    def __init__(self) -> None:
+        self._updaters = WeakValueDictionary[int, ScaleUpdater]()  # in one order on every rank
+        self._numbers = count()
+        self._wrapped: set[int] = set()
+        for register, hook in (
+            (register_optimizer_step_pre_hook, _before_step),
+            (register_optimizer_step_post_hook, _after_step),
+        ):
+            finalize(self, register(hook).remove)
+
+    @classmethod
+    def shared(cls) -> "_OptimizerWatcher":
+        if (watcher := cls._instance()) is None:
+            cls._instance = ref(watcher := cls())
+        return watcher
+
+    def add(self, updater: ScaleUpdater) -> None:
+        self._updaters[next(self._numbers)] = updater
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._wrapped.update(_inner_optimizers(optimizer))
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        # Only the outermost counts: ZeRO's inner optimiser has other parameters on each rank.
+        self._wrapped.difference_update(_inner_optimizers(optimizer))
+        if id(optimizer) in self._wrapped:
+            return
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for updater in updaters:
+        for updater in list(self._updaters.values()):
             if updater.is_driven_by(stepped):
                 updater.step()
+
+
+def _inner_optimizers(optimizer: Optimizer) -> list[int]:
+    return [id(inner) for inner in vars(optimizer).values() if isinstance(inner, Optimizer)]
+
+
+@torch.compiler.disable
+def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    if watcher := _OptimizerWatcher._instance():
+        watcher.before_step(optimizer)
+
+
+@torch.compiler.disable
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if watcher := _OptimizerWatcher._instance():
+        watcher.after_step(optimizer)

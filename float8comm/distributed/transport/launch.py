@@ -49,6 +49,8 @@ def launch(
     async_op: bool = False,
 ) -> dist.Work | None:
     """Runs ``collective``, which reads ``inputs`` and writes ``outputs``, all detached."""
+    if _compat.PROFILER[_compat.IS_PROFILING]:
+        collective = partial(_in_profiler_range, f"float8comm::{operation}", collective)
     state, device = state_of(group), outputs[0].device
     if device not in state.transports:
         kind = GlooTransport if uses_gloo(group, device) else NcclTransport
@@ -68,6 +70,11 @@ def launch(
         return work
     work.wait()
     return None
+
+
+def _in_profiler_range(name: str, collective: Callable[[Call], None], call: Call) -> None:
+    with torch.profiler.record_function(name):
+        collective(call)
 
 
 def _holding(group: dist.ProcessGroup, collective: Callable[[Call], None], call: Call) -> None:

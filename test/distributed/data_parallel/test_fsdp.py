@@ -101,8 +101,6 @@ def test_either_half_alone():
 def test_compress_gradients_after_sharding():
     plain = Llama(128, 1)
     ours = shard(copy.deepcopy(plain))
-    with pytest.raises(ValueError, match="before fully_shard"):
-        quantize_(ours, Float8CommConfig())
     with pytest.raises(ValueError, match="not data parallel"):
         compress_gradients(plain)
     compress_gradients(ours)

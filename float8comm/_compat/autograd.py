@@ -1,0 +1,60 @@
+"""The autograd engine, the profiler, and the modes that a call may run in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+# PROFILER[IS_PROFILING] costs no call, which a function would.
+PROFILER, IS_PROFILING = vars(torch.autograd.profiler), "_is_profiler_enabled"
+
+next_node_number = torch.autograd._get_sequence_nr
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_LEAF_NUMBER = 2**64 - 1
+
+
+def running_node_number() -> int | None:
+    """Of the node whose backward is running. Leaves have none."""
+    node = torch._C._current_autograd_node()
+    return None if node is None or node._sequence_nr() == _LEAF_NUMBER else node._sequence_nr()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextmanager
+def plain_modes() -> Iterator[None]:
+    """For making state that outlives the call that happens to need it first."""
+    with (
+        _disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def profiled(name: str) -> Callable[[_Function], _Function]:
+    """Gives each call a range, while a profiler runs."""
+
+    def decorate(function: Any) -> Any:
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not PROFILER[IS_PROFILING]:
+                return function(*args, **kwargs)
+            with torch.profiler.record_function(name):
+                return function(*args, **kwargs)
+
+        return call
+
+    return decorate

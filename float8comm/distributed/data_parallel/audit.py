@@ -1,0 +1,133 @@
+"""Watches a model's first training step, and says once if its traffic was left exact."""
+
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, ClassVar
+from weakref import WeakSet, ref
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from float8comm import _compat, switch
+from float8comm.distributed.data_parallel import module_config
+from float8comm.distributed.data_parallel.ddp import PYTHON_REDUCER
+from float8comm.distributed.data_parallel.fsdp import Shardings
+from float8comm.distributed.transport.state import states
+
+_NOTHING_COMPRESSED = (
+    "this model has run a step in a distributed job, and quantize_ compressed none of it; wrap it "
+    "in fully_shard or DistributedDataParallel, use Float8CommPipelineStage for a pipeline, or run "
+    "forward and backward inside float8comm.distributed.compress_collectives(group)"
+)
+_LEFT_EXACT = (
+    "{} is a DTensor whose traffic quantize_ cannot reach, as under tensor or expert parallelism "
+    "or SimpleFSDP, so that travels in full precision; run forward and backward inside "
+    "float8comm.distributed.compress_collectives(mesh), or use Float8CommColwiseParallel and "
+    "Float8CommRowwiseParallel"
+)
+
+
+class Audit:
+    """Shared by the modules that one call of ``quantize_`` took. A copy starts afresh."""
+
+    unfinished: ClassVar["WeakSet[Audit]"] = WeakSet()
+
+    def __init__(self) -> None:
+        self.modules: WeakSet[nn.Module] = WeakSet()
+        self.has_begun = self.is_done = False
+        self.keep_until_first_forward: object = None
+        self._first: Any = None  # the module whose forward begins a step
+        self._handles: list[Any] = []
+        self._calls: dict[str, int] = {}
+        self._split_over: dict[str, str] = {}  # a weight's name, by the name of its group
+        Audit.unfinished.add(self)
+
+    def __reduce__(self) -> Any:
+        return Audit, ()
+
+    def begin(self) -> None:
+        self.has_begun, self.keep_until_first_forward = True, None
+
+    def before_forward(self, module: nn.Module | None) -> None:
+        """With gradients on. The compiler cannot say which module it is running."""
+        if not dist.is_initialized() or dist.get_world_size() == 1 or switch.state.is_off:
+            return
+        if module is not None:
+            self._first = self._first or ref(module)
+            if self._first() is not module or _compat.is_in_backward():
+                return
+        self._remove_hooks()  # the last forward had no backward
+        trained = [p for m in self.modules for p in m.parameters(recurse=False) if p.requires_grad]
+        configs = module_config.configs_in(self._comm_configs())
+        if not any(config.weight_format or config.grad_format for config in configs):
+            self.finish()
+        elif any(map(_compat.has_python_reducer, trained)):
+            self.finish(f"quantize_ cannot compress this model's gradients: {PYTHON_REDUCER}")
+        elif self._find_splits() or (trained and not self._is_carried()):
+            self._calls = _calls_by_group()
+            self._handles = [p.register_post_accumulate_grad_hook(self._on_grad) for p in trained]
+        elif module is not None:
+            self.finish()
+
+    def finish(self, problem: str | None = None) -> None:
+        self._remove_hooks()
+        self.is_done = True
+        Audit.unfinished.discard(self)
+        if problem:
+            warnings.warn(problem, stacklevel=2)
+
+    def _on_grad(self, _: Tensor) -> None:
+        if _compat.is_in_backward() and not switch.state.is_off:
+            _compat.after_backward(self._judge)
+
+    def _judge(self) -> None:
+        if self.is_done:
+            return
+        used = {name for name, n in _calls_by_group().items() if n != self._calls.get(name, 0)}
+        if missed := [name for group, name in self._split_over.items() if group not in used]:
+            self.finish(_LEFT_EXACT.format(min(missed)))
+        else:
+            self.finish(None if used or self._is_carried() else _NOTHING_COMPRESSED)
+
+    def _remove_hooks(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _comm_configs(self) -> Iterator[module_config.ModuleCommConfig]:
+        return filter(None, map(module_config.comm_config_of, self.modules))
+
+    def _is_carried(self) -> bool:
+        return any(c.sharded or c.replicated or c.pipelined for c in self._comm_configs())
+
+    def _find_splits(self) -> bool:
+        """Of chosen weights, over groups other than FSDP2's."""
+        self._split_over = {}
+        layouts = {layout: (label, group) for label, layout, group in self._weight_layouts()}
+        for (mesh, placements), (label, group) in layouts.items():
+            for dim, placement in enumerate(placements):
+                ranks = set(dist.get_process_group_ranks(along := mesh.get_group(dim)))
+                is_split = len(ranks) > 1 and not placement.is_replicate()
+                if is_split and (group is None or not ranks <= group.ranks):
+                    self._split_over[along.group_name] = label
+        return bool(self._split_over)
+
+    def _weight_layouts(self) -> Iterator[tuple[str, Any, _compat.ParameterGroup | None]]:
+        """Each chosen DTensor's name, its mesh and placements, and its FSDP2 group if any."""
+        shardings = Shardings()
+        layouts = cache(lambda group: dict(zip(group.parameters, group.placements, strict=True)))
+        for module in self.modules:
+            comm_config = module_config.comm_config_of(module)
+            for name, weight in module.named_parameters(recurse=False):
+                if comm_config is None or name not in comm_config.weights:
+                    continue
+                label = (comm_config.prefix or "") + name
+                if found := shardings.group_of((module, name)):
+                    yield label, layouts(found[0])[found[1]], found[0]
+                elif isinstance(weight, DTensor):
+                    yield label, (weight.device_mesh, weight.placements), None
+
+
+def _calls_by_group() -> dict[str, int]:
+    return {group.group_name: state.calls for group, state in list(states.items())}

@@ -1,0 +1,66 @@
+"""Keeps a parameter group's gathered weights in the form that their user expects.
+
+FSDP2 holds weights between uses: the root's after a forward, and any that it has prefetched. So
+neither ``disabled()`` nor a late ``quantize_`` can simply wait for the next all-gather.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from float8comm import _compat, switch
+from float8comm.scaling.state import Owner
+
+
+class GatherMode:
+    """Runs before each use of the group's weights."""
+
+    def __init__(self, group: _compat.ParameterGroup) -> None:
+        self._group = group
+        self.is_exact = False
+        self.install: Callable[[], None] | None = None  # due at the next forward
+        self._hooks: dict[Owner, _compat.Hooks] = {}
+        self._rounded_by_hooks: set[Owner] = set()  # unlike stored weights, which are FP8 anyway
+        self._is_recomputed = False
+
+    @staticmethod
+    def of(group: _compat.ParameterGroup) -> "GatherMode":
+        if group.before_unshard is None:
+            group.before_unshard = GatherMode(group)
+        return group.before_unshard
+
+    def __call__(self) -> None:
+        group = self._group
+        if self.install is not None and not _compat.is_in_backward():
+            self.install()
+        if self._is_recomputed and group.is_in_backward:
+            # Reentrant checkpointing numbers its nodes on another thread, so they tell nothing.
+            self._is_recomputed = False
+            return
+        self._is_recomputed = group.is_in_forward and _compat.is_in_backward()
+        if (is_exact := switch.was_off_in_forward()) == self.is_exact:
+            return
+        if group.is_in_backward or torch.is_grad_enabled():
+            self._refuse_to_strand_gradients("disabled() cannot begin or end")
+        group.drop_gathered_weights()
+        self.is_exact = is_exact
+        spared = self._rounded_by_hooks if is_exact else ()
+        group.set_all_gather_hooks({o: h for o, h in self._hooks.items() if o not in spared})
+
+    def check_can_change(self, rounded_by_hooks: set[Owner]) -> None:
+        self._refuse_to_strand_gradients("the config cannot change", rounded_by_hooks)
+
+    def reset(self, hooks: dict[Owner, _compat.Hooks], rounded_by_hooks: set[Owner]) -> None:
+        self._group.drop_gathered_weights()
+        self._group.forget_gathered_forms()
+        self._group.set_all_gather_hooks(hooks)
+        self._hooks, self._rounded_by_hooks = hooks, rounded_by_hooks
+        self.is_exact, self.install = False, None
+
+    def _refuse_to_strand_gradients(self, what: str, others: set[Owner] | None = None) -> None:
+        owners = self._rounded_by_hooks | (others or set())
+        if owners and self._group.has_unreduced_gradients(owners):
+            raise RuntimeError(
+                f"with fp8_matmul, {what} while gradients wait to be reduced; first finish a "
+                "backward that reduces them"
+            )
