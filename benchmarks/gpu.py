@@ -12,7 +12,7 @@ from report import Plot, Table, report
 from torch import Tensor
 from torchao.quantization import Float8Tensor
 
-from float8comm import PerRow, WireFormat, codec, hardware
+from float8comm import PerBlock, PerRow, WireFormat, codec, hardware
 from float8comm.check.measure import COLLECTIVES, Row, alternate, collective, synchronize
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
@@ -53,6 +53,8 @@ def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
             lambda: codec.decode(layout, message, out.view(1, -1)),
             2 + each,
         )
+        if isinstance(format.granularity, PerBlock):
+            return
         calls[f"sum: {name}"] = lambda: codec.decode_sum(*terms, out.view(1, -1)), 4 + each
         calls[f"sum and encode: {name}"] = (
             lambda: codec.decode_sum_encode(*terms, again),
@@ -61,7 +63,19 @@ def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
 
     add("per row", WireFormat(None, PerRow()))
     add("per 128", WireFormat())
+    add("per block", WireFormat(None, PerBlock([128, 128])))
     add("int8, rotated", WireFormat(torch.int8, rotate=True))
+    add("int4, rotated", four_bits := WireFormat(torch.int4, rotate=True))
+    layout = Layout.packed([Segment.of(x.shape, four_bits, x.dtype, x.device)])
+    base, message, each = flat * 0.99, codec.encode(layout, flat * 0.01), layout.nbytes / x.numel()
+    calls["encode difference: int4, rotated"] = (
+        lambda: codec.encode_difference(layout, flat, base, message),
+        4 + each,
+    )
+    calls["add difference: int4, rotated"] = (
+        lambda: codec.add_difference(layout, message, base, out.view(1, -1)),
+        6 + each,
+    )
     return calls
 
 

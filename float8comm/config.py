@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
-from torchao.quantization import PerGroup, PerRow, PerTensor
+from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
 from float8comm.format import Granularity, WireFormat, check_format, is_storable
 from float8comm.scaling.policies import AutoScaling, DelayedScaling
@@ -77,7 +77,7 @@ class Float8CommConfig(AOBaseConfig):
         return Float8CommConfig(**RECIPES[name])
 
     def __post_init__(self) -> None:
-        check_format("weight_format", self.weight_format)
+        check_format("weight_format", self.weight_format, is_for_weights=True)
         check_format("grad_format", self.grad_format)
         for format, options in _NEEDED_BY.items():
             for option in options:
@@ -113,7 +113,7 @@ class Float8CommConfig(AOBaseConfig):
                 "use unrotated FP8 with nearest rounding, and no weight_scaling"
             )
         if self.fp8_matmul and (
-            isinstance(format.granularity, PerGroup) or "e5" in str(format.dtype)
+            isinstance(format.granularity, PerGroup | PerBlock) or "e5" in str(format.dtype)
         ):
             raise ValueError(
                 f"fp8_matmul cannot multiply by {format}; use e4m3, PerRow or PerTensor"

@@ -20,6 +20,7 @@ _LARGEST_INTEGERS = {torch.int8: 127.0, INT4: 7.0}
 WIRE_DTYPES = (*FP8_DTYPES, *_LARGEST_INTEGERS)
 HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LARGEST_ROTATION = 4096  # as in codec/csrc/codec.h
+LARGEST_BLOCK = 256  # along each side, since one GPU thread block holds it
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,11 @@ class WireFormat:
                 f"{', '.join(map(str, WIRE_DTYPES))}, or None for the device's own e4m3"
             )
         _check_granularity(self.granularity)
-        if isinstance(self.granularity, PerBlock):  # a list of sizes could not be hashed
-            object.__setattr__(self, "granularity", PerBlock(tuple(self.granularity.block_size)))
+        if isinstance(self.granularity, PerBlock):
+            # torchao's JSON takes no tuples.
+            object.__setattr__(self, "granularity", PerBlock(list(self.granularity.block_size)))
+            if self.dtype == INT4 or self.rounding != "nearest":
+                raise ValueError(f"{self.granularity} needs an 8-bit dtype and nearest rounding")
         if self.rounding not in ("nearest", "stochastic"):
             raise ValueError(f"unknown rounding {self.rounding!r}; use 'nearest' or 'stochastic'")
         if not isinstance(self.rotate, bool):
@@ -70,6 +74,9 @@ class WireFormat:
                 f"rotate=True cannot work with {self.granularity!r}; use PerGroup of a power of "
                 f"two up to {LARGEST_ROTATION}, such as PerGroup(128)"
             )
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, type(self.granularity), self.rounding, self.rotate))
 
 
 def largest_code(dtype: torch.dtype) -> float:
@@ -102,10 +109,12 @@ def _check_granularity(granularity: object) -> None:
             )
     if isinstance(granularity, PerBlock):
         sizes = granularity.block_size
-        if len(sizes) != 2 or any(type(size) is not int or size < 1 for size in sizes):
+        if len(sizes) != 2 or any(
+            type(size) is not int or not 0 < size <= LARGEST_BLOCK for size in sizes
+        ):
             raise ValueError(
-                f"block size {sizes!r} is not two positive integers; use, for example, "
-                "PerBlock([128, 128])"
+                f"block size {sizes!r} is not two integers from 1 to {LARGEST_BLOCK}; use, for "
+                "example, PerBlock([128, 128])"
             )
 
 
@@ -142,12 +151,18 @@ def format_named(name: str) -> WireFormat | None:
     return WireFormat(dtypes.get(dtype), granularity, rounding=rounding, rotate=rotate == "True")
 
 
-def check_format(name: str, format: object) -> None:
+def check_format(name: str, format: object, *, is_for_weights: bool = False) -> None:
     """Refuses an argument that is neither a ``WireFormat`` nor ``None``."""
-    if format is not None and not isinstance(format, WireFormat):
+    if format is None:
+        return
+    if not isinstance(format, WireFormat):
         raise TypeError(
             f"{name}={format!r} is not a WireFormat; pass, for example, "
             "WireFormat(torch.float8_e4m3fn, PerRow()), or None for no compression"
+        )
+    if type(format.granularity) is PerBlock and not is_for_weights:
+        raise ValueError(
+            f"{name} cannot have {format.granularity}, which is for weights; use PerGroup"
         )
 
 

@@ -53,6 +53,60 @@ def cases(draw):
     return layout, values, draw(st.integers(0, 2)), draw(st.integers(0, 2**32 - 1)), limit
 
 
+@st.composite
+def weight_cases(draw):
+    """The arguments of ``check_weights``."""
+    dtype = draw(st.sampled_from(FLOATS))
+    rows, row = draw(st.integers(2, 20)), draw(st.integers(1, 35) | st.sampled_from([48, 144]))
+    block = draw(st.sampled_from([(16, 16), (3, 5), (8, 32), (128, 128)]))
+    blocked = Segment.blocked(rows * row, row, block, draw(st.sampled_from(CODE_TYPES[:5])))
+    layout = Layout.packed(draw(st.permutations([blocked, draw(segments(dtype))])))
+    gap, size = draw(st.sampled_from([0, 1, 16])), draw(st.sampled_from([1.0, 1e-3, 2e4]))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    values = (torch.randn(4, layout.numel + gap, generator=generator) * size).to(dtype)[:, gap:]
+    for oddity in draw(st.lists(st.sampled_from(ODDITIES), max_size=2)):
+        values[draw(st.integers(0, 1)), draw(st.integers(0, layout.numel - 1))] = torch.tensor(
+            oddity
+        )
+    return layout, values[:2], values[2:].nan_to_num_()
+
+
+def check_weights(kernels, layout, values, base, device="cpu"):
+    """What only weights need: blocks, and differences from a base. Each tensor has two rows."""
+
+    def results(chosen, place):
+        x, held, found = moved(values, place), moved(base, place), {}
+        for name, options in ("plain", ()), ("difference", (held,)):
+            messages = x.new_full((2, layout.nbytes), 0x55, dtype=torch.uint8)
+            chosen.encode(layout, x, messages, messages, Rounding(3), *options)
+            chosen.decode(layout.over([1, 0]), messages, messages, out := moved(x, place), *options)
+            found |= {name: messages, f"decoded {name}": out}
+        return found | {"base": held}
+
+    found = results(kernels, device)
+    for name, expected in results(reference, "cpu").items():
+        try:
+            same_bits(found[name], expected)
+        except AssertionError as error:
+            raise AssertionError(f"{name} differs for {layout}: {error}") from None
+
+
+def check_other_types_bytes(kernels, device="cpu"):
+    """FSDP2 puts stored weights' codes and scales beside bf16, and some of those spell NaN."""
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int16, device=device)[::31][
+        None, :2112
+    ].clone()
+    for dtype in FLOATS:
+        for start in 0, 1:
+            values = bits.view(dtype)[:, start : -16 + start]
+            layout = Layout.packed([Segment.uncompressed(values.numel(), dtype)])
+            message = bits.new_empty((1, layout.nbytes), dtype=torch.uint8)
+            kernels.encode(layout, values, message, message, Rounding())
+            out = torch.zeros_like(bits).view(dtype)[:, start : -16 + start]
+            kernels.decode(layout, message, message, out)
+            assert torch.equal(out[0].view(torch.int16), values[0].view(torch.int16))
+
+
 def same_bits(actual, expected):
     actual = actual.cpu()
     assert_equal(actual, expected)

@@ -48,6 +48,23 @@ def decode(layout: Layout, messages: Tensor, out: Tensor) -> None:
     select(messages, out).decode(layout, messages, messages, out)
 
 
+def encode_difference(
+    layout: Layout, values: Tensor, base: Tensor, out: Tensor, rounding: Rounding = PLAIN
+) -> None:
+    """Encodes ``values - base``; in an uncompressed segment, the values themselves.
+
+    ``base`` has a row for each part, whatever rows the layout takes from the values.
+    """
+    _check("messages", out, (_check_base(layout, values, base), layout.nbytes), _BYTES)
+    select(values, base, out).encode(layout, values, out, out, rounding, base)
+
+
+def add_difference(layout: Layout, messages: Tensor, base: Tensor, out: Tensor) -> None:
+    """The inverse, into both ``out`` and ``base``. A NaN in a difference reaches only ``out``."""
+    _check("messages", messages, (_check_base(layout, out, base), layout.nbytes), _BYTES)
+    select(messages, base, out).decode(layout, messages, messages, out, base)
+
+
 def decode_sum(
     layout: Layout, messages: Tensor, own: Tensor | None, own_at: int, factor: float, out: Tensor
 ) -> None:
@@ -172,6 +189,12 @@ def _check_values(layout: Layout, values: Tensor) -> int:
         shape = (rows if rows > layout.last_row else layout.last_row + 1), layout.numel
     _check("values", values, shape, _VALUES)
     return layout.parts or rows
+
+
+def _check_base(layout: Layout, values: Tensor, base: Tensor) -> int:
+    """Returns the number of parts."""
+    _check("base", base, (parts := _check_values(layout, values), layout.numel), (values.dtype,))
+    return parts
 
 
 def _check_terms(layout: Layout, messages: Tensor, own: Tensor | None, own_at: int) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from float8comm import _compat, codec
 from float8comm.codec.segment import Segment, ceil_div
+from float8comm.format import INT4, LARGEST_BLOCK
 
 # A block size that is left to the shapes: the dimension divides evenly among its scales. That is
 # one scale, except under torch.compile, where a block's size may be symbolic.
@@ -20,12 +21,19 @@ def grid_shape(shape: Sequence[int], block: Sequence[int]) -> list[int]:
 
 
 def _row_segment(shape: Sequence[int], block: Sequence[int], dtype: torch.dtype) -> Segment | None:
-    """The kernels' form of a grid whose blocks are consecutive in memory, if it is one."""
+    """The kernels' form of a grid, if it has one."""
     numel = math.prod(shape)
     if not any(block):
         return Segment.compressed(numel, numel, numel, dtype)
     if all(size == 1 for size in block[:-1]):
         return Segment.compressed(numel, shape[-1], block[-1] or shape[-1], dtype)
+    *lead, height, width = block
+    # A stack of matrices is one tall matrix, if no block would then straddle two of them.
+    is_matrix = all(size == 1 for size in lead) and (
+        math.prod(shape[:-2]) == 1 or (height and shape[-2] % height == 0)
+    )
+    if is_matrix and 0 < height <= LARGEST_BLOCK and 0 < width <= LARGEST_BLOCK and dtype != INT4:
+        return Segment.blocked(numel, shape[-1], (height, width), dtype)
     return None
 
 

@@ -69,7 +69,7 @@ class Layout:
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
         return tuple(
-            Slot(Segment(TYPES[row[0]], *row[1:4], *map(bool, row[4:6]), *row[6:8]), *row[9:])
+            Slot(Segment(TYPES[row[0]], *row[1:4], *map(bool, row[4:6]), *row[6:9]), *row[10:])
             for row in self.table.tolist()
         )
 
@@ -85,6 +85,14 @@ class Layout:
     def packed(segments: Iterable[Segment]) -> "Layout":
         """For segments that follow one another, both in the message and among the values."""
         return _packed(tuple(segments))
+
+    @staticmethod
+    def scattered(placed: Sequence[tuple[int, Segment]], numel: int) -> "Layout":
+        """For segments that follow one another in the message, and have these starts."""
+        dense = Layout.packed(segment for _, segment in placed)
+        table = dense.table.copy()
+        table["start"] = [start for start, segment in placed if segment.numel]
+        return Layout(table, numel, dense.nbytes)
 
     @staticmethod
     def partitioned(shares: Sequence[Segment], extents: Sequence[int], ranks: int) -> "Layout":

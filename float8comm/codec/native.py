@@ -12,15 +12,21 @@ instruction_set = 0
 
 
 def encode(
-    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding
+    layout: Layout,
+    values: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    rounding: Rounding,
+    base: Tensor | None = None,
 ) -> None:
-    _native.encode(
-        _job(layout, codes), _values(values), _encoded(codes, scales), _options(rounding)
-    )
+    job = _job(layout, codes, base)
+    _native.encode(job, _values(values), _encoded(codes, scales), _options(rounding))
 
 
-def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    _native.decode(_job(layout, codes), _encoded(codes, scales), _values(out))
+def decode(
+    layout: Layout, codes: Tensor, scales: Tensor, out: Tensor, base: Tensor | None = None
+) -> None:
+    _native.decode(_job(layout, codes, base), _encoded(codes, scales), _values(out))
 
 
 def decode_sum(
@@ -53,9 +59,9 @@ def _options(rounding: Rounding) -> tuple[int, ...]:
     return rounding.seed, *limits
 
 
-def _job(layout: Layout, parts: Tensor) -> tuple[object, ...]:
-    threads = torch.get_num_threads()
-    return instruction_set, layout.table_bytes, parts.shape[0], threads, layout.rows_bytes
+def _job(layout: Layout, parts: Tensor, base: Tensor | None = None) -> tuple[object, ...]:
+    threads, held = torch.get_num_threads(), (0, 0, 0) if base is None else _values(base)
+    return instruction_set, layout.table_bytes, parts.shape[0], threads, layout.rows_bytes, held
 
 
 def _values(values: Tensor) -> tuple[int, int, int]:

@@ -9,6 +9,8 @@ For a scale group ``x`` and a type whose largest code is ``M``, all in fp32::
 The scale is kept from 2**-126, fp32's smallest normal number, so that its reciprocal is finite.
 That costs no accuracy: every normal bf16 or fp32 number still maps to a code of 1 or more.
 
+With a ``height``, the groups in that many rows take their maximum together, and store one scale.
+
 With rotation, a group of ``n`` is first replaced by ``H(signs * x / n)``, where ``H`` is the
 Hadamard transform of sums and differences, and its value is ``signs * H(code) * scale``.
 """
@@ -31,21 +33,40 @@ LARGEST_AMAX = float.fromhex("0x1.fffffap127")
 
 
 def encode(
-    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding
+    layout: Layout,
+    values: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    rounding: Rounding,
+    base: Tensor | None = None,
 ) -> None:
     for parts, row in _runs(layout):
-        _encode(layout, _read(layout, values, row), codes[parts], scales[parts], rounding, parts)
+        own = _read(layout, values, row), codes[parts], scales[parts]
+        _encode(layout, *own, rounding, parts, None if base is None else base[parts])
 
 
-def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+def decode(
+    layout: Layout, codes: Tensor, scales: Tensor, out: Tensor, base: Tensor | None = None
+) -> None:
     for parts, row in _runs(layout):
         for slot in layout.slots:
             if slot.segment.group:
                 decoded = _decoded(slot, codes[parts], scales[parts], 1.0, out.dtype)
             else:
                 decoded = _codes(slot, codes[parts]).view(slot.segment.dtype)
+            if base is not None:
+                decoded = _update(_values(slot, base[parts]), decoded, slot.segment)
             place = _place(slot, out, row)
             place.copy_(decoded[:, : place.size(1)])
+
+
+def _update(base: Tensor, decoded: Tensor, segment: Segment) -> Tensor:
+    if not segment.group:
+        return base.copy_(decoded)
+    largest = torch.finfo(base.dtype).max
+    total = (decoded + base).clamp(-largest, largest)
+    base.copy_(torch.where(total.isnan(), base, total))
+    return total
 
 
 def decode_sum(
@@ -104,18 +125,29 @@ def _read(layout: Layout, values: Tensor, row: int | None) -> Tensor:
 
 
 def _encode(
-    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding, parts: slice
+    layout: Layout,
+    values: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    rounding: Rounding,
+    parts: slice,
+    base: Tensor | None = None,
 ) -> None:
     for slot in layout.slots:
         segment = slot.segment
         if not segment.group:
             _codes(slot, codes).view(segment.dtype).copy_(_values(slot, values))
             continue
-        groups = _grouped(_values(slot, values).float(), segment.row, segment.group)
+        exact = _values(slot, values).float()
+        exact = exact if base is None else exact - _values(slot, base)
+        groups = _grouped(exact, segment.row, segment.group)
         if segment.rotate:
             groups = _hadamard(groups * (_signs(groups) / segment.group))
         amax = groups.abs().amax(-1, keepdim=True)
-        if rounding.limits is not None:
+        if height := segment.height:
+            bands = F.pad(amax, (0, 0, 0, 0, 0, -amax.size(1) % height)).unflatten(1, (-1, height))
+            amax = bands.amax(2).repeat_interleave(height, 1)[:, : amax.size(1)]
+        elif rounding.limits is not None:
             amax = _limited(groups, amax, rounding.limits, segment.key)
         # A GPU divides by a Python number by multiplying with its reciprocal, which rounds twice.
         largest = amax.new_full((), largest_code(segment.dtype))
@@ -126,7 +158,7 @@ def _encode(
         if segment.stochastic:
             scaled = _to_random_neighbour(scaled, segment, rounding.seed, parts.start)
         _codes(slot, codes).copy_(_packed(scaled, segment))
-        _scales(slot, scales).copy_(scale.flatten(1))
+        _scales(slot, scales).copy_(scale[:, :: height or 1].flatten(1))
 
 
 def _limited(groups: Tensor, amax: Tensor, limits: AmaxState, key: int) -> Tensor:
@@ -195,7 +227,9 @@ def _decoded(
     if not segment.group:
         return _codes(slot, codes).view(segment.dtype).float() * factor
     groups = _unpacked(_codes(slot, codes), segment)
-    scale = _scales(slot, scales).view(*groups.shape[:3], 1)
+    scale = _scales(slot, scales).unflatten(1, (-1, groups.size(2), 1))
+    if segment.height:
+        scale = scale.repeat_interleave(segment.height, 1)[:, : groups.size(1)]
     if not segment.rotate:
         return _ungrouped(groups * (scale * factor), segment.row)
     # Its neighbours' errors can push an element past the largest number that it could have been.

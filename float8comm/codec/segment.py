@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torchao.quantization import PerGroup, PerRow
+from torchao.quantization import PerBlock, PerGroup, PerRow
 
 from float8comm.format import INT4, WireFormat
 from float8comm.hardware import wire_dtype
@@ -32,6 +32,7 @@ class Segment(NamedTuple):
     stochastic: bool = False
     key: int = 0  # which tensor it is: selects its noise, and its entry in a table of limits
     offset: int = 0  # of a piece in the tensor, so that its noise is not every other piece's
+    height: int = 0  # if not 0, the groups in this many rows share each scale, as a block
 
     @staticmethod
     def uncompressed(numel: int, dtype: torch.dtype) -> "Segment":
@@ -44,6 +45,14 @@ class Segment(NamedTuple):
         group = max(min(group, 1 << (row - 1).bit_length() if rotate else row), 1)
         # Where groups tile the rows exactly, rows make no difference.
         return Segment(dtype, numel, row if numel and row % group else numel, group, rotate)
+
+    @staticmethod
+    def blocked(numel: int, row: int, block: Sequence[int], dtype: torch.dtype) -> "Segment":
+        """Of one matrix, whose rows have ``row`` elements."""
+        height, width = block
+        if height == 1 or numel <= row:
+            return Segment.compressed(numel, row, width, dtype)
+        return Segment(dtype, numel, row, min(width, row), height=height)
 
     @staticmethod
     def of(
@@ -59,6 +68,9 @@ class Segment(NamedTuple):
         numel = math.prod(shape)
         if format is None:
             return Segment.uncompressed(numel, dtype)
+        if isinstance(format.granularity, PerBlock):
+            block, last = format.granularity.block_size, shape[-1] if shape else 1
+            return Segment.blocked(numel, last, block, wire_dtype(format, device))
         row = group = numel
         if isinstance(format.granularity, PerGroup):
             group = format.granularity.group_size
@@ -74,7 +86,7 @@ class Segment(NamedTuple):
     def scale_count(self) -> int:
         if not self.group or not self.numel:
             return 0
-        return self.numel // self.row * ceil_div(self.row, self.group)
+        return ceil_div(self.numel // self.row, self.height or 1) * ceil_div(self.row, self.group)
 
     @property
     def row_bytes(self) -> int:
@@ -98,12 +110,16 @@ class Segment(NamedTuple):
     @property
     def split_multiple(self) -> int:
         """The segment can be cut at multiples of this without changing any scale."""
+        if self.height:
+            return self.height * self.row
         return self.row if self.row < self.numel else self.group or 1
 
     def resized(self, numel: int, start: int = 0) -> "Segment":
         """A piece that starts at a multiple of ``split_multiple``."""
         if not self.group:
             return Segment.uncompressed(numel, self.dtype)
+        if self.height:
+            return self._replace(numel=numel)
         piece = Segment.compressed(numel, min(self.row, numel), self.group, self.dtype, self.rotate)
         offset = self.offset + start if self.stochastic else 0
         return Segment(*piece[:5], self.stochastic, self.key, offset)

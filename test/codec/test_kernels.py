@@ -6,9 +6,17 @@ from functools import partial
 import pytest
 import torch
 from hypothesis import given, settings
-from kernel_cases import CODE_TYPES, cases, check, check_every_value_and_code
+from kernel_cases import (
+    CODE_TYPES,
+    cases,
+    check,
+    check_every_value_and_code,
+    check_other_types_bytes,
+    check_weights,
+    weight_cases,
+)
 from parameterized import parameterized
-from support import FLOATS, assert_between, assert_equal, each, error, randn
+from support import FLOATS, FP8, assert_between, assert_equal, each, error, randn
 
 from float8comm import PerGroup, PerRow, WireFormat, codec
 from float8comm.codec import native, reference
@@ -41,6 +49,24 @@ def test_c_matches_the_reference(case):
     on_each_instruction_set(lambda: check(native, *case))
 
 
+@settings(deadline=None, derandomize=True, max_examples=EXAMPLES // 2, database=None)
+@given(weight_cases())
+def test_blocks_and_differences_in_c(case):
+    on_each_instruction_set(lambda: check_weights(native, *case))
+
+
+def test_uncompressed_segments_keep_their_bits():
+    check_other_types_bytes(native), check_other_types_bytes(reference)
+
+
+def test_a_block_has_the_scale_of_its_largest_value():
+    x = randn(200, 300, seed=0)
+    codes, scales = codec.quantize(Segment.blocked(x.numel(), 300, (128, 128), FP8[0]), x)
+    blocks = [block for band in x.split(128) for block in band.split(128, 1)]
+    assert_equal(scales, torch.stack([block.abs().max() / 448 for block in blocks]))
+    assert_equal(codes[128:, 256:].float(), (blocks[5] * (1 / scales[5])).to(FP8[0]).float())
+
+
 @parameterized.expand(each(*CODE_TYPES))
 def test_every_value_and_code(code_type):
     on_each_instruction_set(lambda: check_every_value_and_code(native, code_type))
@@ -60,6 +86,9 @@ def test_threads_change_nothing(code_type):
             layout = Layout.packed([Segment.compressed(numel, row, group, code_type, rotate)])
             for limit in None, [2.0, 0, 0]:
                 check(native, layout, randn(3, numel, seed=0), limit=limit)
+        for block in (128, 128), (1, 128):
+            layout = Layout.packed([Segment.blocked(700 * 300, 300, block, FP8[0])])
+            check_weights(native, layout, *randn(2, 2, layout.numel, seed=0))
     finally:
         torch.set_num_threads(before)
 

@@ -78,6 +78,24 @@ def test_compiles(name):
             assert_no_fused_multiply_add(each_launch)
 
 
+def test_blocks_and_differences_compile():
+    blocked = Segment.blocked(256 * 1024, 1024, (128, 128), E4M3)
+    with launching_on("sm90") as launches:
+        layout = Layout.packed([blocked])
+        values = torch.empty(2, layout.numel, dtype=BF16)
+        codec.decode(layout, codec.encode(layout, values), values)
+        layout = Layout.packed([segment(torch.int4, rotate=True), Segment.uncompressed(4096, BF16)])
+        values, base = torch.empty(2, 2, layout.numel, dtype=BF16)
+        messages = torch.empty(2, layout.nbytes, dtype=torch.uint8)
+        codec.encode_difference(layout, values, base, messages)
+        codec.add_difference(layout, messages, base, values)
+    assert len(launches) == 6
+    for each_launch in launches:
+        assert re.search(r"STACK:0 .*LOCAL:0 ", each_launch.cuobjdump("-res-usage")), each_launch
+        assert max(each_launch.accesses("ld")) >= 8, each_launch
+        assert_no_fused_multiply_add(each_launch)
+
+
 def test_sm100_fuses_nothing_in_a_sum():
     """Its assembler may do so whatever the PTX says."""
     with launching_on("sm100") as launches:

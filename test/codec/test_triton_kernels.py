@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
-from kernel_cases import CODE_TYPES, cases, check, check_every_value_and_code
+from kernel_cases import (
+    CODE_TYPES,
+    cases,
+    check,
+    check_every_value_and_code,
+    check_other_types_bytes,
+    check_weights,
+    weight_cases,
+)
 from parameterized import parameterized
 from support import FLOATS, each, randn
 
@@ -43,6 +51,16 @@ def quick_xor():
 @given(cases())
 def test_matches_the_reference(case):
     check(kernels, *case, device=DEVICE)
+
+
+@settings(deadline=None, derandomize=True, max_examples=8, database=None)
+@given(weight_cases())
+def test_blocks_and_differences(case):
+    check_weights(kernels, *case, device=DEVICE)
+
+
+def test_uncompressed_segments_keep_their_bits():
+    check_other_types_bytes(kernels, DEVICE)
 
 
 @parameterized.expand(each(*CODE_TYPES))

@@ -9,13 +9,13 @@
 
 #define PRAGMA(text) _Pragma(#text)
 
-/* Runs `body` on `threads` even shares [first, last) of `count` items. */
-#define SHARE(threads, count, clauses, body)                                   \
+/* Runs a body on `threads` even shares [first, last) of `count` items. */
+#define SHARE(threads, count, clauses, ...)                                    \
   PRAGMA(omp parallel for num_threads(threads) if (threads > 1) clauses)       \
   for (int share = 0; share < threads; share++) {                              \
     const int64_t first = (count) * share / threads;                           \
     const int64_t last = (count) * (share + 1) / threads;                      \
-    if (first < last) body                                                     \
+    if (first < last) __VA_ARGS__                                              \
   }
 
 float rotation_signs[LARGEST_ROTATION];
@@ -224,6 +224,140 @@ static int encode_sum_of_segment(const Job *job, const Segment *segment, const T
   return !failures;
 }
 
+/* Writes `a + factor * b` in fp32. */
+static void combine(const Job *job, const char *a, int a_type, const char *b, int b_type, float factor,
+                    int64_t count, char *out) {
+  if (a != out) job->loops->decode(&(Segment){.type = a_type}, a, NULL, 0, count, 1.f, out, F32, F32);
+  job->loops->decode(&(Segment){.type = b_type}, b, NULL, 0, count, factor, out, ACCUMULATE, F32);
+}
+
+/* The blocks that share these rows. Each maximum waits in the place of its scale. */
+static void encode_band(const Job *job, const Segment *segment, const char *values, int type,
+                        int64_t count, char *codes, char *scales) {
+  const int64_t size = type_size(type), per_row = groups_per_row(segment);
+  uint32_t amax;
+  float scale;
+#define FOR_EACH_GROUP(body)                                                                      \
+  for (int64_t row_at = 0; row_at < count; row_at += segment->row)                                \
+    for (int64_t index = 0; index < per_row; index++) {                                           \
+      const int64_t column = index * segment->group, at = row_at + column;                        \
+      const int64_t width = min64(segment->group, segment->row - column);                         \
+      body                                                                                        \
+    }
+  memset(scales, 0, 4 * per_row);
+  FOR_EACH_GROUP({
+    const uint32_t found = job->loops->amax(values + at * size, type, width);
+    memcpy(&amax, scales + 4 * index, 4);
+    if (found > amax) memcpy(scales + 4 * index, &found, 4);
+  })
+  for (int64_t index = 0; index < per_row; index++) {
+    memcpy(&amax, scales + 4 * index, 4);
+    scale = job->loops->scale_for(amax, segment->type);
+    memcpy(scales + 4 * index, &scale, 4);
+  }
+  FOR_EACH_GROUP({
+    memcpy(&scale, scales + 4 * index, 4);
+    job->loops->cast(values + at * size, type, width, scale, codes + at, segment->type);
+  })
+#undef FOR_EACH_GROUP
+}
+
+/* `base` may be null. False if out of memory. */
+static int encode_blocks(const Job *job, const Segment *segment, const char *values, const char *base,
+                         int type, Encoded to) {
+  const int threads = threads_for(job, segment->numel);
+  const int64_t band = segment->height * segment->row, size = type_size(type);
+  int64_t failures = 0;
+  SHARE(threads, (segment->numel + band - 1) / band, reduction(+ : failures), {
+    char *difference = base ? malloc(4 * min64(band, segment->numel)) : NULL;
+    failures += base && !difference;
+    for (int64_t index = first; index < last && (!base || difference); index++) {
+      const int64_t at = index * band, count = min64(band, segment->numel - at);
+      if (base) combine(job, values + at * size, type, base + at * size, type, -1.f, count, difference);
+      encode_band(job, segment, base ? difference : values + at * size, base ? F32 : type, count,
+                  to.codes + at, to.scales + 4 * index * groups_per_row(segment));
+    }
+    free(difference);
+  })
+  return !failures;
+}
+
+/* False if out of memory. */
+static int encode_difference(const Job *job, const Segment *segment, const char *values,
+                             const char *base, int type, Encoded to, const Rounding *rounding) {
+  const int threads = threads_for(job, segment->numel);
+  const int64_t size = type_size(type), step = segment->group < SUM_TILE ? SUM_TILE / segment->group : 1;
+  int64_t failures = 0;
+  SHARE(threads, group_count(segment), reduction(+ : failures), {
+    char *difference = malloc(4 * step * segment->group);
+    Rounding own = *rounding;
+    failures += !difference;
+    for (int64_t index = first; difference && index < last; index += step) {
+      const int64_t end = min64(index + step, last), at = start_of(segment, index);
+      combine(job, values + at * size, type, base + at * size, type, -1.f, start_of(segment, end) - at,
+              difference);
+      encode_groups(job, segment, difference, F32, to, index, end, &own);
+    }
+    free(difference);
+  })
+  return !failures;
+}
+
+static void add_difference(const Job *job, const Segment *segment, Encoded from, char *base, char *out,
+                           int type) {
+  const int threads = threads_for(job, segment->numel);
+  const int64_t size = type_size(type);
+  const float largest = largest_value(type);
+  SHARE(threads, segment->numel, , {
+    _Alignas(64) float sums[SUM_TILE];
+    const int64_t end = rounded_down(last, segment);
+    for (int64_t at = rounded_down(first, segment); at < end; at += SUM_TILE) {
+      const int64_t count = min64(SUM_TILE, end - at);
+      char *const held = base + at * size, *const to = out + at * size;
+      job->loops->decode(segment, from.codes, from.scales, at, at + count, 1.f, (char *)sums, F32, type);
+      combine(job, (char *)sums, F32, held, type, 1.f, count, (char *)sums);
+      uint32_t bits = job->loops->amax((char *)sums, F32, count);
+      float amax;
+      memcpy(&amax, &bits, 4);
+      const int is_in_range = amax <= largest;
+      for (int64_t i = 0; i < count && !is_in_range; i++)
+        sums[i] = sums[i] > largest ? largest : sums[i] < -largest ? -largest : sums[i];
+      job->loops->decode(&(Segment){.type = F32}, (char *)sums, NULL, 0, count, 1.f, to, type, F32);
+      if (is_in_range) memcpy(held, to, count * size);
+      for (int64_t i = 0; i < count && !is_in_range; i++)
+        if (sums[i] == sums[i]) memcpy(held + i * size, to + i * size, size);
+    }
+  })
+}
+
+/* Any segment without blocks. `base` may be null. */
+static void decode_onto(const Job *job, const Segment *segment, Encoded from, char *base, char *out,
+                        int type) {
+  if (base && segment->group) return add_difference(job, segment, from, base, out, type);
+  decode_segment(job, segment, from, out, type);
+  if (base) memcpy(base, out, segment->numel * type_size(type));
+}
+
+/* Each row is a segment of its own, with its band's scales. */
+static void decode_blocks(const Job *job, const Segment *segment, Encoded from, char *base, char *out,
+                          int type) {
+  const int threads = threads_for(job, segment->numel);
+  Segment row = *segment;
+  Job alone = *job;
+  row.numel = row.row, row.height = 0, alone.threads = 1;
+  SHARE(threads, segment->numel / segment->row, , {
+    for (int64_t index = first; index < last; index++) {
+      const int64_t at = index * row.row, bytes = at * type_size(type);
+      const Encoded own = {from.codes + at, from.scales + index / segment->height * 4 * groups_per_row(&row), 0};
+      decode_onto(&alone, &row, own, base ? base + bytes : NULL, out + bytes, type);
+    }
+  })
+}
+
+static char *base_of(const Job *job, int64_t part, const Segment *segment) {
+  return job->base.data ? values_of(job->base, part, segment) : NULL;
+}
+
 static Rounding rounding_of(const Options *options, const Segment *segment, int64_t part) {
   const uint32_t of_segment = SCRAMBLE((uint32_t)(options->seed + segment->key));
   Rounding rounding = {.stream = SCRAMBLE((uint32_t)(of_segment + part))};
@@ -257,18 +391,23 @@ static Terms terms_of(Terms terms, int64_t part, const Segment *segment, Span ow
   }
 
 int encode_parts(const Job *job, Values values, Encoded out, const Options *options) {
+  int done = 1;
   FOR_EACH_SEGMENT(job, values, 0, {
     Rounding rounding = rounding_of(options, segment, part);
-    encode_segment(job, segment, span.data, values.type, encoded_of(out, part * out.pitch, segment),
-                   &rounding);
+    const Encoded to = encoded_of(out, part * out.pitch, segment);
+    const char *base = segment->group ? base_of(job, part, segment) : NULL;
+    if (segment->height) done &= encode_blocks(job, segment, span.data, base, values.type, to);
+    else if (base) done &= encode_difference(job, segment, span.data, base, values.type, to, &rounding);
+    else encode_segment(job, segment, span.data, values.type, to, &rounding);
     record(options, segment, rounding);
   })
-  return 1;
+  return done;
 }
 
 int decode_parts(const Job *job, Encoded encoded, Values out) {
   FOR_EACH_SEGMENT(job, out, 1, {
-    decode_segment(job, segment, encoded_of(encoded, part * encoded.pitch, segment), span.data, out.type);
+    (segment->height ? decode_blocks : decode_onto)(job, segment, encoded_of(encoded, part * encoded.pitch, segment),
+                                                    base_of(job, part, segment), span.data, out.type);
   })
   return 1;
 }

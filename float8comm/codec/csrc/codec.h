@@ -16,11 +16,15 @@ static inline int64_t bytes_of(int type, int64_t count) {
   return type == INT4 ? (count + 1) / 2 : count * type_size(type);
 }
 
+static inline float largest_value(int type) {
+  return type == F16 ? 65504.f : type == BF16 ? 0x1.fep127f : 0x1.fffffep127f;
+}
+
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 
 /* SLOT in codec/layout.py. `group` is 0 for an uncompressed segment. */
 typedef struct {
-  int64_t type, numel, row, group, rotate, stochastic, key, offset, row_bytes;
+  int64_t type, numel, row, group, rotate, stochastic, key, offset, height, row_bytes;
   int64_t start;               /* first element, among the values */
   int64_t codes_at, scales_at; /* byte offsets */
   int64_t source, extent;      /* in a partitioned tensor: the piece whose parts have this form */
@@ -94,6 +98,7 @@ typedef struct {
   int64_t segment_count, parts;
   int threads;
   const int64_t *rows; /* of the values, for each part; negative to skip it. Null: in order. */
+  Values base;         /* if it has data, messages hold differences from its row for each part */
 } Job;
 
 /* The terms of a sum: messages `pitch` bytes apart, with `own` in place of number `own_at`, if any. */

@@ -206,7 +206,7 @@ INLINE void decode_rotated(const Segment *shared, int type, const char *codes, c
                            int64_t first, int64_t last, float factor, char *out, int out_type,
                            int value_type) {
   const Segment segment = *shared;
-  const float largest = value_type == F16 ? 65504.f : value_type == BF16 ? 0x1.fep127f : FLT_MAX;
+  const float largest = largest_value(value_type);
   vf buffer[LARGEST_ROTATION / LANES];
   for (Cursor group = cursor_holding(&segment, type, first); first < last;
        group = next_of(&segment, type, 1, group)) {

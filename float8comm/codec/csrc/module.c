@@ -19,13 +19,24 @@ static void find_supported(void) {
   supported[supported_count++] = &baseline_loops;
 }
 
-/* (instruction set, table, parts, threads, rows or nothing) */
+/* (address, pitch, type) */
+static int parse_values(PyObject *tuple, Values *values) {
+  unsigned long long data;
+  long long pitch;
+  if (!PyArg_ParseTuple(tuple, "KLi", &data, &pitch, &values->type)) return 0;
+  values->data = (char *)(uintptr_t)data;
+  values->pitch = pitch;
+  return 1;
+}
+
+/* (instruction set, table, parts, threads, rows or nothing, base) */
 static int parse_job(PyObject *tuple, Job *job) {
   int index;
   const char *table, *rows;
   Py_ssize_t size, rows_size;
   long long parts;
-  if (!PyArg_ParseTuple(tuple, "iy#Liy#", &index, &table, &size, &parts, &job->threads, &rows, &rows_size))
+  if (!PyArg_ParseTuple(tuple, "iy#Liy#O&", &index, &table, &size, &parts, &job->threads, &rows, &rows_size,
+                        parse_values, &job->base))
     return 0;
   if (index < 0 || index >= supported_count) {
     PyErr_Format(PyExc_ValueError, "this processor has no instruction set %d", index);
@@ -36,16 +47,6 @@ static int parse_job(PyObject *tuple, Job *job) {
   job->segment_count = size / sizeof(Segment);
   job->parts = parts;
   job->rows = rows_size ? (const int64_t *)rows : NULL;
-  return 1;
-}
-
-/* (address, pitch, type) */
-static int parse_values(PyObject *tuple, Values *values) {
-  unsigned long long data;
-  long long pitch;
-  if (!PyArg_ParseTuple(tuple, "KLi", &data, &pitch, &values->type)) return 0;
-  values->data = (char *)(uintptr_t)data;
-  values->pitch = pitch;
   return 1;
 }
 

@@ -30,9 +30,9 @@ def product(x, factor, PTX: tl.constexpr):
 
 @triton.jit
 def load_values(pointers, mask, TYPE: tl.constexpr):
-    """bf16 is addressed as int16."""
+    """bf16 is addressed as int16. So is "bits16", which a store gives back unchanged."""
     loaded = tl.load(pointers, mask, other=0)
-    if TYPE == "bfloat16":
+    if TYPE == "bfloat16" or TYPE == "bits16":
         return float_of(loaded.to(tl.int32) << 16)
     else:
         return loaded.to(tl.float32)
@@ -40,7 +40,9 @@ def load_values(pointers, mask, TYPE: tl.constexpr):
 
 @triton.jit
 def store_values(pointers, x, mask, TYPE: tl.constexpr, HARDWARE: tl.constexpr):
-    if TYPE != "bfloat16":
+    if TYPE == "bits16":
+        narrow = (bits_of(x) >> 16).to(tl.int16)
+    elif TYPE != "bfloat16":
         narrow = x.to(pointers.dtype.element_ty)
     elif HARDWARE:
         narrow = x.to(tl.bfloat16).to(tl.int16, bitcast=True)

@@ -1,7 +1,8 @@
 """The one Triton kernel. It reads a tile from values, messages or both, and writes either.
 
 A tile is ``GROUPS`` scale groups of up to ``WIDTH`` elements. A ``WIDE`` group spans several tiles,
-so encoding it takes an earlier launch that writes only its maximum.
+so encoding it takes an earlier launch that writes only its maximum. With a ``base``, messages hold
+differences from it, and decoding adds them to it.
 """
 
 import triton
@@ -66,10 +67,10 @@ def _aligned(pointer, TYPE: tl.constexpr, offset, BYTES: tl.constexpr):
 @triton.jit(do_not_specialize=["seed", "entries", "terms", "own_at", "maxima_pitch"])
 def transcode(
     # What changes from call to call.
-    values, codes, scales, out, out_scales, factor, seed, limits, amaxes, saturated, maxima,
+    values, codes, scales, out, out_scales, base, factor, seed, limits, amaxes, saturated, maxima,
     # What a plan fixes.
     table, entries, rows, values_pitch, codes_pitch, terms, term_pitch, own_at, out_pitch,
-    maxima_pitch,
+    base_pitch, maxima_pitch,
     VALUES: tl.constexpr,  # the type of the values, whether they are read or written
     READS_VALUES: tl.constexpr,
     READS_CODES: tl.constexpr,
@@ -87,9 +88,11 @@ def transcode(
     WIDE: tl.constexpr,
     RAGGED: tl.constexpr,  # whether there are several rows, each with a short last group
     UNIT: tl.constexpr,  # divides every size, so that neighbouring elements share a mask
+    HEIGHT: tl.constexpr,  # if not 0, a tile is one block of this many rows
     PARTITIONED: tl.constexpr,
     VALUES_ALIGNMENT: tl.constexpr,  # in bytes, of every segment's first element
     SUM_ALIGNMENT: tl.constexpr,
+    BASE_ALIGNMENT: tl.constexpr,
     REALIGNS: tl.constexpr,  # the values, in registers
     HARDWARE: tl.constexpr,
     AMD: tl.constexpr,
@@ -115,11 +118,19 @@ def transcode(
         first_group = (tile.to(tl.int32) // tiles_per_group).to(tl.int64)
         first_column = (tile - first_group * tiles_per_group) * WIDTH
     else:
-        first_group, first_column = tile * GROUPS, tile * 0
+        first_group, first_column = tile * (1 if HEIGHT else GROUPS), tile * 0
     indices = tl.arange(0, GROUPS)
     index = indices[:, None]
     group_bytes = group if PER_BYTE == 1 else _halved(group, UNIT)
-    if RAGGED:
+    own_scales = indices
+    if HEIGHT:
+        per_row = tl.cdiv(row, group).to(tl.int32)
+        band, in_row = tile.to(tl.int32) // per_row, tile.to(tl.int32) % per_row
+        tile_at = band * HEIGHT * row + in_row * group
+        at = index * row.to(tl.int32)
+        tile_code_at, code_at, own_scales = tile_at, at, indices * 0
+        count = tl.where(index < HEIGHT, _narrowed(tl.minimum(group, row - in_row * group)), 0)
+    elif RAGGED:
         per_row = tl.cdiv(row, group).to(tl.int32)
         row_bytes = tl.load(entry + 8) * ((UNIT + PER_BYTE - 1) // PER_BYTE)
         first_row, first_in_row = first_group // per_row, first_group % per_row
@@ -159,7 +170,7 @@ def transcode(
             first, present = values_row * values_pitch + start + tile_at, count
         tile_values = _aligned(values, VALUES, first, VALUES_ALIGNMENT)
     if REALIGNS and WRITES == "values":
-        scale_at = _as_pointer(scales + part * codes_pitch + scales_at, "float32") + indices
+        scale_at = _as_pointer(scales + part * codes_pitch + scales_at, "float32") + own_scales
         scale = 1.0 if PLAIN != "" else tl.load(scale_at, exists.reshape(GROUPS))[:, None]
         segment = codes + part * codes_pitch + codes_at
         first_code = tile_at if PLAIN != "" else tile_code_at - codes_at
@@ -172,7 +183,15 @@ def transcode(
         x = load_shifted(tile_values, misalignment(tile_values), at, present, 0, WIDTH, VALUES)
     elif READS_VALUES:
         x = load_values(tile_values + at + columns, columns < present, VALUES)
-    if READS_CODES:
+    if base is not None:
+        held = _aligned(base, VALUES, part * base_pitch + start + tile_at, BASE_ALIGNMENT)
+        held += at + columns
+        if READS_VALUES and PLAIN == "":
+            x -= load_values(held, mask, VALUES)
+    if WRITES == "values" and PLAIN != "":
+        plain = _as_pointer(codes + part * codes_pitch + codes_at, PLAIN)
+        x = load_values(plain + tile_at + at + columns, mask, PLAIN)
+    elif READS_CODES:
         if READS_VALUES:
             own = product(x, factor, PTX)
         x = float_of(tl.full((GROUPS, WIDTH), -(2**31), tl.int32))  # -0 leaves any first term as is
@@ -192,7 +211,7 @@ def transcode(
                     codes + message + tile_code_at + code_at + code_columns, code_mask, other=0
                 )
                 # One load for each group, not one for each of its elements.
-                scale_at = _as_pointer(scales + message + scales_at, "float32") + indices
+                scale_at = _as_pointer(scales + message + scales_at, "float32") + own_scales
                 scale = tl.load(scale_at, exists.reshape(GROUPS))[:, None]
                 if PER_BYTE == 2:
                     pairs = tl.join(loaded << 4, loaded).to(tl.int8, bitcast=True) >> 4
@@ -203,14 +222,19 @@ def transcode(
                     x += product(decoded, scale * factor, PTX)
                 else:
                     decoded = hadamard(decoded, ROTATION) * rotation_signs(WIDTH) * scale
-                    decoded = tl.where(decoded > LARGEST_VALUE, LARGEST_VALUE, decoded)
-                    decoded = tl.where(decoded < -LARGEST_VALUE, -LARGEST_VALUE, decoded)
-                    x += product(decoded, factor, PTX)
+                    x += product(_saturated(decoded, LARGEST_VALUE), factor, PTX)
         if READS_VALUES:  # noqa: SIM102
             if own_at == terms - 1:
                 x += own
 
     if WRITES == "values":
+        if base is not None:
+            kept = x
+            if PLAIN == "":
+                old = load_values(held, mask, VALUES)
+                x = _saturated(x + old, LARGEST_VALUE)
+                kept = tl.where(x == x, x, old)
+            store_values(held, kept, mask, VALUES, HARDWARE)
         store_values(tile_values + at + columns, x, columns < present, VALUES, HARDWARE)
     elif WRITES != "codes" and WRITES != "maxima":
         sums_at = _aligned(out, WRITES, part * out_pitch + start + tile_at, SUM_ALIGNMENT)
@@ -230,7 +254,9 @@ def transcode(
             tl.atomic_max(maximum, tl.max(magnitudes, 1, keep_dims=True), sem="relaxed")
         else:
             amax = tl.load(maximum) if WIDE else tl.max(magnitudes, 1, keep_dims=True)
-            if limits is not None:
+            if HEIGHT:
+                amax = tl.max(amax, 0, keep_dims=True)
+            elif limits is not None:
                 amax = _limited(magnitudes, amax, limits + key, amaxes + key, saturated + key)
             scale = _scale_of(amax, TOP)
             inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
@@ -253,7 +279,10 @@ def transcode(
                 out + part * out_pitch + tile_code_at + code_at + code_columns, packed, code_mask
             )
             to = _as_pointer(out_scales + part * out_pitch + scales_at, "float32")
-            tl.store(to + index, scale, exists & (tl.zeros_like(index) == first_column))
+            if HEIGHT:
+                tl.store(to + tl.zeros((1, 1), tl.int32), scale)
+            else:
+                tl.store(to + index, scale, exists & (tl.zeros_like(index) == first_column))
 
 
 @triton.jit
@@ -280,6 +309,13 @@ def _decode_realigned(
     aligned = tl.multiple_of(values + head, 16)
     store_values(aligned + at + columns, body, columns < count - VECTOR, VALUES, HARDWARE)
     store_values(values + at + ends, edges, has_ends, VALUES, HARDWARE)
+
+
+@triton.jit
+def _saturated(x, LARGEST: tl.constexpr):
+    """Unlike a minimum and a maximum, this keeps NaN."""
+    x = tl.where(x > LARGEST, LARGEST, x)
+    return tl.where(x < -LARGEST, -LARGEST, x)
 
 
 @triton.jit

@@ -36,6 +36,7 @@ class Kind(NamedTuple):
     wide: bool
     ragged: bool
     unit: int
+    height: int
 
     @property
     def dtype(self) -> torch.dtype:
@@ -43,7 +44,7 @@ class Kind(NamedTuple):
 
     @property
     def groups(self) -> int:
-        return max(_TILE // self.width, 1)
+        return 1 << (self.height - 1).bit_length() if self.height else max(_TILE // self.width, 1)
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -61,6 +62,7 @@ class Kind(NamedTuple):
             "WIDE": bool(self.wide),
             "RAGGED": bool(self.ragged),
             "UNIT": self.unit,
+            "HEIGHT": self.height,
         }
 
     def can_realign(self, values: torch.dtype, to_decode: bool) -> bool:
@@ -72,7 +74,7 @@ class Kind(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return min(max(self.width // 512, 4), 16)
+        return min(max(self.groups * self.width // 512, 4), 16)
 
 
 class Launch(NamedTuple):
@@ -102,6 +104,7 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
         wide,
         table["row"] < table["numel"],
         np.where(is_aligned, ALIGNMENT, 1),
+        table["height"],
     )
     kinds, which = np.unique(np.stack(columns, 1), axis=0, return_inverse=True)
     return [
@@ -111,8 +114,10 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
 
 
 def _launch(kind: Kind, slots: np.ndarray, group: np.ndarray) -> Launch:
-    groups = slots["numel"] // slots["row"] * ceil_div(slots["row"], group)
-    tiles = groups * ceil_div(group, kind.width) if kind.wide else ceil_div(groups, kind.groups)
+    rows = ceil_div(slots["numel"] // slots["row"], kind.height or 1)
+    tiles = groups = rows * ceil_div(slots["row"], group)
+    if not kind.height:
+        tiles = groups * ceil_div(group, kind.width) if kind.wide else ceil_div(groups, kind.groups)
     row_bytes = slots["row_bytes"] // ceil_div(kind.unit, kind.constants["PER_BYTE"])
     # Sizes that count units let the compiler see that they are multiples of one.
     in_units = (slots["row"], group, slots["extent"], slots["codes_at"])

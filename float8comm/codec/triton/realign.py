@@ -50,7 +50,7 @@ def _shifted_words(aligned, offsets, shift, mask, next_mask):
 def _as_values(words, TYPE: tl.constexpr):
     if TYPE == "float32":
         values = float_of(words)
-    elif TYPE == "bfloat16":
+    elif TYPE == "bfloat16" or TYPE == "bits16":
         values = float_of(tl.join(words << 16, words >> 16 << 16))
     else:
         halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))

@@ -75,7 +75,6 @@ class DDPHookState:
                 _check_gradient(label or name, module, parameter)
             param = ParamInfo((module, name), label or name, spec, group.size(), parameter.numel())
             params.setdefault(id(parameter), param)
-        self._end_search()
         self._ddp, self._buckets = ref(ddp), {}
         self.process_group, self._keys = group, {found: key for key, found in enumerate(params)}
         self._compression = CompressionState("replicate", list(params.values()), ddp.device)
@@ -151,6 +150,7 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
     if state._compression is None:  # this rank has run no forward, or none that was seen
         for ddp in _compat.every_ddp():
             _bind_state_of(ddp)
+    state._end_search()  # not when it is found: the compiler may be guarding on the global hook
     compression, group = state._compression, state.process_group
     if compression is None or group is None:
         raise RuntimeError("pass this DDPHookState to register_comm_hook, with ddp_hook")
@@ -252,6 +252,7 @@ def install_hook(
     if (state := _own_state(ddp)) is None:
         _refuse_other_hook(ddp)
     state = state or DDPHookState()
+    state._end_search()
     state.config, state._follows_marks = config, follows_modules
     state._bind(ddp)
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torchao.quantization import PerBlock
 
 from float8comm import _compat, switch
 from float8comm._compat import GatherInput, ShardedParameter
@@ -110,7 +111,7 @@ class AllGather(Comm, _compat.AllGather):
                 stages.append(_Stage(dtype, spans, contents))
         return stages, _uncompressed_bytes(inputs) / buffer.nbytes
 
-    def _format(self, found: GatherInput) -> object:
+    def _format(self, found: GatherInput) -> Any:
         key = self.compression.key_of[found.parameter.owners[0]]
         return self.compression.params[key].spec.format
 
@@ -124,6 +125,8 @@ class AllGather(Comm, _compat.AllGather):
             if self._format(found):
                 check_compressible(f"the weight {owner[1]!r}", like)
                 rows = _rows(found.parameter)
+                if isinstance(self._format(found).granularity, PerBlock):
+                    rows = _matrix(rows, self._format(found).granularity)
                 shard = self.compression.segment(key, rows, dtype, groups_cross_rows=False)
             # With an integer reshard_after_forward, a rank holds several shards as they were
             # decoded. Encoding those again under the same groups gives the same values.
@@ -212,6 +215,11 @@ def _factor(op: Any, ranks: int) -> float:
 
 def _rows(parameter: ShardedParameter) -> tuple[int, ...]:
     return parameter_rows(parameter.owners[0][0], parameter.padded_shard_shape)
+
+
+def _matrix(shape: tuple[int, ...], granularity: PerBlock) -> tuple[int, ...]:
+    """A stack travels as one matrix, unless a block would then straddle two of its own."""
+    return shape[-2:] if len(shape) > 2 and shape[-2] % granularity.block_size[0] else shape
 
 
 def _check_size(buffer: str, expected: int, found: int) -> None:
