@@ -14,10 +14,12 @@ KERNELS := setup.py $(wildcard float8comm/codec/csrc/*)
 
 # These also run on the NCCL route: on the strict backend, and in gpu-check on NCCL itself.
 ROUTE_TESTS := $(addprefix test/distributed/,algorithms collectives pipeline test_tensor_parallel.py \
-	data_parallel/test_fsdp.py data_parallel/test_ddp.py test_expert_parallel.py) \
+	data_parallel/test_fsdp.py data_parallel/test_ddp.py data_parallel/test_weight_deltas.py \
+	data_parallel/test_attaching.py test_expert_parallel.py) \
 	test/scaling test/dispatch/test_subclass_collectives.py
 GPU_TESTS := test/distributed/transport/test_on_a_gpu.py test/distributed/transport/test_nodes.py \
 	test/codec/test_triton_kernels.py
+RECIPE ?= fp8
 KERNEL_SECONDS ?= 150
 TEST_SECONDS ?= 1200
 IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
@@ -27,7 +29,7 @@ IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
 		$$($(PYTHON) -c 'import torch; print(max(torch.cuda.device_count(), 2))') \
-		examples/train_fsdp2.py
+		examples/train_fsdp2.py --recipe $(RECIPE)
 
 demo-nodes: $(DEV)
 	OMP_NUM_THREADS=1 $(IN_PLACE):examples $(PYTHON) -m torch.distributed.run --standalone \
@@ -65,7 +67,7 @@ gpu-check: $(DEV)
 
 # Needs root, for the limited link, and about 40 minutes on two cores.
 bench: $(DEV)
-	for name in codec collectives steps host projection accuracy convergence; do \
+	for name in codec collectives steps deltas attaching host projection accuracy convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \
 		--data-type fp16 bf16 e4m3fn e5m2 int8 int4

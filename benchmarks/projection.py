@@ -10,7 +10,7 @@ import torch.distributed as dist
 from report import Table, report
 
 from float8comm.check import launcher, links, machine
-from float8comm.check.cost_model import Cluster, compressed_seconds, plain_seconds
+from float8comm.check.cost_model import Cluster, compressed_seconds, four_bit_seconds, plain_seconds
 from float8comm.check.measure import COLLECTIVES, Row
 
 CPU = torch.device("cpu")
@@ -40,6 +40,10 @@ def on_paper() -> list[Row]:
             row[name] = plain_seconds(cluster, name, nbytes) / compressed_seconds(
                 cluster, name, nbytes
             )
+        step = sum(
+            plain_seconds(cluster, name, nbytes) for name in (COLLECTIVES[0], *COLLECTIVES[:2])
+        )
+        row["FSDP2 layer, 4bit"] = step / four_bit_seconds(cluster, nbytes)
         flat = compressed_seconds(cluster, "all_to_all", nbytes)
         rows.append(
             row | {"flat exchange": plain_seconds(cluster, "reduce_scatter", nbytes) / flat}

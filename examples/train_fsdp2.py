@@ -1,6 +1,7 @@
-"""Trains with FSDP2, without and with FP8 traffic.
+"""Trains with FSDP2, without and with compressed traffic.
 
 torchrun --nproc-per-node 2 examples/train_fsdp2.py
+torchrun --nproc-per-node 2 examples/train_fsdp2.py --recipe 4bit
 torchrun --nproc-per-node 2 examples/train_fsdp2.py --model distilbert/distilgpt2 --text FILE
 """
 
@@ -25,11 +26,15 @@ def build(
 ) -> trainer.Run:
     if config is not None:
         quantize_(model, config)  # the one line
+    return trainer.run_of(shard(model, device, dtype), dist.get_rank())
+
+
+def shard(model: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     lists = (m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
     for module in (*next(lists, ()), model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, dtype))
-    return trainer.run_of(model, dist.get_rank())
+    return model
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
@@ -49,14 +54,19 @@ def from_hugging_face(name: str, text: str) -> tuple[Callable[[], nn.Module], Te
 def main() -> None:
     parser = trainer.options(__doc__, steps=0)
     parser.add_argument("--model", help="a Hugging Face causal language model to fine-tune")
+    parser.add_argument("--recipe", default="fp8", help="fp8, accurate or 4bit")
     args = parser.parse_args()
+    try:
+        config = Float8CommConfig.from_recipe_name(args.recipe)
+    except ValueError as error:
+        parser.error(str(error))
+    config.emulate = True  # so that it runs on any GPU
     text, device = trainer.read_text(args.text), trainer.start()
     if args.model:
         make, tokens = from_hugging_face(args.model, text)
         steps, settings = args.steps or 20, FINE_TUNING
     else:
         make, tokens, steps, settings = Llama, trainer.bytes_of(text), args.steps or 300, {}
-    config = Float8CommConfig(emulate=True)  # so that it runs on any GPU
     dtype = compute_dtype(device)
     trainer.compare(
         lambda compress: build(make(), config if compress else None, device, dtype),

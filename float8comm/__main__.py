@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from float8comm.check import launcher, links, machine
-from float8comm.check.cost_model import Cluster, compressed_seconds, plain_seconds
+from float8comm.check.cost_model import Cluster, compressed_seconds, four_bit_seconds, plain_seconds
 from float8comm.check.measure import markdown
 
 # What each kind of training sends in a step, in multiples of the model.
@@ -109,6 +109,9 @@ def _project(args: argparse.Namespace, measured: dict[str, float]) -> None:
             for seconds in (plain_seconds, compressed_seconds)
         )
         row = {"step": name, "bf16 ms": plain * 1e3, "fp8 ms": ours * 1e3, "speed-up": plain / ours}
+        if name == "FSDP2":
+            four_bits = layers * four_bit_seconds(cluster, 2 * parameters / layers)
+            row |= {"4bit ms": four_bits * 1e3, "4bit speed-up": plain / four_bits}
         rows.append(row | {"pays": "yes, if communication is exposed" if plain > ours else "no"})
     _say(
         f"\nProjection, not a measurement: the communication of one step, beside a bf16 ring.\n"

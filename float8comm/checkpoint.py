@@ -11,7 +11,7 @@ from torch import nn
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config
 from float8comm.scaling.state import CompressionState
 
-_VERSION = 1
+_VERSION = 2  # format 1 is the same, but has no residuals that lie beside a node's sums
 # The checkpointer refuses a key that was not saved, so a world that may grow saves empty ones.
 _RANK_KEYS = 256
 
@@ -45,6 +45,14 @@ class CommState:
         """Ends a scaling step where no ``torch.optim.Optimizer`` does. Call it on every rank."""
         for updater in dict.fromkeys(c.updater for c in self._compressions if c.updater):
             updater.step()
+
+    def resync(self) -> None:
+        """With ``weight_deltas``, makes the next gather of each weight exact.
+
+        Call it on every rank after a large change, such as swapping in a moving average.
+        """
+        for compression in self._compressions:
+            compression.resyncs += 1
 
     def set_loss_scale(self, scale: float) -> None:
         """Rescales gradient histories and residuals. Call it with the scale of each next step.
@@ -84,7 +92,7 @@ class CommState:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restores what ``state_dict`` gave. On another world size, residuals start from zero.
+        """Restores what ``state_dict`` gave. On another mesh, residuals start from zero.
 
         Args:
             state: of this or any earlier release.
@@ -92,12 +100,13 @@ class CommState:
         Raises:
             ValueError: it is from a later release, or from a model with another config.
         """
-        if state.get("version") != _VERSION:
+        if state.get("version") not in range(1, _VERSION + 1):
             raise ValueError(
                 f"this CommState was saved in format {state.get('version')!r}, and this float8comm "
-                f"reads format {_VERSION}; upgrade float8comm"
+                f"reads formats up to {_VERSION}; upgrade float8comm"
             )
         self._check_fits(state)
+        self.resync()
         residuals = self._own_residuals(state)
         for compression, names in self._named_states():
             compression.end_pass()
@@ -128,16 +137,22 @@ class CommState:
     def _own_residuals(self, state: dict[str, Any]) -> dict[tuple[str, str], Any]:
         if not any(compression.feedback for compression in self._compressions):
             return {}
-        own = state.get("residuals", {}).get(f"rank{dist.get_rank()}")
-        if state["world_size"] != dist.get_world_size() or not own:
+        own = state.get("residuals", {}).get(f"rank{dist.get_rank()}") or ()
+        found = {(name, first): saved for name, first, saved in own}
+        fit = (
+            c.feedback.fits(found.get((c.name, names[0]), ()), names, c.name == "shard")
+            for c, names in self._named_states()
+            if c.feedback
+        )
+        if state["world_size"] != dist.get_world_size() or not own or not all(fit):
             warnings.warn(
                 f"error feedback's residuals start from zero: they belong to each of "
-                f"{state['world_size']} ranks, and this is rank {dist.get_rank()} of "
-                f"{dist.get_world_size()}",
+                f"{state['world_size']} ranks on the mesh that saved them, and this is rank "
+                f"{dist.get_rank()} of {dist.get_world_size()} on another",
                 stacklevel=3,
             )
             return {}
-        return {(name, first): saved for name, first, saved in own}
+        return found
 
     def _named_states(self) -> Iterator[tuple[CompressionState, list[str]]]:
         paths = dict(module_config.prefixes(self._model))

@@ -7,19 +7,27 @@ import torch
 from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
 from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
-from float8comm.format import Granularity, WireFormat, check_format, is_storable
+from float8comm.format import INT4, Granularity, WireFormat, check_format, is_storable
 from float8comm.scaling.policies import AutoScaling, DelayedScaling
 from float8comm.scaling.state import CommSpec
 
 _DEFAULT_WEIGHT_FORMAT = WireFormat(granularity=PerRow())
 _DEFAULT_GRAD_FORMAT = WireFormat()
 _ROTATED_INT8 = WireFormat(torch.int8, rotate=True)
+_ROTATED_INT4 = WireFormat(INT4, rotate=True)
 RECIPES: dict[str, dict[str, Any]] = {
     "fp8": {},
     "accurate": {"weight_format": _ROTATED_INT8, "grad_format": _ROTATED_INT8},
+    "4bit": {"weight_format": _ROTATED_INT4, "grad_format": _ROTATED_INT4, "weight_deltas": True},
 }
 _NEEDED_BY = {
-    "weight_format": ("granularity", "store_frozen", "fp8_matmul", "weight_scaling"),
+    "weight_format": (
+        "granularity",
+        "store_frozen",
+        "fp8_matmul",
+        "weight_scaling",
+        "weight_deltas",
+    ),
     "grad_format": ("grad_scaling", "error_feedback"),
 }
 
@@ -43,7 +51,11 @@ class Float8CommConfig(AOBaseConfig):
         weight_scaling: a ``DelayedScaling``, which makes the weights' format per tensor.
         grad_scaling: a ``DelayedScaling`` or ``AutoScaling``, likewise for the gradients.
         error_feedback: add what rounding dropped from a gradient to the next one. Each rank keeps
-            a residual as large as its unsharded gradients; ``torch.int8`` keeps it in 8 bits.
+            a residual as large as its unsharded gradients, divided by the ranks in a node if the
+            group spans several; ``torch.int8`` keeps it in 8 bits.
+        weight_deltas: under FSDP2, send only each weight's change since it was last gathered, in
+            ``weight_format``, and no weights between nodes in backward. Each node keeps a copy of
+            the weights, shared out among its ranks. By default this takes every parameter.
         seed: for stochastic rounding, which leaves PyTorch's random streams alone.
 
     Raises:
@@ -60,6 +72,7 @@ class Float8CommConfig(AOBaseConfig):
     weight_scaling: DelayedScaling | None = None
     grad_scaling: DelayedScaling | AutoScaling | None = None
     error_feedback: bool | torch.dtype = False
+    weight_deltas: bool = False
     seed: int = 0
 
     @staticmethod
@@ -67,7 +80,8 @@ class Float8CommConfig(AOBaseConfig):
         """A config by name, for a YAML file or a flag.
 
         Args:
-            name: ``"fp8"`` for the defaults, or ``"accurate"`` for rotated INT8.
+            name: ``"fp8"`` for the defaults, ``"accurate"`` for rotated INT8, or ``"4bit"`` for
+                weight deltas and gradients in rotated INT4.
 
         Raises:
             ValueError: the name is unknown.
@@ -88,6 +102,7 @@ class Float8CommConfig(AOBaseConfig):
                     )
         if self.weight_format and self.granularity is not None:
             self.weight_format = replace(self.weight_format, granularity=self.granularity)
+            self.granularity = self.weight_format.granularity
         if self.weight_format and self.weight_scaling is not None:
             _check_type("weight_scaling", self.weight_scaling, DelayedScaling)
             default = None if self.granularity else PerRow()
@@ -101,6 +116,15 @@ class Float8CommConfig(AOBaseConfig):
                 "8-bit residual"
             )
         _check_type("seed", self.seed, int)
+        _check_type("weight_deltas", self.weight_deltas, bool)
+        for option in (
+            ("store_frozen", "fp8_matmul", "weight_scaling") if self.weight_deltas else ()
+        ):
+            if getattr(self, option):
+                raise ValueError(
+                    f"{option} cannot work with weight_deltas, under which weights are neither "
+                    "rounded nor scaled as a whole; drop one of the two"
+                )
         self._check_weights_that_stay_in_fp8()
 
     def _check_weights_that_stay_in_fp8(self) -> None:
@@ -137,7 +161,8 @@ def _per_tensor(what: str, format: WireFormat, default: Granularity | None) -> W
 
 
 def weight_spec(config: Float8CommConfig) -> CommSpec:
-    return CommSpec(config.weight_format, config.weight_scaling, False, config.seed)
+    format, scaling = config.weight_format, config.weight_scaling
+    return CommSpec(format, scaling, False, config.seed, config.weight_deltas)
 
 
 def gradient_spec(config: Float8CommConfig) -> CommSpec:

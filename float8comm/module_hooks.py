@@ -61,7 +61,10 @@ def _extra_repr(module: nn.Module) -> str:
     comm_config = module_config.comm_config_of(module)
     for name, config in comm_config.weights.items() if comm_config else ():
         formats = describe(config.weight_format), describe(config.grad_format)
-        parts.append("{}=Float8Comm(weight_format={}, grad_format={})".format(name, *formats))
+        deltas = ", weight_deltas=True" * config.weight_deltas
+        parts.append(
+            "{}=Float8Comm(weight_format={}, grad_format={}{})".format(name, *formats, deltas)
+        )
     return ", ".join(filter(None, parts))
 
 

@@ -47,7 +47,8 @@ def quantize_(
         config: a ``Float8CommConfig``, or torchao's ``FqnToConfig`` of them.
         filter_fn: given a module and its name, whether to take its weights. By default: linear
             layers, convolutions and stacked experts, but not embeddings, weights tied to them,
-            output heads, routers or LoRA adapters. The gradients of all parameters are compressed.
+            output heads, routers or LoRA adapters; with ``weight_deltas``, every parameter. The
+            gradients of all parameters are compressed.
 
     Raises:
         TypeError: an argument has the wrong type, or a chosen weight is not fp32, bf16 or fp16.
@@ -64,7 +65,7 @@ def quantize_(
         if config is None:
             raise TypeError("config=None is not a config; pass Float8CommConfig(...)")
         gradients = config_or_default(config)
-        choices = [_Choice(*weight, gradients) for weight in _choose(model, filter_fn)]
+        choices = [_Choice(*weight, gradients) for weight in _choose(model, filter_fn, gradients)]
     paths = {module: path for path, module in model.named_modules()}
     ignored = {
         f"{paths[m]}.{name}".lstrip(".") for m in paths for name in _compat.ddp_ignored_names(m)
@@ -154,10 +155,12 @@ def _handle(
 
 
 def _choose(
-    model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None
+    model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None, config: Float8CommConfig
 ) -> list[tuple[nn.Module, str]]:
     if filter_fn is None:
-        return list(selection.default_weights(model))
+        return list(
+            (selection.every_weight if config.weight_deltas else selection.default_weights)(model)
+        )
     picked = [module for path, module in model.named_modules() if filter_fn(module, path)]
     return list(dict.fromkeys(w for module in picked for w in selection.own_weights(module)))
 

@@ -130,3 +130,9 @@ class TrafficMeter:
             with _lock:
                 row.bytes_sent += sent
                 row.bytes_uncompressed += round(sent * compression_ratio * self.input_ratio)
+
+    def add_uncompressed(self, nbytes: int) -> None:
+        """For a call whose messages have no ratio to the bytes that they stand for."""
+        for row in self._rows:
+            with _lock:
+                row.bytes_uncompressed += nbytes

@@ -17,6 +17,7 @@ from torchao.quantization import FqnToConfig
 from float8comm import (
     Float8CommConfig,
     Float8CommTensor,
+    PerBlock,
     PerGroup,
     PerRow,
     PerTensor,
@@ -92,6 +93,8 @@ def test_filters_and_names(quantize):
 @parameterized.expand(
     each(
         Float8CommConfig(),
+        Float8CommConfig.from_recipe_name("4bit"),
+        Float8CommConfig(granularity=PerBlock((128, 128))),
         Float8CommConfig(granularity=PerGroup(32), grad_format=None, emulate=True),
         Float8CommConfig(
             weight_format=None, grad_format=WireFormat(torch.float8_e5m2, PerTensor())

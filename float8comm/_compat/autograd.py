@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -58,3 +59,7 @@ def profiled(name: str) -> Callable[[_Function], _Function]:
         return call
 
     return decorate
+
+
+version_of = attrgetter("_version")
+assert_on_device = torch._assert_async

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -202,10 +203,27 @@ class ParameterGroup:
         return set(self._group.mesh_info.mesh.mesh.flatten().tolist())
 
     @property
+    def sharded_parameters(self) -> list[nn.Parameter]:
+        return [fsdp_param.sharded_param for fsdp_param in self._group.fsdp_params]
+
+    @property
+    def parameter_getters(self) -> list[Callable[[], nn.Parameter]]:
+        """FSDP2 may take up another object, as after ``load_state_dict(assign=True)``."""
+        return [partial(getattr, p, "sharded_param") for p in self._group.fsdp_params]
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether a backward has left gradients for a later one to reduce."""
+        return self._group._partial_reduce_output is not None or any(
+            getattr(p, "unsharded_accumulated_grad", None) is not None
+            or getattr(vars(p).get("_unsharded_param"), "grad", None) is not None
+            for p in self._group.fsdp_params
+        )
+
+    @property
     def placements(self) -> list[tuple[DeviceMesh, tuple[Any, ...]]]:
         """Of each sharded parameter."""
-        parameters = (fsdp_param.sharded_param for fsdp_param in self._group.fsdp_params)
-        return [(parameter.device_mesh, parameter.placements) for parameter in parameters]
+        return [(p.device_mesh, p.placements) for p in self.sharded_parameters]
 
     @property
     def device(self) -> torch.device:

@@ -11,6 +11,7 @@ from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 
 FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
+INT4_SHARE = (1 / 2 + 4 / 128) / 2
 _PEER_RATE = 40e9  # bytes a second to one peer on another node: NCCL gives its sends two channels
 
 
@@ -58,11 +59,31 @@ def plain_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
 def compressed_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
     names = ["reduce_scatter", "all_gather"] if collective == "all_reduce" else [collective]
     total = _Phase(*map(sum, zip(*(_phase(cluster, name, nbytes) for name in names), strict=True)))
-    chunks = _chunk_count(cluster, collective, nbytes)
+    return _overlapped(cluster, total, _chunk_count(cluster, collective, nbytes), len(names))
+
+
+def four_bit_seconds(cluster: Cluster, nbytes: float) -> float:
+    """A layer's two gathers and its reduce-scatter, under the "4bit" recipe."""
+    chunks = _chunk_count(cluster, "all_gather", nbytes)
+    forward, reduce = (
+        _phase(cluster, name, nbytes, INT4_SHARE) for name in ("all_gather", "reduce_scatter")
+    )
+    # The copy is read and written, and with two levels the node gathers it uncompressed.
+    sharers = cluster.ranks_per_node if cluster.has_two_levels else 1
+    inside, copying = nbytes * (sharers - 1) / sharers / cluster.local, nbytes / cluster.codec
+    backward = _Phase(0, inside, copying / sharers + copying * (sharers > 1), 0, 0, 1)
+    if sharers > 1:
+        backward = backward._replace(local_latency=forward.local_latency, launches=3)
+        forward = forward._replace(local=inside, launches=5)
+    forward = forward._replace(codec=forward.codec + backward.codec)
+    return sum(_overlapped(cluster, phase, chunks, 1) for phase in (forward, backward, reduce))
+
+
+def _overlapped(cluster: Cluster, total: _Phase, chunks: int, steps: int) -> float:
     if cluster.on_gloo:
         # Chunks hide each other's latency, but the cores that run the kernels also move the bytes.
         slower, faster = max(total.network, total.local), min(total.network, total.local)
-        return slower + faster / chunks + total.codec + len(names) * cluster.latency
+        return slower + faster / chunks + total.codec + steps * cluster.latency
     network = total.network + chunks * total.network_latency
     local = total.local + chunks * total.local_latency
     in_turn = network + local + total.codec
@@ -104,20 +125,20 @@ def _moving(cluster: Cluster, collective: str, nbytes: float) -> tuple[float, fl
     return (nodes > 1) * leaving / network, (per_node > 1) * inside / cluster.local
 
 
-def _phase(cluster: Cluster, collective: str, nbytes: float) -> _Phase:
+def _phase(cluster: Cluster, collective: str, nbytes: float, share: float = FP8_SHARE) -> _Phase:
     nodes, ranks, per_node = cluster.nodes, cluster.ranks, cluster.ranks_per_node
     if collective not in ("all_gather", "reduce_scatter"):
-        moving = _moving(cluster, collective, nbytes * FP8_SHARE)
+        moving = _moving(cluster, collective, nbytes * share)
         return _Phase(*moving, 2 * nbytes / cluster.codec, *_ring_latency(cluster, collective), 3)
-    leaving, inside = nbytes * FP8_SHARE * (nodes - 1) / nodes, nbytes * (per_node - 1) / per_node
+    leaving, inside = nbytes * share * (nodes - 1) / nodes, nbytes * (per_node - 1) / per_node
     network = cluster.network
     if collective == "all_gather":
-        inside, coded, launches = inside * FP8_SHARE, 1 + 1 / ranks, 3 + cluster.has_two_levels
+        inside, coded, launches = inside * share, 1 + 1 / ranks, 3 + cluster.has_two_levels
     elif cluster.has_two_levels:
         # Packing and summing inside the node; then fp32 sums encoded, and summed across nodes.
         coded, launches = 2.0 + 4 / per_node, 6
     else:
-        inside, coded, launches = inside * FP8_SHARE, 2 - 1 / ranks, 3
+        inside, coded, launches = inside * share, 2 - 1 / ranks, 3
     if collective == "reduce_scatter" and not cluster.on_gloo:
         network = min(network, max(nodes - 1, 1) * per_node * _PEER_RATE)
     # Each level is charged a hop for each peer, which overstates an all-to-all's.

@@ -1,7 +1,12 @@
-"""Error feedback: what rounding dropped from a gradient is added to the next one."""
+"""Error feedback: what rounding dropped from a gradient is added to the next one.
 
+A residual lies where the rounding happens. That is beside this rank's whole gradient, or with two
+levels beside the node's sums of the parts on this rank's rails, which are far fewer.
+"""
+
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,62 +15,158 @@ from float8comm import _compat, codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
 
+Place = tuple[int, ...] | None  # whose part each row holds; None if it is like the gradient
+
+
+class _Held(NamedTuple):
+    values: Tensor  # or their messages, in 8 bits
+    place: Place
+    version: int | None  # of the parameter, until a step is known to have used the gradient
+
+
+class Residual:
+    """Of one reduction. The algorithm asks for either form, and leaves its errors there."""
+
+    def __init__(self, keys: Sequence[int], numels: Sequence[int], parts: Tensor) -> None:
+        self.keys, self.widths, self._parts = keys, numels, parts
+        self.earlier: dict[int, tuple[_Held, Tensor]] = {}  # each with its factor
+        self.values: Tensor | None = None
+        self.place: Place = None
+
+    def beside_gradient(self) -> Tensor:
+        """Zeros. The earlier residual is in the gradient already."""
+        return self.beside_sums(None, self.widths)
+
+    def beside_sums(self, place: Place, widths: Sequence[int]) -> Tensor:
+        """The earlier residual, with so many columns for each parameter."""
+        self.values = self._parts.new_zeros((len(place or self._parts), sum(widths)))
+        self.place, self.widths = place, widths
+        for key, piece in zip(self.keys, self.values.split(list(widths), 1), strict=True):
+            if key in self.earlier:
+                _add(piece, *self.earlier.pop(key), place)
+        return self.values
+
 
 class ErrorFeedback:
-    """This rank's residuals, by key. Gradients come as (parts, elements) views."""
+    """This rank's residuals, by key."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._residuals: dict[int, Tensor] = {}
+    def __init__(self, device: torch.device, params: Sequence[Any]) -> None:
+        self._device, self._params = device, params
+        self._held: dict[int, _Held] = {}
         # A backward pass with a NaN or Inf is thrown away, so its residuals must be too.
         self._is_finite = torch.ones((), dtype=torch.bool, device=device)
         self._keep = torch.ones((), dtype=torch.float32, device=device)
 
-    def add_to(self, gradients: dict[int, Tensor]) -> None:
-        for key, gradient in gradients.items():
-            if (residual := self._residuals.pop(key, None)) is None:
+    def begin(
+        self, keys: Sequence[int], numels: Sequence[int], parts: Tensor, sees_earlier_gradient: bool
+    ) -> Residual:
+        """``parts`` has these parameters' gradients side by side."""
+        residual = Residual(keys, numels, parts)
+        for key, gradient in zip(keys, parts.split(list(numels), 1), strict=True):
+            held = self._held.pop(key, None)
+            if held is None or (factor := self._factor(key, held, sees_earlier_gradient)) is None:
                 continue
-            if residual.is_cuda and not _compat.has_own_dispatch(residual):
+            if held.values.is_cuda and not _compat.has_own_dispatch(held.values):
                 # One that came from a checkpoint was allocated on another stream.
-                residual.record_stream(torch.cuda.current_stream(residual.device))
-            if residual.dtype == torch.uint8:
-                message, residual = residual, gradient.new_empty(gradient.shape)
-                codec.decode(_in_8_bits(gradient), message, residual)
-            gradient.addcmul_(residual, self._keep)
+                held.values.record_stream(torch.cuda.current_stream(held.values.device))
+            if held.place is None:
+                _add(gradient, held, factor, None)
+            else:
+                residual.earlier[key] = held, factor
+        self._watch(parts)
+        return residual
 
-    def store(self, key: int, residual: Tensor, dtype: torch.dtype | bool) -> None:
-        residual = residual.nan_to_num(0, 0, 0)
-        in_8_bits = dtype == torch.int8
-        self._residuals[key] = (
-            codec.encode(_in_8_bits(residual), residual) if in_8_bits else residual
-        )
+    def _factor(self, key: int, held: _Held, sees_earlier_gradient: bool) -> Tensor | None:
+        """A residual counts only if its gradient was used in a step, or is still being added to."""
+        parameter = self._params[key].parameter()
+        if held.version != _compat.version_of(parameter):
+            return self._keep
+        if not sees_earlier_gradient or parameter.grad is None:
+            return None
+        earlier = _compat.local_tensor(parameter.grad)
+        if earlier.device != self._keep.device:  # offloaded, and perhaps still on its way
+            return None
+        return self._keep * earlier.any() if earlier.numel() else self._keep
 
-    def watch(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors:
-            if tensor.numel():
-                self._is_finite &= torch.stack(tensor.aminmax()).isfinite().all()
+    def end(self, residual: Residual, out: Tensor) -> None:
+        self._watch(out)
+        if residual.values is None:
+            return
+        pieces = residual.values.split(list(residual.widths), 1)
+        for key, piece in zip(residual.keys, pieces, strict=True):
+            param = self._params[key]
+            if dtype := param.spec.error_feedback:
+                piece = piece.nan_to_num(0, 0, 0)
+                piece = codec.encode(_in_8_bits(piece), piece) if dtype == torch.int8 else piece
+                self._held[key] = _Held(
+                    piece, residual.place, _compat.version_of(param.parameter())
+                )
+
+    def _watch(self, tensor: Tensor) -> None:
+        if tensor.numel():
+            self._is_finite &= torch.stack(tensor.aminmax()).isfinite().all()
 
     def end_pass(self, unused: Sequence[int]) -> None:
         """``unused`` had no gradient in this pass. Their residuals would grow stale."""
         for key in unused:
-            self._residuals.pop(key, None)
+            self._held.pop(key, None)
         self._keep.copy_(self._is_finite)
         self._is_finite.fill_(True)
+
+    def end_step(self) -> None:
+        self._held = {key: held._replace(version=None) for key, held in self._held.items()}
 
     def rescale(self, factor: float | Tensor) -> None:
         self._keep *= factor
 
     def saved(self, names: Sequence[str]) -> tuple[Any, ...]:
         """A tuple, which a distributed checkpoint stores whole."""
-        residuals = [(names[key], r.to("cpu", copy=True)) for key, r in self._residuals.items()]
+        residuals = [
+            (names[key], held.values.to("cpu", copy=True), *([held.place] if held.place else []))
+            for key, held in self._held.items()
+        ]
         return self._keep.item(), *residuals
+
+    def fits(self, saved: tuple[Any, ...], names: Sequence[str], is_sharded: bool) -> bool:
+        """Whether they were saved by a group of this size. A place is checked when it is used."""
+        params = dict(zip(names, self._params, strict=True))
+        for name, values, *place in saved[1:]:
+            if (param := params.get(name)) is None:
+                continue
+            rows = param.ranks if is_sharded else 1
+            like = torch.empty((rows, param.numel // rows), device="meta")
+            if max(place[0]) >= param.ranks if place else not _has_shape_of(values, like):
+                return False
+        return True
 
     def load(self, saved: tuple[Any, ...], names: Sequence[str]) -> None:
         keep, *residuals = saved or (1.0,)
         keys = {name: key for key, name in enumerate(names)}
-        self._residuals = {keys[name]: r.to(self._device) for name, r in residuals if name in keys}
+        self._held = {
+            keys[name]: _Held(values.to(self._device), place[0] if place else None, None)
+            for name, values, *place in residuals
+            if name in keys
+        }
         self._keep.fill_(keep)
         self._is_finite.fill_(True)
+
+
+def _add(to: Tensor, held: _Held, factor: Tensor, place: Place) -> None:
+    values = held.values
+    if held.place != place or not _has_shape_of(values, to):
+        warnings.warn(
+            "error feedback's residuals start from zero: the ranks lie differently on nodes now",
+            stacklevel=2,
+        )
+        return
+    if values.dtype == torch.uint8:
+        codec.decode(_in_8_bits(to), held.values, values := to.new_empty(to.shape))
+    to.addcmul_(values, factor)
+
+
+def _has_shape_of(values: Tensor, like: Tensor) -> bool:
+    width = _in_8_bits(like).nbytes if values.dtype == torch.uint8 else like.size(1)
+    return values.shape == (len(like), width)
 
 
 def _in_8_bits(parts: Tensor) -> Layout:

@@ -1,10 +1,11 @@
 """One kind of a model's traffic, such as its weights, and what it remembers between steps."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet
+from weakref import WeakSet, finalize, ref
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from float8comm.codec.rounding import LIMITED_GROUP, AmaxState, Rounding, seed_f
 from float8comm.codec.segment import Segment
 from float8comm.format import WireFormat
 from float8comm.scaling.errors import rounding_error
-from float8comm.scaling.feedback import ErrorFeedback
+from float8comm.scaling.feedback import ErrorFeedback, Residual
 from float8comm.scaling.policies import Policy
 from float8comm.scaling.scales import PolicyScales
 from float8comm.tracking import TrafficMeter
@@ -31,6 +32,7 @@ class CommSpec(NamedTuple):
     scaling: Policy | None = None
     error_feedback: bool | torch.dtype = False
     seed: int = 0
+    weight_deltas: bool = False
 
 
 class ParamInfo(NamedTuple):
@@ -39,6 +41,7 @@ class ParamInfo(NamedTuple):
     spec: CommSpec
     ranks: int  # in the group that carries it
     numel: int  # of the tensor that each of them reduces
+    parameter: Callable[[], Tensor]  # as the optimiser has it
 
 
 class CollectiveContext(NamedTuple):
@@ -47,7 +50,7 @@ class CollectiveContext(NamedTuple):
     seed: tuple[int, int]  # of a stream of noise, and the place in it
     terms: AmaxState | None = None
     sums: AmaxState | None = None  # if given, the sum is rounded under these
-    residual: Tensor | None = None  # zeros shaped like the input, for its rounding errors
+    residual: Residual | None = None
 
 
 class Contents(NamedTuple):
@@ -69,10 +72,11 @@ class CompressionState:
     def __init__(self, name: str, params: Sequence[ParamInfo], device: torch.device) -> None:
         self.name, self.params, self._device = name, params, device
         self.key_of = {param.owner: key for key, param in enumerate(params)}
-        _, _, specs, ranks, numels = zip(*params, strict=True) if params else [()] * 5
+        _, _, specs, ranks, numels, _ = zip(*params, strict=True) if params else [()] * 6
         policies = [spec.scaling for spec in specs]
         self.scales = PolicyScales(policies, ranks, numels, device) if any(policies) else None
-        self.feedback = ErrorFeedback(device) if any(r.error_feedback for r in specs) else None
+        has_feedback = any(spec.error_feedback for spec in specs)
+        self.feedback = ErrorFeedback(device, params) if has_feedback else None
         self.is_stochastic = any(r.format and r.format.rounding == "stochastic" for r in specs)
         self._seed = seed_from(*name.encode(), *sorted({spec.seed for spec in specs}))
         self.steps = self.passes = 0  # of the optimiser, and of backward
@@ -81,12 +85,19 @@ class CompressionState:
         self.loss_scale = 0.0  # unknown
         self.checked_groups: WeakSet[object] = WeakSet()  # whose ranks have compared configs
         self.updater: Any = None  # kept alive here
-        self.follows_steps = bool(self.scales) or self.is_stochastic
+        self.follows_steps = bool(self.scales or self.feedback) or self.is_stochastic
+        self.resyncs = 0  # each makes the next gather of every weight exact
+        self._has_copies = any(spec.weight_deltas for spec in specs)
+        for module in {param.owner[0] for param in params} if self._has_copies else ():
+            hook = module.register_load_state_dict_post_hook(partial(_resync, ref(self)))
+            finalize(self, hook.remove)
 
     def segment(
         self, key: int, shape: Sequence[int], dtype: torch.dtype, *, groups_cross_rows: bool = True
     ) -> Segment:
-        format, scaling, _, _ = self.params[key].spec
+        (module, _), _, (format, scaling, *_), *_ = self.params[key]
+        if format and format.rotate and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            groups_cross_rows = False  # or the rows of unused tokens would get noise for zeros
         key = key if self.scales or self.is_stochastic else 0  # so that equal layers share layouts
         segment = Segment.of(
             shape, format, dtype, self._device, groups_cross_rows=groups_cross_rows, key=key
@@ -107,8 +118,13 @@ class CompressionState:
         contents: Contents,
         parts: Tensor,
         out: Tensor,
+        *,
+        sees_earlier_gradient: bool = True,
     ) -> Iterator[CollectiveContext]:
-        """Around the reduction of ``parts``, whose columns hold these gradients, into ``out``."""
+        """Around the reduction of ``parts``, whose columns hold these gradients, into ``out``.
+
+        ``sees_earlier_gradient`` says that ``.grad`` has yet to take in this backward's.
+        """
         keys, segments, _ = contents
         if not self._reduced.isdisjoint(keys):
             self.end_pass()
@@ -117,20 +133,15 @@ class CompressionState:
         context = CollectiveContext((self._seed, self.passes))
         if self.scales is not None:
             context = context._replace(terms=self.scales.terms, sums=self.scales.sums)
-        if self.feedback is not None:
-            numels = [segment.numel for segment in segments]
-            self.feedback.add_to(dict(zip(keys, parts.split(numels, 1), strict=True)))
-        self.report_errors(meter, context, contents, parts)
         if self.feedback is None:
+            self.report_errors(meter, context, contents, parts)
             yield context
             return
-        self.feedback.watch([parts])
-        residual = torch.zeros_like(parts)
+        numels = [segment.numel for segment in segments]
+        residual = self.feedback.begin(keys, numels, parts, sees_earlier_gradient)
+        self.report_errors(meter, context, contents, parts)
         yield context._replace(residual=residual)
-        self.feedback.watch([out])
-        for key, piece in zip(keys, residual.split(numels, 1), strict=True):
-            if dtype := self.params[key].spec.error_feedback:
-                self.feedback.store(key, piece, dtype)
+        self.feedback.end(residual, out)
 
     def report_errors(
         self,
@@ -154,10 +165,12 @@ class CompressionState:
                 )
 
     def _use(self) -> None:
-        if (self.scales or self.feedback) and hardware.is_capturing(self._device):
+        if (self.scales or self.feedback or self._has_copies) and hardware.is_capturing(
+            self._device
+        ):
             raise RuntimeError(
-                "a CUDA graph cannot capture a scaling policy or error feedback, which change from "
-                "step to step; turn those off, or capture only the model's blocks"
+                "a CUDA graph cannot capture a scaling policy, error feedback or weight_deltas, "
+                "which change from step to step; turn those off, or capture only the model's blocks"
             )
         self._is_used = True
 
@@ -169,11 +182,11 @@ class CompressionState:
         self._reduced.clear()
         self.passes += 1
         self._passes_in_step += 1
-        if self.scales is not None and self._passes_in_step == _PASSES_BEFORE_WARNING:
+        if (self.scales or self.feedback) and self._passes_in_step == _PASSES_BEFORE_WARNING:
             warnings.warn(
-                f"{_PASSES_BEFORE_WARNING} backward passes have had no optimiser step, so the "
-                "scales are stale; step a torch.optim.Optimizer that holds the model's own "
-                "parameters, or drop the scaling policy",
+                f"{_PASSES_BEFORE_WARNING} backward passes have had no optimiser step, so scales "
+                "are stale and residuals may go unused; step a torch.optim.Optimizer that holds "
+                "the model's own parameters, or call CommState.step()",
                 stacklevel=2,
             )
 
@@ -184,6 +197,8 @@ class CompressionState:
         self.end_pass()
         passes, self._passes_in_step, self._is_used = self._passes_in_step, 0, False
         self.steps += 1
+        if self.feedback is not None:
+            self.feedback.end_step()
         return None if self.scales is None else self.scales.observations(passes)
 
     def set_loss_scale(self, scale: float) -> None:
@@ -192,3 +207,8 @@ class CompressionState:
             for part in filter(None, (self.scales, self.feedback)):
                 part.rescale(scale / self.loss_scale)  # type: ignore[attr-defined]
         self.loss_scale = scale
+
+
+def _resync(state: Callable[[], CompressionState | None], *_: object) -> None:
+    if (compression := state()) is not None:
+        compression.resyncs += 1

@@ -163,6 +163,77 @@ def test_error_feedback_loses_nothing_over_time(wrap, residual):
         assert error(sum(results) / 16, mean) < error(results[0], mean) / 10
 
 
+@parameterized.expand([(w, r) for w in (fully_shard, DDP) for r in (True, torch.int8)])
+@on_ranks(4)
+def test_with_two_levels_a_node_shares_out_its_residual(wrap, residual):
+    own, _ = own_and_mean()
+    with topology([0, 0, 1, 1]):
+        first, second = (Reducer(wrap, grad_format=INT4, error_feedback=residual) for _ in range(2))
+        first(own)
+        state = first.state.state_dict()
+        ((_, _, (_, (_, stored, _))),) = state["residuals"][f"rank{dist.get_rank()}"]
+        assert stored.nbytes == own.numel() / 2 * (4 if residual is True else 1 + 4 / 128)
+        second.state.load_state_dict(state)
+        assert_equal(second(own), first(own))
+    second.state.load_state_dict(state)
+    with pytest.warns(UserWarning, match="start from zero"):
+        second(own)
+
+
+@parameterized.expand(each(fully_shard, DDP))
+@on_ranks(4)
+def test_a_whole_residual_of_format_1_is_used_on_two_levels(wrap):
+    own, mean = own_and_mean()
+    flat, nested = (Reducer(wrap, grad_format=INT4, error_feedback=True) for _ in range(2))
+    first = flat(own)
+    nested.state.load_state_dict(flat.state.state_dict() | {"version": 1})
+    with topology([0, 0, 1, 1]):
+        total = first + sum(nested(own * 0) for _ in range(3))
+    assert error(total, mean) < error(first, mean) / 20
+
+
+@parameterized.expand([(w, n) for w in (fully_shard, DDP) for n in (True, False)])
+@on_ranks(2)
+def test_a_discarded_gradient_leaves_nothing_behind(wrap, set_to_none):
+    own, _ = own_and_mean()
+    reduce, fresh = (Reducer(wrap, grad_format=INT4, error_feedback=True) for _ in range(2))
+    reduce.model(own * 1000).backward()
+    reduce.optimizer.zero_grad(set_to_none)
+    reduce.model(own).backward()
+    assert_equal(full(reduce.weight.grad), fresh(own))
+
+
+@on_ranks(2)
+def test_residuals_pass_between_micro_batches_and_steps_by_hand():
+    own, mean = own_and_mean()
+    reduce = Reducer(fully_shard, grad_format=INT4, error_feedback=True)
+    once = error(reduce(own), mean)
+    assert error(reduce(*[own] * 8) / 8, mean) < once / 4
+    total = 0
+    for _ in range(8):
+        reduce.optimizer.zero_grad()
+        reduce.model(own).backward()
+        with torch.no_grad():
+            total += full(reduce.weight.sub_(reduce.weight.grad).grad)
+    assert error(total / 8, mean) < once / 4
+
+
+@on_ranks(4)
+def test_another_mesh_resets_the_residuals():
+    def one_by_four(model):
+        return fully_shard(model, mesh=init_device_mesh(DEVICE, (1, 4), mesh_dim_names=("a", "b")))
+
+    own, _ = own_and_mean()
+    square, flat, fresh = (
+        Reducer(wrap, grad_format=INT4, error_feedback=True)
+        for wrap in (hybrid, one_by_four, one_by_four)
+    )
+    square(own)
+    with pytest.warns(UserWarning, match="start from zero"):
+        flat.state.load_state_dict(square.state.state_dict())
+    assert_equal(flat(own), fresh(own))
+
+
 @on_ranks(2)
 def test_the_size_of_a_residual():
     for residual, bytes_each in (True, 4), (torch.int8, 1 + 4 / 128):

@@ -6,8 +6,10 @@ kernels put the parts in that order as they encode them.
 """
 
 import zlib
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -64,9 +66,16 @@ class Chunk:
         self._shares, self._extents = shares, extents
         self.has_two_levels = geometry.topology.has_two_levels
         self.compresses_in_node = geometry.topology.compress_intra_node
+        self.rounds_only_sums = self.has_two_levels and not self.compresses_in_node  # of nodes
         self.is_stochastic = any(share.stochastic for share in shares)
         self.dense = Layout.packed(shares)  # for a tensor with a row for each message
         self._in_node: dict[torch.dtype, tuple[Layout, Layout]] = {}
+
+    @property
+    def pieces(self) -> Iterable[tuple[int, int]]:
+        """Each one's elements among the plan's segments, and in one rank's part."""
+        widths = [share.numel for share in self._shares]
+        return zip(self._extents or widths, widths, strict=True)
 
     def _over_tensor(self, shares: Sequence[Segment], rows: Sequence[int]) -> Layout:
         if self._extents:
@@ -116,12 +125,22 @@ class Chunk:
 class Plan(NamedTuple):
     signature: Signature
     chunks: tuple[Chunk, ...]
+    widths: tuple[int, ...]  # of each segment, in one rank's part
 
 
 def _plan(operation: str, segments: Segments, chunks: Iterable[Chunk]) -> Plan:
     numel, chunks = sum(segment.numel for segment in segments), tuple(chunks)
     compressed = [segment if segment.group else segment.numel for segment in segments]
-    return Plan(Signature(operation, numel, numel, zlib.crc32(repr(compressed).encode())), chunks)
+    signature = Signature(operation, numel, numel, zlib.crc32(repr(compressed).encode()))
+    ends, widths, start = (
+        [*accumulate(segment.numel for segment in segments)],
+        [0] * len(segments),
+        0,
+    )
+    for extent, width in (piece for chunk in chunks for piece in chunk.pieces):
+        widths[bisect_right(ends, start)] += width
+        start += extent
+    return Plan(signature, chunks, tuple(widths))
 
 
 @lru_cache(maxsize=PLANS_KEPT)

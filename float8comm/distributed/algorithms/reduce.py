@@ -18,6 +18,7 @@ from float8comm.distributed.algorithms.gather import (
 )
 from float8comm.distributed.transport.base import Signature, Steps
 from float8comm.distributed.transport.launch import Call
+from float8comm.scaling.feedback import Residual
 
 _TERMS, _SUMS, _IN_NODE = range(3)  # the roundings of a reduction, each with its own noise
 
@@ -28,15 +29,18 @@ def reduce_scatter(
     """1. Send each rank its part, encoded. 2. Decode and sum what arrives, into a single row."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
-        terms = yield from _collect_terms(call, chunk, parts[:, chunk.span], factor)
+        terms = yield from _collect_terms(
+            call, chunk, parts[:, chunk.span], factor, residuals.get(chunk)
+        )
         if call.context.sums is None:
             codec.decode_sum(*terms, out[:, chunk.span])
         else:
             message = out.new_empty((1, chunk.dense.nbytes), dtype=torch.uint8)
-            _encode_sum(call, chunk, terms, message, factor)
+            _encode_sum(call, chunk, terms, message, factor, residuals.get(chunk))
             codec.decode(chunk.dense, message, out[:, chunk.span])
 
     plan = plans.by_parts("reduce_scatter", call.transport.geometry, segments, call.size)
+    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
@@ -116,14 +120,26 @@ def _all_reduce_in_two_steps(
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
         piece = values[:, chunk.span]
-        terms = yield from _collect_terms(call, chunk, piece, factor)
+        terms = yield from _collect_terms(call, chunk, piece, factor, residuals.get(chunk))
         messages, mine = gather_buffer(call, chunk, values)
-        _encode_sum(call, chunk, terms, mine, factor)
+        _encode_sum(call, chunk, terms, mine, factor, residuals.get(chunk))
         del terms
         yield from gather_messages(call, chunk, messages, chunk.dense.density * values.itemsize)
         codec.decode(chunk.everyone, messages, piece if out is values else out[:, chunk.span])
 
+    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
+
+
+def _residuals(residual: Residual, plan: plans.Plan) -> dict[plans.Chunk, Tensor]:
+    """Each chunk's columns of the residual."""
+    if not plan.chunks or not plan.chunks[0].rounds_only_sums:
+        whole = residual.beside_gradient()
+        return {chunk: whole[:, chunk.span] for chunk in plan.chunks}
+    order = plan.chunks[0].order
+    whole = residual.beside_sums(tuple(order.everyone[order.block]), plan.widths)
+    pieces = whole.split([chunk.dense.numel for chunk in plan.chunks], 1)
+    return dict(zip(plan.chunks, pieces, strict=True))
 
 
 class _Terms(NamedTuple):
@@ -136,21 +152,26 @@ class _Terms(NamedTuple):
     factor: float
 
 
-def _collect_terms(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) -> Steps[_Terms]:
+def _collect_terms(
+    call: Call, chunk: plans.Chunk, values: Tensor, factor: float, residual: Tensor | None
+) -> Steps[_Terms]:
     """Brings this rank the terms of its part's sum: one for each rank, or for each node."""
     (sent, kept), ratio = chunk.terms, chunk.dense.density * values.itemsize
-    residual, communicators = call.context.residual, [call.transport.everyone]
+    communicators = [call.transport.everyone]
     if chunk.has_two_levels:
-        values = yield from _sum_in_node(call, chunk, values, factor)
+        values = yield from _sum_in_node(call, chunk, values, factor, residual)
         communicators = call.transport.levels.rails
     rounding = call.rounding(chunk.is_stochastic, _TERMS, call.context.terms)
     boxes = call.transport.new_messages(values, 2 * sent.parts, sent.nbytes)
     inbox, outbox = boxes[: sent.parts], boxes[sent.parts :]
     codec.encode(sent, values, outbox, rounding=rounding)
-    if residual is not None and chunk.has_two_levels:
-        _keep_sums_errors(call, chunk, chunk.residuals[1], _errors(sent, values, outbox) / factor)
-    elif residual is not None:
-        residual[:, chunk.span] = _errors(sent, values, outbox)
+    if residual is not None:
+        errors = _errors(sent, values, outbox)
+        errors = errors.div_(factor) if chunk.has_two_levels else errors
+        if chunk.has_two_levels and chunk.compresses_in_node:
+            _keep_sums_errors(chunk, chunk.residuals[1], errors, residual)
+        else:
+            residual.copy_(errors)
     steps, start = [], 0
     for communicator in communicators:
         rows = slice(start, start := start + communicator.size)
@@ -160,7 +181,9 @@ def _collect_terms(call: Call, chunk: plans.Chunk, values: Tensor, factor: float
     return _Terms(kept, terms, values, chunk.order.own, 1.0 if chunk.has_two_levels else factor)
 
 
-def _sum_in_node(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) -> Steps[Tensor]:
+def _sum_in_node(
+    call: Call, chunk: plans.Chunk, values: Tensor, factor: float, residual: Tensor | None
+) -> Steps[Tensor]:
     """Returns this node's fp32 sums of the parts on this rank's rails.
 
     The backend's own reduction would round each partial sum, in an order that it chooses.
@@ -170,27 +193,40 @@ def _sum_in_node(call: Call, chunk: plans.Chunk, values: Tensor, factor: float) 
     inbox = call.transport.new_messages(values, sent.parts, sent.nbytes)
     outbox = call.transport.new_messages(values, sent.parts, sent.nbytes)
     codec.encode(sent, values, outbox, rounding=call.rounding(chunk.is_stochastic, _IN_NODE, None))
-    if call.context.residual is not None and chunk.compresses_in_node:
-        call.context.residual[:, chunk.span] = _errors(sent, values, outbox)
+    if residual is not None and chunk.compresses_in_node:
+        residual.copy_(_errors(sent, values, outbox))
     inbox, outbox = inbox.view(node.size, kept.parts, -1), outbox.view(node.size, kept.parts, -1)
     yield node.all_to_all(inbox, outbox, call.meter, sent.density * values.itemsize)
     del outbox
     sums = values.new_empty((kept.parts, kept.numel), dtype=torch.float32)
     codec.decode_sum(kept, inbox, values, node.rank, factor, sums)
+    if residual is not None and chunk.rounds_only_sums:
+        sums.add_(residual, alpha=factor)
     return sums
 
 
-def _encode_sum(call: Call, chunk: plans.Chunk, terms: _Terms, out: Tensor, factor: float) -> None:
+def _encode_sum(
+    call: Call,
+    chunk: plans.Chunk,
+    terms: _Terms,
+    out: Tensor,
+    factor: float,
+    residual: Tensor | None,
+) -> None:
     if (limits := call.context.sums) is not None:
         limits = limits._replace(limit=limits.limit * abs(terms.factor))
     rounding = call.rounding(chunk.is_stochastic, _SUMS, limits)
-    if call.context.residual is None:
+    if residual is None:
         codec.decode_sum_encode(*terms, out, rounding)
         return
     total = out.new_empty((1, chunk.dense.numel), dtype=torch.float32)
     codec.decode_sum(*terms, total)
     codec.encode(chunk.dense, total, out, rounding=rounding)
-    _keep_sums_errors(call, chunk, chunk.residuals[2], _errors(chunk.dense, total, out) / factor)
+    errors = _errors(chunk.dense, total, out).div_(factor)
+    if chunk.rounds_only_sums:
+        residual[chunk.order.own] = errors[0]  # this rank's own term was not rounded
+    else:
+        _keep_sums_errors(chunk, chunk.residuals[2], errors, residual)
 
 
 def _errors(layout: Layout, exact: Tensor, messages: Tensor) -> Tensor:
@@ -200,8 +236,7 @@ def _errors(layout: Layout, exact: Tensor, messages: Tensor) -> Tensor:
     return torch.sub(exact, rounded, out=rounded)
 
 
-def _keep_sums_errors(call: Call, chunk: plans.Chunk, places: Layout, errors: Tensor) -> None:
+def _keep_sums_errors(chunk: plans.Chunk, places: Layout, errors: Tensor, residual: Tensor) -> None:
     """Each part is rounded at one level only, so this overwrites nothing but zeros."""
-    assert call.context.residual is not None
     messages = codec.encode(chunk.residuals[0], errors)
-    codec.decode(places, messages, call.context.residual[:, chunk.span])
+    codec.decode(places, messages, residual)

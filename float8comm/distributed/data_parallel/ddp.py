@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, finalize, ref
 
@@ -73,7 +74,10 @@ class DDPHookState:
             spec = gradient_spec(config) if label is not None else CommSpec()
             if spec.format and parameter.requires_grad:
                 _check_gradient(label or name, module, parameter)
-            param = ParamInfo((module, name), label or name, spec, group.size(), parameter.numel())
+            sizes = group.size(), parameter.numel()
+            param = ParamInfo(
+                (module, name), label or name, spec, *sizes, partial(_same, parameter)
+            )
             params.setdefault(id(parameter), param)
         self._ddp, self._buckets = ref(ddp), {}
         self.process_group, self._keys = group, {found: key for key, found in enumerate(params)}
@@ -91,6 +95,10 @@ class DDPHookState:
             pairs = [(key, _segment(self._compression, key, p, dtype)) for key, p in keys.items()]
             self._buckets[index] = form, Contents.of(pairs)
         return self._buckets[index][1]
+
+
+def _same(parameter: nn.Parameter) -> nn.Parameter:
+    return parameter
 
 
 def _bind_to_running_ddp(module: nn.Module, _: object) -> None:
@@ -165,7 +173,7 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         contents = state._contents_of(bucket.index(), bucket.parameters(), values.dtype)
     if ranks > 1 and contents and contents.is_compressed:
         work = all_reduce_gradients(
-            _OPERATION, compression, contents, values, group, 1 / ranks, True
+            _OPERATION, compression, contents, values, group, 1 / ranks, True, is_ddp=True
         )
     else:
         nbytes = 0 if values.is_sparse else values.nbytes

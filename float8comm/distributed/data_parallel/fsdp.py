@@ -94,6 +94,12 @@ def install(root: nn.Module) -> None:
     for group in groups:
         for parameter in group.parameters:
             check_weight(group, parameter, module_config.weight_config(parameter.owners))
+        specs = [*map(_of_weight, group.parameters)]
+        if any(spec.weight_deltas for spec in specs) and any(spec.scaling for spec in specs):
+            raise ValueError(
+                "weight_deltas applies to all that one fully_shard call gathers, so none of those "
+                "weights can have weight_scaling; shard them apart, or drop one of the two"
+            )
     _check_gradients(fresh, names, of_gradient, of_gradient)
     _set_gather_hooks(groups)
     if not found:
@@ -267,10 +273,10 @@ def _compression(
     params = []
     for group in groups:
         shards = 1 if name == "replicate" else group.shard_ranks
-        for parameter in group.parameters:
+        for parameter, get in zip(group.parameters, group.parameter_getters, strict=True):
             owner, label = parameter.owners[0], _name(parameter, names)
             numel = parameter.padded_shard_shape.numel() * shards
-            params.append(ParamInfo(owner, label, spec_of(parameter), ranks_of(group), numel))
+            params.append(ParamInfo(owner, label, spec_of(parameter), ranks_of(group), numel, get))
     return CompressionState(name, params, groups[0].device)
 
 

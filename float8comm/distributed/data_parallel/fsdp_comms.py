@@ -17,6 +17,7 @@ from float8comm import _compat, switch
 from float8comm._compat import GatherInput, ShardedParameter
 from float8comm.codec.segment import Segment
 from float8comm.distributed import algorithms
+from float8comm.distributed.algorithms import plans
 from float8comm.distributed.collectives.arguments import parameter_rows, reduction_factor
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
@@ -24,6 +25,7 @@ from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.format import check_compressible
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
+from float8comm.scaling.weight_copy import Changes, WeightCopy
 from float8comm.tracking import TrafficMeter
 
 
@@ -43,6 +45,14 @@ class _Stage(NamedTuple):
     dtype: torch.dtype
     spans: list[slice] | None  # in bytes, or None for the whole buffer
     contents: Contents | None  # None if they travel as they are
+    copy: WeightCopy
+
+
+class _Due(NamedTuple):
+    """What a gather of differences must send."""
+
+    sent: tuple[bool, ...] | None  # for each parameter; None for all of them, exact
+    omits_frozen: bool = False
 
 
 class AllGather(Comm, _compat.AllGather):
@@ -51,6 +61,10 @@ class AllGather(Comm, _compat.AllGather):
         self._group, self._mode = group, GatherMode.of(group)
         # A buffer has one form, or two with an integer reshard_after_forward.
         self._plans: dict[tuple[torch.dtype, int], tuple[list[_Stage], float]] = {}
+        keys = [compression.key_of[parameter.owners[0]] for parameter in group.parameters]
+        self._sends_differences = any(compression.params[key].spec.weight_deltas for key in keys)
+        self._first_key, self._changes, self._resyncs = min(keys, default=0), Changes(), -1
+        self._has_missed_a_gather = False
 
     def __call__(
         self,
@@ -59,29 +73,65 @@ class AllGather(Comm, _compat.AllGather):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        if self._mode.is_exact:
+        # After an integer reshard_after_forward, a few ranks hold the weights that forward saw.
+        if self._mode.is_exact or (
+            self._sends_differences and group.size() != self._group.shard_ranks
+        ):
+            self._has_missed_a_gather |= self._mode.is_exact
             TrafficMeter("fsdp all_gather").add(output_tensor.nbytes - input_tensor.nbytes, 1.0)
             return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
         check_same_config(self.compression, group)
         if (form := (input_tensor.dtype, input_tensor.nbytes)) not in self._plans:
             self._plans[form] = self._plan(input_tensor)
         stages, input_ratio = self._plans[form]
+        due = self._what_is_due() if self._sends_differences else None
 
         def gather(call: Call) -> None:
             call.context, call.meter.input_ratio = self.compression.gathering(), input_ratio
             # FSDP2 gathers in place: the input is this rank's row of the output.
             buffer = output_tensor.view(call.size, input_tensor.shape[0])
             for stage in stages:
-                self._gather(call, stage, buffer)
+                self._gather(call, stage, buffer, due)
 
         return launch("fsdp all_gather", group, gather, [], [output_tensor], async_op)
 
-    def _gather(self, call: Call, stage: _Stage, buffer: Tensor) -> None:
+    def _what_is_due(self) -> _Due:
+        parameters = self._group.sharded_parameters
+        if self._resyncs != self.compression.resyncs:
+            self._resyncs = self.compression.resyncs
+            self._changes.restart(parameters)
+            return _Due(None)
+        if _compat.is_in_backward():
+            return _Due((False,) * len(parameters))
+        is_in_doubt = self._changes.look(parameters) or self._has_missed_a_gather
+        self._has_missed_a_gather = False
+        # Gradients that wait to be reduced show that the step has not ended.
+        if not is_in_doubt and self._group.is_accumulating:
+            return _Due((False,) * len(parameters))
+        return _Due(self._changes.moving, omits_frozen=True)
+
+    def _gather_differences(self, call: Call, stage: _Stage, parts: Tensor, due: _Due) -> None:
+        assert stage.contents is not None
+        keys, segments, _ = stage.contents
+        sent = due.sent and tuple([due.sent[key - self._first_key] for key in keys])
+        if (
+            due.omits_frozen
+            and sent
+            and not all(sent)
+            and stage.copy.geometry is call.transport.geometry
+        ):
+            row = plans.rank_order(call.transport.geometry).own
+            stage.copy.check_unchanged(segments, sent, parts[call.rank], row)
+        algorithms.gather_differences(call, segments, sent, stage.copy, parts)
+
+    def _gather(self, call: Call, stage: _Stage, buffer: Tensor, due: _Due | None) -> None:
         if stage.spans is not None:
             places = [buffer.view(torch.uint8)[:, span] for span in stage.spans]
             buffer = torch.cat(places, dim=1)
         if stage.contents is None:
             algorithms.gather_bytes(call, buffer.view(torch.uint8))
+        elif due is not None:
+            self._gather_differences(call, stage, buffer.view(stage.dtype), due)
         else:
             parts = buffer.view(stage.dtype)
             own = parts[call.rank : call.rank + 1]
@@ -97,10 +147,12 @@ class AllGather(Comm, _compat.AllGather):
             return [], 1.0
         dtypes = {found.dtype for found in inputs if self._format(found)}
         if not dtypes:
-            stages = [_Stage(torch.uint8, None, None)]
+            stages = [_Stage(torch.uint8, None, None, WeightCopy())]
         elif len(dtypes) == 1 and not any(i.nbytes % d.itemsize for i in inputs for d in dtypes):
             (dtype,) = dtypes
-            stages = [_Stage(dtype, None, self._contents(inputs, dtype, buffer.device))]
+            stages = [
+                _Stage(dtype, None, self._contents(inputs, dtype, buffer.device), WeightCopy())
+            ]
         else:
             # The kernels take one dtype at a time, aligned, so these go through a copy.
             stages = []
@@ -108,7 +160,7 @@ class AllGather(Comm, _compat.AllGather):
                 alike = [found for found in inputs if found.dtype == dtype]
                 spans = [slice(found.start, found.start + found.nbytes) for found in alike]
                 contents = self._contents(alike, dtype, buffer.device) if dtype in dtypes else None
-                stages.append(_Stage(dtype, spans, contents))
+                stages.append(_Stage(dtype, spans, contents, WeightCopy()))
         return stages, _uncompressed_bytes(inputs) / buffer.nbytes
 
     def _format(self, found: GatherInput) -> Any:
@@ -127,7 +179,8 @@ class AllGather(Comm, _compat.AllGather):
                 rows = _rows(found.parameter)
                 if isinstance(self._format(found).granularity, PerBlock):
                     rows = _matrix(rows, self._format(found).granularity)
-                shard = self.compression.segment(key, rows, dtype, groups_cross_rows=False)
+                crosses = self._sends_differences  # whose errors do not last
+                shard = self.compression.segment(key, rows, dtype, groups_cross_rows=crosses)
             # With an integer reshard_after_forward, a rank holds several shards as they were
             # decoded. Encoding those again under the same groups gives the same values.
             pairs += [(key, shard)] * (numel // shard.numel)

@@ -16,10 +16,14 @@ def all_reduce_gradients(
     group: dist.ProcessGroup,
     factor: float,
     async_op: bool,
+    *,
+    is_ddp: bool = False,
 ) -> dist.Work | None:
     def reduce(call: Call) -> None:
         row = buffer[None]
-        with compression.reducing(call.meter, contents, row, row) as call.context:
+        with compression.reducing(
+            call.meter, contents, row, row, sees_earlier_gradient=not is_ddp
+        ) as call.context:
             algorithms.all_reduce(call, contents.segments, row, row, factor)
 
     return launch(operation, group, reduce, [], [buffer], async_op)

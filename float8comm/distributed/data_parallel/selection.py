@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from float8comm.format import HIGH_PRECISION_DTYPES
+
 _MATRIX_LAYERS = (
     nn.Linear,
     nn.Conv1d,
@@ -35,6 +37,14 @@ def default_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
                 parameter.ndim == 3 and "expert" in f"{path} {type(module).__name__} {name}".lower()
             )
             if (is_matrix or is_stack) and id(parameter) not in spared and "lora_" not in name:
+                yield module, name
+
+
+def every_weight(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """Differences cost no layer its accuracy."""
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.dtype in HIGH_PRECISION_DTYPES:
                 yield module, name
 
 

@@ -18,6 +18,7 @@ from training import BF16, assert_same_gradients, full, shard, step, tokens, twi
 from float8comm import (
     Float8CommConfig,
     Float8CommTensor,
+    PerBlock,
     PerGroup,
     PerRow,
     PerTensor,
@@ -265,6 +266,20 @@ def test_frozen_weights_stay_in_fp8(granularity):
     assert isinstance(layer.attention.wq.weight.to_local(), Float8CommTensor)
     layer.unshard()
     assert isinstance(layer.attention.wq.weight, Float8CommTensor)
+
+
+@on_ranks(2)
+def test_blocks_of_each_shard_and_each_expert():
+    format, model = WireFormat(None, PerBlock([16, 32])), nn.Linear(70, 75, bias=False)
+    model.experts = nn.Parameter(randn(4, 20, 40, seed=0))
+    expected = [torch.cat([rounded(p, format) for p in x.chunk(2)]) for x in model.parameters()]
+    quantize_(model, Float8CommConfig(weight_format=format), lambda *_: True)
+    with measured() as sent:
+        fully_shard(model).unshard()
+    assert_equal(list(model.parameters()), expected)
+    assert_between(sent.traffic.bytes_sent / sent.traffic.bytes_uncompressed, 0.25, 0.26)
+    with pytest.raises(ValueError, match="grad_format cannot have PerBlock"):
+        Float8CommConfig(grad_format=format)
 
 
 @on_ranks(2)
