@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 
 import harness
 import torch
@@ -20,6 +21,7 @@ import trainer
 from llama import Llama
 
 FOUR_BITS = Float8CommConfig.from_recipe_name("4bit")
+DEEP = 256, 32  # as many blocks as an 8B model, since the buffers in use follow one block
 
 
 def speed(gbit: float, repeats: int) -> list[Row]:
@@ -34,14 +36,13 @@ def speed(gbit: float, repeats: int) -> list[Row]:
     return [row | {"bytes beside NCCL's": ours["MB"] * 1e6 / traffic.bytes_uncompressed}]
 
 
-def memory(side: str, has_feedback: bool) -> int:
-    """The peak of three steps."""
-    before, model = harness.resident_bytes(), Llama(512, 4)
-    if side == "4bit":
-        quantize_(model, Float8CommConfig(**vars(FOUR_BITS) | {"error_feedback": has_feedback}))
+def memory(config: Float8CommConfig | None) -> int:
+    """The peak of two steps."""
+    before, model = harness.resident_bytes(), Llama(*DEEP)
+    if config is not None:
+        quantize_(model, config)
     step = step_of(train_fsdp2.shard(model, CPU, torch.bfloat16), 32)
-    peak = harness.peak_resident_bytes(lambda: [step() for _ in range(3)])
-    return peak - before
+    return harness.peak_resident_bytes(lambda: (step(), step())) - before
 
 
 def training(steps: int) -> list[Row]:
@@ -80,16 +81,17 @@ def watch_weights(model: nn.Module) -> list[Tensor]:
 
 
 def memories() -> list[Row]:
-    rows, whole = [], 2 * sum(p.numel() for p in Llama(512, 4).parameters())
+    with torch.device("meta"):
+        rows, whole = [], 2 * sum(p.numel() for p in Llama(*DEEP).parameters())
     for ranks in 2, 4:
-        plain = harness.on_ranks(memory, "PyTorch", False, ranks=ranks, gbit=10)
+        plain = harness.on_ranks(memory, None, ranks=ranks, gbit=10)
         for has_feedback in False, True:
-            extra = harness.on_ranks(memory, "4bit", has_feedback, ranks=ranks, gbit=10) - plain
+            config = replace(FOUR_BITS, error_feedback=has_feedback)
+            extra = harness.on_ranks(memory, config, ranks=ranks, gbit=10) - plain
             stated = whole * (1 + has_feedback) / (ranks // 2)
-            row = {"ranks a node": ranks // 2, "error feedback": has_feedback}
-            rows.append(
-                row | {"stated MB": stated / 1e6, "extra MB": extra / 1e6, "ratio": extra / stated}
-            )
+            row = {"ranks a node": ranks // 2, "error feedback": "yes" if has_feedback else "no"}
+            row |= {"stated MB": stated / 1e6, "extra MB": extra / 1e6}
+            rows.append(row | {"ratio": extra / stated})
     return rows
 
 
