@@ -3,6 +3,7 @@
 from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
 import float8comm.dispatch  # noqa: F401  (registers the subclass's handlers)
+from float8comm.check.accuracy import check_accuracy
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
 from float8comm.format import WireFormat
@@ -27,6 +28,7 @@ __all__ = [
     "UnsupportedHardwareError",
     "WireFormat",
     "add_to_fp8",
+    "check_accuracy",
     "dequantize_",
     "disabled",
     "quantize_",

@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from float8comm.check import launcher, links, machine
+from float8comm.check import accuracy_command, launcher, links, machine
 from float8comm.check.cost_model import Cluster, compressed_seconds, four_bit_seconds, plain_seconds
 from float8comm.check.measure import markdown
 
@@ -34,6 +34,7 @@ def count(text: str) -> int:
 
 def _options() -> argparse.Namespace:
     parser = _Parser(prog="python -m float8comm", description=__doc__)
+    parser.epilog = "python -m float8comm accuracy MODEL says what each recipe costs a model."
     parser.add_argument("--quick", action="store_true", help="measure only up to 4 MiB")
     cluster = parser.add_argument_group("projection", "What you leave out is measured or assumed.")
     cluster.add_argument("--nodes", type=count, help="project to this many nodes")
@@ -124,6 +125,10 @@ def _project(args: argparse.Namespace, measured: dict[str, float]) -> None:
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["accuracy"]:
+        accuracy_command.add_arguments(parser := _Parser(prog="python -m float8comm accuracy"))
+        accuracy_command.run(parser, parser.parse_args(sys.argv[2:]))
+        return
     args, measured = _options(), {}
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     if launcher.is_launched():

@@ -124,11 +124,10 @@ def _inherit(old: nn.Module, new: nn.Module) -> None:
 
 
 def _before_forward(module: nn.Module, args: Any) -> None:
-    if torch.compiler.is_exporting():
-        _warn_of_tracing()
     _install_in_running_ddp()
     _guard_compiled_code_on_ddp()
     if torch.compiler.is_compiling():
+        _warn_if_exporting()
         _audit_every_model()
         return
     if (replica := _compat.ddp_behind(module, start=True)) is not None:
@@ -167,11 +166,13 @@ def _guard_compiled_code_on_ddp() -> None:
 
 
 @torch.compiler.assume_constant_result
-def _warn_of_tracing() -> None:
-    warnings.warn(
-        "a traced model forgets quantize_; call compress_gradients on it once it is data parallel",
-        stacklevel=2,
-    )
+def _warn_if_exporting() -> None:
+    if torch.compiler.is_exporting():  # which 2.11 takes for true in any code that it traces
+        warnings.warn(
+            "a traced model forgets quantize_; call compress_gradients on it once it is data "
+            "parallel",
+            stacklevel=2,
+        )
 
 
 @torch.compiler.assume_constant_result

@@ -39,11 +39,11 @@ def is_stored(parameter: _compat.ShardedParameter) -> bool:
 
 
 def _can_multiply(parameter: _compat.ShardedParameter) -> bool:
-    is_linear = all(name == "weight" and _is_linear(module) for module, name in parameter.owners)
-    return is_linear and not parameter.shard_dim and hardware.can_multiply(parameter.shape)
+    is_matrix = all(name == "weight" and is_linear(module) for module, name in parameter.owners)
+    return is_matrix and not parameter.shard_dim and hardware.can_multiply(parameter.shape)
 
 
-def _is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
     # torchao's layer multiplies in FP8 by itself, from a plain weight.
     is_plain = isinstance(module, nn.Linear) and not isinstance(module, Float8Linear)
     return is_plain or is_conv1d(module)

@@ -163,7 +163,7 @@ class AllGather(Comm, _compat.AllGather):
                 stages.append(_Stage(dtype, spans, contents, WeightCopy()))
         return stages, _uncompressed_bytes(inputs) / buffer.nbytes
 
-    def _format(self, found: GatherInput) -> Any:
+    def _format(self, found: GatherInput) -> object:
         key = self.compression.key_of[found.parameter.owners[0]]
         return self.compression.params[key].spec.format
 
@@ -177,10 +177,7 @@ class AllGather(Comm, _compat.AllGather):
             if self._format(found):
                 check_compressible(f"the weight {owner[1]!r}", like)
                 rows = _rows(found.parameter)
-                if isinstance(self._format(found).granularity, PerBlock):
-                    rows = _matrix(rows, self._format(found).granularity)
-                crosses = self._sends_differences  # whose errors do not last
-                shard = self.compression.segment(key, rows, dtype, groups_cross_rows=crosses)
+                shard = weight_segment(self.compression, key, rows, dtype, self._sends_differences)
             # With an integer reshard_after_forward, a rank holds several shards as they were
             # decoded. Encoding those again under the same groups gives the same values.
             pairs += [(key, shard)] * (numel // shard.numel)
@@ -270,9 +267,22 @@ def _rows(parameter: ShardedParameter) -> tuple[int, ...]:
     return parameter_rows(parameter.owners[0][0], parameter.padded_shard_shape)
 
 
-def _matrix(shape: tuple[int, ...], granularity: PerBlock) -> tuple[int, ...]:
-    """A stack travels as one matrix, unless a block would then straddle two of its own."""
-    return shape[-2:] if len(shape) > 2 and shape[-2] % granularity.block_size[0] else shape
+def weight_segment(
+    compression: CompressionState,
+    key: int,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    is_difference: bool = False,
+) -> Segment:
+    """Of a shard; or of each of its matrices, if a block would otherwise straddle two."""
+    granularity = getattr(compression.params[key].spec.format, "granularity", None)
+    if (
+        isinstance(granularity, PerBlock)
+        and len(shape) > 2
+        and shape[-2] % granularity.block_size[0]
+    ):
+        shape = shape[-2:]
+    return compression.segment(key, shape, dtype, groups_cross_rows=is_difference)
 
 
 def _check_size(buffer: str, expected: int, found: int) -> None:
