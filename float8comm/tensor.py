@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torchao.quantization import PerRow
+from torchao.quantization import Float8Tensor, PerRow
 
 from float8comm import _compat
-from float8comm.codec import gathered
+from float8comm.codec import deferred, foreign, gathered
 from float8comm.codec.blocks import EVEN, Blocks, block_of, grid_shape
 from float8comm.format import (
     FP8_DTYPES,
@@ -38,13 +38,15 @@ class Float8CommTensor(Tensor):
 
     It reports the dtype that it was made from. Views, slices and collectives that only move data
     keep its bytes; other operations act on the dequantized values and return plain tensors.
-    Make one with ``from_hp``.
+    Make one with ``from_hp``, ``from_qdata`` or ``from_torchao``.
+
+    A write rounds the new values, and every view sees it; a write that cannot do so raises.
     """
 
     # Set by the dispatch package, which holds the handlers.
     _dispatch: ClassVar[Callable[[Any, Sequence[Any], dict[str, Any]], Any]]
 
-    _state: Blocks | Callable[[], Blocks]  # callable while a collective is producing it
+    _state: deferred.State
     _read_only: bool  # a view whose scales are copies, or cover more than it does
     _matmul_mode: MatmulMode
 
@@ -78,6 +80,69 @@ class Float8CommTensor(Tensor):
         block = block_of(format.granularity, x.ndim)
         return _Quantize.apply(x, block, wire_dtype(format, x.device))
 
+    @staticmethod
+    def from_qdata(
+        qdata: Tensor, scale: Tensor, *, dtype: torch.dtype, block_size: Sequence[int] | None = None
+    ) -> "Float8CommTensor":
+        """Wraps existing codes and scales, without copying. A value is its code times its scale.
+
+        Args:
+            qdata: FP8 codes.
+            scale: fp32, one for each block, with as many dimensions as ``qdata``; or just one.
+            dtype: the one to report: fp32, bf16 or fp16.
+            block_size: of the last dimensions, where those at the edges may be short. It is needed
+                only if the shapes leave it in doubt, as 200 rows with 2 scales do.
+
+        Raises:
+            TypeError: an argument has the wrong type or dtype.
+            ValueError: the shapes do not fit together, or need ``block_size``.
+        """
+        for name, tensor in ("qdata", qdata), ("scale", scale):
+            if not isinstance(tensor, Tensor) or isinstance(tensor, DTensor | Float8CommTensor):
+                raise TypeError(f"{name} must be a plain tensor, got {type(tensor).__name__}")
+        if dtype not in HIGH_PRECISION_DTYPES:
+            raise TypeError(f"dtype={dtype!r} must be torch.float32, bfloat16 or float16")
+        blocks = foreign.blocks_from(qdata.detach(), scale.detach(), block_size)
+        return Float8CommTensor(blocks, dtype, _read_only=is_expanded(qdata) or is_expanded(scale))
+
+    @staticmethod
+    def from_torchao(t: Float8Tensor) -> "Float8CommTensor":
+        """Shares the codes and scales of torchao's ``Float8Tensor``, but not its matmul settings.
+
+        Args:
+            t: of any granularity.
+
+        Raises:
+            TypeError: it is not a ``Float8Tensor``.
+            ValueError: its codes and scales do not fit together.
+        """
+        if not isinstance(t, Float8Tensor):
+            raise TypeError(f"t must be torchao's Float8Tensor, got {type(t).__name__}")
+        shape, grid, block = t.qdata.shape, t.scale.shape, None
+        if len(grid) == len(shape) and any(
+            1 < n < size for n, size in zip(grid, shape, strict=True)
+        ):
+            # Some of torchao's views leave block_size behind. It then goes by the shapes.
+            even = [size // count for size, count in zip(shape, grid, strict=True)]
+            block = t.block_size if foreign.fits(shape, grid, t.block_size or ()) else even
+        return Float8CommTensor.from_qdata(t.qdata, t.scale, dtype=t.dtype, block_size=block)
+
+    def to_torchao(self) -> Float8Tensor:
+        """torchao's ``Float8Tensor``, which shares these codes and scales.
+
+        Raises:
+            ValueError: the last block is short, which torchao would read wrongly.
+        """
+        blocks = self._blocks.cloned() if self._read_only else self._blocks
+        sizes = zip(blocks.extents(), self.shape, strict=True)
+        block = [min(extent or size, size) or 1 for extent, size in sizes]
+        if any(size % extent for extent, size in zip(block, self.shape, strict=True)):
+            raise ValueError(
+                f"torchao needs equal blocks, and {tuple(block)} does not divide the shape "
+                f"{tuple(self.shape)}; pad the tensor, or use qdata and scale"
+            )
+        return Float8Tensor(blocks.qdata, blocks.scale, block_size=block, dtype=self.dtype)
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A plain tensor of ``dtype``, which by default is the one this reports.
 
@@ -96,8 +161,12 @@ class Float8CommTensor(Tensor):
 
     @property
     def qdata(self) -> Tensor:
-        """The FP8 codes, in this tensor's shape."""
-        return self._blocks.qdata
+        """The FP8 codes, in this tensor's shape. They are a copy wherever ``scale`` has to be."""
+        qdata = self._blocks.qdata
+        if not isinstance(self._state, deferred.Replayed):
+            return qdata
+        with _compat.mode_for(qdata):
+            return qdata.clone()
 
     @property
     def scale(self) -> Tensor:
@@ -106,16 +175,66 @@ class Float8CommTensor(Tensor):
 
     def wait(self) -> "Float8CommTensor":
         """Waits for the collective that returned this tensor, as any use of it does."""
-        if callable(self._state):
-            self._state = self._state()
+        self._state = deferred.awaited(self._state)
         return self
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """PyTorch's setter would change the shape and dtype, and keep the old codes."""
+        if not isinstance(new, Float8CommTensor):
+            new = self._rounded_alike(new)
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self._state, self._read_only = new._state, new._read_only
+        vars(self).pop("_sharded_as", None)
+
+    def share_memory_(self) -> "Float8CommTensor":
+        if isinstance(self.wait()._state, deferred.Replayed):
+            raise RuntimeError(
+                "this view of a Float8CommTensor has no scales of its own to share; "
+                "share its base, or a clone"
+            )
+        self.qdata.share_memory_()
+        self.scale.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.qdata.is_shared() and self.scale.is_shared()
+
+    def _refuse_memory(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            "a Float8CommTensor keeps codes and scales, and no memory that holds its values; to "
+            "save a model with safetensors or save_pretrained, call float8comm.dequantize_(model) "
+            "first, and otherwise use the tensor's dequantize()"
+        )
+
+    # These bypass dispatch, and would follow a null pointer. safetensors ends up in storage().
+    storage = apply_ = map2_ = __dlpack__ = _refuse_memory
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
     @property
     def _blocks(self) -> Blocks:
-        return self.wait()._state  # type: ignore[return-value]
+        state = self._state
+        return state if isinstance(state, Blocks) else deferred.current(self.wait()._state)
+
+    def _rounded_alike(self, new: Tensor) -> "Float8CommTensor":
+        is_plain = isinstance(new, Tensor) and not isinstance(new, DTensor)
+        if not is_plain or new.dtype not in HIGH_PRECISION_DTYPES:
+            raise TypeError(
+                f"a Float8CommTensor cannot take on a {type(new).__name__} of dtype "
+                f"{getattr(new, 'dtype', None)}, only a plain fp32, bf16 or fp16 tensor; if it is "
+                "a stored weight, call float8comm.dequantize_(model) first"
+            )
+        old = self._blocks
+        block = (*[1] * new.ndim, *old.extents())[self.ndim :]
+        blocks = Blocks.quantize(new, block, old.qdata.dtype)
+        blocks = blocks._replace(block_size_may_differ=old.block_size_may_differ)
+        return Float8CommTensor(blocks, new.dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
         blocks = self._blocks
@@ -130,7 +249,7 @@ class Float8CommTensor(Tensor):
 
     def __new__(
         cls,
-        state: Blocks | Callable[[], Blocks],
+        state: deferred.State,
         dtype: torch.dtype,
         *,
         _like: Tensor | None = None,
@@ -145,7 +264,7 @@ class Float8CommTensor(Tensor):
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Not public: use ``from_hp``."""
+        """Not public: use ``from_hp`` or ``from_qdata``."""
 
     __torch_function__ = _compat.disabled_torch_function
 
@@ -173,23 +292,39 @@ class Float8CommTensor(Tensor):
     ) -> "Float8CommTensor":
         block, block_size_may_differ, dtype, read_only, mode = context
         blocks = Blocks(inner["qdata"], inner["scale"], block, block_size_may_differ)
-        return Float8CommTensor(blocks, dtype, _read_only=read_only, _matmul_mode=mode)
+        like = None
+        if read_only and stride is not None:  # its codes may be a copy, with other strides
+            like = torch.empty_strided(size, stride, device="meta")
+        return Float8CommTensor(
+            blocks,
+            dtype,
+            _like=like,
+            _device=blocks.qdata.device,
+            _read_only=read_only,
+            _matmul_mode=mode,
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         is_parameter = isinstance(self, torch.nn.Parameter)
         return _rebuild, (
             _SAVED_VERSION,
-            *self._blocks,
+            # It loads as writable, so it must not share part of a block with its base.
+            *(self._blocks.cloned() if self._read_only else self._blocks),
             self.dtype,
             self.requires_grad,
             is_parameter,
         )
 
+    def __copy__(self) -> Tensor:
+        alias = self.detach().requires_grad_(self.requires_grad)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(alias, self.requires_grad) if is_parameter else alias
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
             raise RuntimeError("only a leaf of the autograd graph can be deep-copied; detach it")
-        _, (version, *_, dtype, requires_grad, is_parameter) = self.__reduce_ex__(None)
-        return _rebuild(version, *self._blocks.cloned(), dtype, requires_grad, is_parameter)
+        blocks, is_parameter = self._blocks.cloned(), isinstance(self, torch.nn.Parameter)
+        return _rebuild(_SAVED_VERSION, *blocks, self.dtype, self.requires_grad, is_parameter)
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Any]:
         """For a model that has not been through ``quantize_``, which sets hooks of its own."""
@@ -225,6 +360,12 @@ class _Dequantize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad.to(ctx.dtype), None
+
+
+def is_expanded(tensor: Tensor) -> bool:
+    return any(
+        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
 
 
 def _rebuild(version: int, *saved: Any) -> Tensor:

@@ -17,10 +17,12 @@ from support import (
     randn,
     rounded,
 )
+from torchao.quantization import Float8Tensor
 
-from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat
+from float8comm import Float8CommTensor, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
 
-from_hp = Float8CommTensor.from_hp
+from_hp, from_qdata = Float8CommTensor.from_hp, Float8CommTensor.from_qdata
+GRANULARITIES = [*GRANULARITIES, PerBlock([4, 16])]
 
 
 @parameterized.expand([(d, g) for d in FP8 for g in GRANULARITIES])
@@ -49,7 +51,9 @@ def test_round_trip_of_any_shape_and_stride(wire_dtype, granularity):
             assert_equal(t.dequantize(), rounded(x.contiguous(), format))
 
 
-@parameterized.expand([(PerTensor(), (1, 1)), (PerRow(), (3, 1)), (PerGroup(16), (3, 3))])
+@parameterized.expand(
+    [(PerTensor(), (1, 1)), (PerRow(), (3, 1)), (PerGroup(16), (3, 3)), (PerBlock([2, 16]), (2, 3))]
+)
 def test_one_scale_for_each_block(granularity, grid):
     assert from_hp(torch.ones(3, 40), WireFormat(None, granularity)).scale.shape == grid
 
@@ -174,3 +178,68 @@ def test_inference_mode():
 def test_bad_input(call, kind, message):
     with pytest.raises(kind, match=message):
         call()
+
+
+def codes(*shape):
+    return randn(*shape, seed=12).to(torch.float8_e4m3fn)
+
+
+@parameterized.expand(
+    [
+        ((), None, (256, 200)),
+        ((256, 1), None, (1, 200)),
+        ((1, 200), None, (256, 1)),
+        ((2, 1), None, (128, 200)),
+        ((256, 5), None, (1, 40)),
+        ((2, 2), [128, 128], (128, 128)),
+        ((2, 2), (128, 100), (128, 100)),
+        ((256, 2), [128], (1, 128)),
+    ]
+)
+def test_from_qdata(grid, block_size, block):
+    qdata, scale = codes(256, 200), randn(*grid, seed=13).abs()
+    t = from_qdata(qdata, scale, dtype=torch.bfloat16, block_size=block_size)
+    assert (t.qdata.data_ptr(), t.scale.data_ptr()) == (qdata.data_ptr(), scale.data_ptr())
+    spread = torch.atleast_2d(scale).repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+    assert_equal(t.dequantize(), (qdata.float() * spread[:, :200]).bfloat16())
+
+
+@parameterized.expand(
+    [
+        (codes(4, 200), torch.ones(4, 2), {}, ValueError, "100 to 199; pass block_size"),
+        (codes(4, 8), torch.ones(5, 1), {}, ValueError, r"\(4, 8\).*\(5, 1\).*do not fit"),
+        (codes(4, 8), torch.ones(0, 1), {}, ValueError, "do not fit"),
+        (codes(4, 8), torch.ones(4), {}, ValueError, r"\(4, 8\).*\(4,\).*do not fit"),
+        (codes(4, 8), torch.ones(4, 1), {"block_size": [1, 4]}, ValueError, r"\(4, 1\).*\(1, 4\)"),
+        (codes(4, 8), torch.ones(4, 1), {"block_size": [1, 0]}, ValueError, "positive"),
+        (codes(4, 8), torch.ones(4, 1), {"dtype": torch.int8}, TypeError, "torch.int8"),
+        (codes(4, 8), torch.ones(4, 1).half(), {}, TypeError, "scale.*float16"),
+        (codes(4, 8), torch.ones(4, 1, device="meta"), {}, ValueError, "meta"),
+        (codes(4, 8), 1.0, {}, TypeError, "scale.*float"),
+        (torch.ones(4, 8), torch.ones(4, 1), {}, TypeError, "qdata.*float32"),
+    ]
+)
+def test_codes_and_scales_that_do_not_fit(qdata, scale, options, kind, message):
+    with pytest.raises(kind, match=message):
+        from_qdata(qdata, scale, **{"dtype": torch.float32} | options)
+
+
+@parameterized.expand(
+    each(PerTensor(), PerRow(), PerRow(0), PerBlock([1, 128]), PerBlock([128, 128]))
+)
+def test_torchao_both_ways(granularity):
+    made = Float8Tensor.from_hp(randn(256, 384, seed=14).bfloat16(), granularity=granularity)
+    for theirs in made, made.t():
+        ours = Float8CommTensor.from_torchao(theirs)
+        back = ours.to_torchao()
+        assert_equal((ours.dequantize(), back.dequantize()), (theirs.dequantize(),) * 2)
+        assert back.qdata.data_ptr() == theirs.qdata.data_ptr()
+        assert back.scale.data_ptr() == theirs.scale.data_ptr()
+    assert Float8CommTensor.from_torchao(made).to_torchao().block_size == made.block_size
+
+
+def test_what_torchao_cannot_hold():
+    with pytest.raises(ValueError, match=r"\(1, 128\).*\(4, 200\)"):
+        from_hp(torch.ones(4, 200), WireFormat()).to_torchao()
+    with pytest.raises(TypeError, match="Float8Tensor, got Tensor"):
+        Float8CommTensor.from_torchao(torch.ones(4))

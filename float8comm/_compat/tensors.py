@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for
-from torch.distributed.tensor import DTensor, Partial, Placement
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -21,6 +23,16 @@ disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 
 # These unwrap to a local tensor, so they handle an operator before any that they might hold.
 OUTER_SUBCLASSES = (DTensor, funcol.AsyncCollectiveTensor)
+
+_UPDATE_STATISTICS = {
+    "aten::native_batch_norm",
+    "aten::native_batch_norm.out",
+    "aten::cudnn_batch_norm",
+    "aten::miopen_batch_norm",
+    "aten::batch_norm_update_stats",
+    "aten::batch_norm_gather_stats",
+    "aten::batch_norm_gather_stats_with_counts",
+}
 
 
 def make_wrapper(cls: type[Any], like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
@@ -66,12 +78,14 @@ def is_being_traced(tensor: Tensor) -> bool:
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operator's schema says it changes."""
+    """The arguments that an operator's schema says it changes, and those that it omits to."""
     named = name_arguments(op, args, kwargs)
+    is_silent_writer = op.name() in _UPDATE_STATISTICS and named.get("training", True)
     return [
         named.get(argument.name)
         for argument in op._schema.arguments
-        if argument.alias_info is not None and argument.alias_info.is_write
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (is_silent_writer and argument.name in ("running_mean", "running_var"))
     ]
 
 
@@ -136,3 +150,36 @@ def settled(placement: Placement, local: Tensor) -> Tensor:
 def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
     """With a scale for each row of ``a`` and column of ``b``, which gives only bf16 everywhere."""
     return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16)
+
+
+def wait_for(boxed_work: Any) -> None:
+    """On what a ``c10d`` operator returned. NCCL returns no work for a blocking call."""
+    if boxed_work is not None and (work := torch.distributed.Work.unbox(boxed_work)) is not None:
+        work.wait()
+
+
+def add_load_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    """Once, and before the state dict is loaded."""
+    remove_load_hook(module, hook)
+    module.register_load_state_dict_pre_hook(hook)
+
+
+def remove_load_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    hooks = module._load_state_dict_pre_hooks
+    for key in [key for key, wrapped in hooks.items() if getattr(wrapped, "hook", None) is hook]:
+        del hooks[key]
+
+
+def dtensor_holding(local: Tensor, like: DTensor) -> DTensor:
+    """Unlike ``from_local``, it leaves a shard on the CPU or on meta where it is."""
+    return DTensor(local, like._spec, requires_grad=False)
+
+
+def split_factor(placement: Placement) -> int | None:
+    """Into how many pieces a dimension was cut before this placement shards each, if it does."""
+    return getattr(placement, "split_factor", 1 if isinstance(placement, Shard) else None)
+
+
+def mode_for(tensor: Tensor) -> AbstractContextManager:
+    """The compiler inspects real tensors in a mode that refuses operators on them."""
+    return nullcontext() if has_own_dispatch(tensor) else unset_fake_temporarily()

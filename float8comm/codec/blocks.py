@@ -6,7 +6,7 @@ that repeat their scale.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -36,6 +36,18 @@ def block_of(granularity: Granularity, ndim: int) -> tuple[int, ...]:
     if ndim and isinstance(granularity, PerRow):
         return (1,) * (ndim - 1) + (EVEN,)
     return (EVEN,) * ndim
+
+
+def block_amax(values: Tensor, block: Sequence[int]) -> Tensor:
+    """The largest element of each block of a tensor that is not empty."""
+    for dim in range(values.ndim):
+        length = values.size(dim)
+        if (size := min(block[dim] or length, length)) > 1:
+            full, short = values.split([length - length % size, length % size], dim)
+            values = full.unflatten(dim, (-1, size)).amax(dim + 1)
+            if short.size(dim):
+                values = torch.cat([values, short.amax(dim, keepdim=True)], dim)
+    return values
 
 
 class Blocks(NamedTuple):
@@ -94,6 +106,9 @@ class Blocks(NamedTuple):
                 self = self.refined(dim, size)
         return self
 
+    def per_element(self) -> "Blocks":
+        return self.refined_to([1] * self.qdata.ndim)
+
     def cloned(self) -> "Blocks":
         return self._replace(qdata=self.qdata.clone(), scale=self.scale.contiguous().clone())
 
@@ -121,6 +136,19 @@ class Blocks(NamedTuple):
             self.qdata.unsqueeze(dim), self.scale.unsqueeze(dim), block, self.block_size_may_differ
         )
 
+    def expanded(self, shape: Sequence[int]) -> "Blocks":
+        """``shape`` has no -1."""
+        while self.qdata.ndim < len(shape):
+            self = self.unsqueezed(0)
+        sizes = zip(self.block, self.qdata.shape, shape, strict=True)
+        block = tuple(size if old == new else EVEN for size, old, new in sizes)
+        return Blocks(self.qdata.expand(shape), self.scale, block, block_size_may_differ=True)
+
+    def rearranged(self, view: Callable[[Tensor], Tensor]) -> "Blocks":
+        """By any view at all, at the cost of a scale for each element."""
+        qdata, scale = view(self.qdata), view(self.per_element().scale)
+        return Blocks(qdata, scale, (1,) * qdata.ndim, block_size_may_differ=True)
+
     def squeezed(self, dims: list[int]) -> "Blocks":
         block = tuple(size for dim, size in enumerate(self.block) if dim not in dims)
         return Blocks(
@@ -145,6 +173,24 @@ class Blocks(NamedTuple):
         size = fine.block[dim]
         scale = fine.scale[(*along, slice(start // size, ceil_div(stop, size), step))]
         return Blocks(qdata, scale, fine.block, block_size_may_differ=True)
+
+    def is_cut_between_blocks(self, dim: int, start: int, stop: int, step: int = 1) -> bool:
+        """Whether that slice shares no scale with the rest."""
+        if (size := self.block[dim]) <= 1:
+            return size == 1
+        return (
+            step == 1 and start % size == 0 and (stop % size == 0 or stop == self.qdata.size(dim))
+        )
+
+    def piece(self, dim: int, start: int, stop: int, size: int) -> "Blocks":
+        """One result of ``split``, whose blocks have ``size``, at a cost that follows its own."""
+        if self.is_whole(dim) or self.block[dim] == 1:
+            return self.sliced(dim, start, stop)
+        if start == stop:  # perhaps at the very end, which is no multiple of the size
+            return self.sliced(dim, 0, 0).refined(dim, size)
+        first = start - start % self.extent(dim)
+        near = self.sliced(dim, first, stop).refined(dim, size)
+        return near.sliced(dim, start - first, stop - first)
 
     def split(self, dim: int, sizes: Sequence[int]) -> list["Blocks"]:
         """Pieces that all have the same block size."""

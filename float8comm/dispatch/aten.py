@@ -1,216 +1,60 @@
-"""The operators that keep a ``Float8CommTensor`` in FP8: views, copies and joins."""
+"""The operators that keep a ``Float8CommTensor`` in FP8 and are not views: copies and joins."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8comm import _compat
+from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks, concatenated, grid_shape
 from float8comm.dispatch.table import dequantized, handles
+from float8comm.dispatch.views import unsqueeze
 from float8comm.format import HIGH_PRECISION_DTYPES
 from float8comm.tensor import Float8CommTensor
-
-# Views
-
-
-def _view(
-    x: Float8CommTensor,
-    of_blocks: Callable[[Blocks], Blocks],
-    of_plain: Callable[[Tensor], Tensor],
-    *,
-    cuts: int | None = None,
-) -> Tensor:
-    """A view of a collective's result does not wait for it: ``of_plain`` gives the shape."""
-    with torch.inference_mode(x.is_inference()):
-        if callable(x._state):
-            like = of_plain(torch.empty_strided(x.shape, x.stride(), device="meta"))
-            return Float8CommTensor(
-                lambda: _detached_from(x._blocks, of_blocks(x._blocks)),
-                x.dtype,
-                _like=like,
-                _device=x.device,
-                _read_only=True,
-            )
-        return _wrap_view(x, of_blocks(x._blocks), cuts)
-
-
-def _wrap_view(x: Float8CommTensor, view: Blocks, cuts: int | None) -> Tensor:
-    whole_blocks = cuts is None or x._blocks.block[cuts] == 1
-    shares_scales = _compat.shares_memory(x.scale, view.scale) and 0 not in view.scale.stride()
-    return Float8CommTensor(
-        _detached_from(x._blocks, view),
-        x.dtype,
-        _like=view.qdata,
-        _read_only=x._read_only or not (whole_blocks and shares_scales),
-        _matmul_mode=x._matmul_mode,
-    )
-
-
-def _detached_from(base: Blocks, view: Blocks) -> Blocks:
-    """Codes and scales must follow a write to the base together, or not at all."""
-    if _compat.shares_memory(base.scale, view.scale) == _compat.shares_memory(
-        base.qdata, view.qdata
-    ):
-        return view
-    return view.cloned()
-
-
-@handles("aten::alias", "aten::detach")
-def _alias(x: Float8CommTensor) -> Tensor:
-    with torch.inference_mode(x.is_inference()):
-        state = x._state if not callable(x._state) else lambda: x._blocks
-        return Float8CommTensor(
-            state, x.dtype, _like=x, _read_only=x._read_only, _matmul_mode=x._matmul_mode
-        )
-
-
-@handles("aten::view", "aten::_unsafe_view")
-def _reshape(x: Float8CommTensor, shape: Sequence[int]) -> Tensor:
-    shape = torch.empty(x.shape, device="meta").view(shape).shape
-    return _view(x, lambda blocks: blocks.reshaped(shape), lambda plain: plain.view(shape))
-
-
-@handles("aten::unsqueeze")
-def _unsqueeze(x: Float8CommTensor, dim: int) -> Tensor:
-    dim %= x.ndim + 1
-    return _view(x, lambda blocks: blocks.unsqueezed(dim), lambda plain: plain.unsqueeze(dim))
-
-
-@handles("aten::squeeze", "aten::squeeze.dim", "aten::squeeze.dims")
-def _squeeze(x: Float8CommTensor, dims: int | Sequence[int] | None = None) -> Tensor:
-    if not x.ndim:
-        return _alias(x)
-    dims = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
-    dropped = [dim % x.ndim for dim in dims if x.size(dim) == 1]
-    return _view(x, lambda blocks: blocks.squeezed(dropped), lambda plain: plain.squeeze(dropped))
-
-
-@handles("aten::permute")
-def _permute(x: Float8CommTensor, dims: list[int]) -> Tensor:
-    return _view(x, lambda blocks: blocks.permuted(dims), lambda plain: plain.permute(dims))
-
-
-@handles("aten::transpose.int")
-def _transpose(x: Float8CommTensor, a: int, b: int) -> Tensor:
-    dims = list(range(x.ndim))
-    if dims:
-        dims[a], dims[b] = dims[b], dims[a]
-    return _permute(x, dims)
-
-
-@handles("aten::t")
-def _t(x: Float8CommTensor) -> Tensor:
-    return _transpose(x, 0, -1) if x.ndim <= 2 else NotImplemented
-
-
-@handles("aten::slice.Tensor")
-def _slice(
-    x: Float8CommTensor,
-    dim: int = 0,
-    start: int | None = None,
-    stop: int | None = None,
-    step: int = 1,
-) -> Tensor:
-    size, dim = x.size(dim), dim % x.ndim
-    first = _clamped(0 if start is None else start, size)
-    last = max(_clamped(size if stop is None else stop, size), first)
-    if step == 1 and first == 0 and last == size:
-        return _alias(x)
-    return _view(
-        x,
-        lambda blocks: blocks.sliced(dim, first, last, step),
-        lambda plain: torch.ops.aten.slice(plain, dim, first, last, step),
-        cuts=dim,
-    )
-
-
-def _clamped(index: int, size: int) -> int:
-    return max(index + size, 0) if index < 0 else min(index, size)
-
-
-@handles("aten::select.int")
-def _select(x: Float8CommTensor, dim: int, index: int) -> Tensor:
-    if not -x.size(dim) <= index < x.size(dim):
-        raise IndexError(f"index {index} is out of range for dimension {dim} of {tuple(x.shape)}")
-    dim, index = dim % x.ndim, index % x.size(dim)
-    return _view(
-        x,
-        lambda blocks: blocks.selected(dim, index),
-        lambda plain: plain.select(dim, index),
-        cuts=dim,
-    )
-
-
-@handles("aten::unbind.int")
-def _unbind(x: Float8CommTensor, dim: int = 0) -> list[Tensor]:
-    return [_select(x, dim, index) for index in range(x.size(dim))]
-
-
-@handles("aten::split.Tensor")
-def _split(x: Float8CommTensor, size: int, dim: int = 0) -> list[Tensor]:
-    sizes = [piece.size(dim) for piece in x.qdata.split(size, dim)]
-    return _split_with_sizes(x, sizes, dim)
-
-
-@handles("aten::split_with_sizes")
-def _split_with_sizes(x: Float8CommTensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    dim %= x.ndim
-    with torch.inference_mode(x.is_inference()):
-        cuts = dim if len(sizes) > 1 else None
-        return [_wrap_view(x, piece, cuts) for piece in x._blocks.split(dim, sizes)]
-
-
-@handles("aten::as_strided")
-def _as_strided(
-    x: Float8CommTensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
-) -> Tensor:
-    if offset in (None, x.storage_offset()):
-        if tuple(size) == x.shape and tuple(stride) == x.stride():
-            return _alias(x)
-        is_reshape = tuple(stride) == torch.empty(size, device="meta").stride()
-        if is_reshape and x.is_contiguous() and math.prod(size) == x.numel():
-            return _reshape(x, size)
-    return NotImplemented
-
 
 # Copies
 
 
 @handles("aten::clone")
 def _clone(x: Float8CommTensor, memory_format: Any = torch.preserve_format) -> Tensor:
-    qdata = x.qdata.clone(memory_format=memory_format or torch.preserve_format)
-    scale = x.scale.clone(memory_format=torch.contiguous_format)
-    return Float8CommTensor(x._blocks._replace(qdata=qdata, scale=scale), x.dtype)
+    blocks = x._blocks
+    qdata = blocks.qdata.clone(memory_format=memory_format or torch.preserve_format)
+    scale = blocks.scale.clone(memory_format=torch.contiguous_format)
+    return Float8CommTensor(blocks._replace(qdata=qdata, scale=scale), x.dtype)
 
 
 @handles("aten::_to_copy")
 def _to_copy(x: Float8CommTensor, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     if (dtype or x.dtype) not in HIGH_PRECISION_DTYPES:
         return NotImplemented
-    qdata = _compat.to_copy(x.qdata, **options)
-    scale = _compat.to_copy(x.scale, **options | {"memory_format": torch.contiguous_format})
-    blocks = x._blocks._replace(qdata=qdata, scale=scale)
+    blocks = x._blocks
+    qdata = _compat.to_copy(blocks.qdata, **options)
+    scale = _compat.to_copy(blocks.scale, **options | {"memory_format": torch.contiguous_format})
+    blocks = blocks._replace(qdata=qdata, scale=scale)
     return Float8CommTensor(blocks, dtype or x.dtype, _matmul_mode=x._matmul_mode)
 
 
 @handles("aten::_pin_memory")
 def _pin_memory(x: Float8CommTensor, device: Any = None) -> Tensor:
-    pinned = x._blocks._replace(qdata=x.qdata.pin_memory(), scale=x.scale.contiguous().pin_memory())
+    blocks = x._blocks.cloned() if x._read_only else x._blocks
+    pinned = blocks._replace(qdata=blocks.qdata.pin_memory(), scale=blocks.scale.pin_memory())
     return Float8CommTensor(pinned, x.dtype)
 
 
 @handles("aten::is_pinned")
 def _is_pinned(x: Float8CommTensor, device: Any = None) -> bool:
-    return x.qdata.is_pinned()
+    return x._blocks.qdata.is_pinned()
 
 
 @handles("aten::record_stream")
 def _record_stream(x: Float8CommTensor, stream: torch.Stream) -> None:
-    x.qdata.record_stream(stream)
-    x.scale.record_stream(stream)
+    state = x.wait()._state
+    blocks = deferred.current(state.base if isinstance(state, deferred.Replayed) else state)
+    blocks.qdata.record_stream(stream)
+    blocks.scale.record_stream(stream)
 
 
 def _zeros(
@@ -219,14 +63,22 @@ def _zeros(
     dtype, device = options.get("dtype") or x.dtype, options.get("device") or x.device
     if dtype not in HIGH_PRECISION_DTYPES:
         return torch.zeros(shape, dtype=dtype, device=device)
-    qdata = x.qdata.new_zeros(shape, device=device)
-    scale = x.scale.new_ones(grid_shape(shape, block), device=device)
-    return Float8CommTensor(Blocks(qdata, scale, block, x._blocks.block_size_may_differ), dtype)
+    like = x._blocks
+    qdata = like.qdata.new_zeros(shape, device=device)
+    scale = like.scale.new_ones(grid_shape(shape, block), device=device)
+    return Float8CommTensor(Blocks(qdata, scale, block, like.block_size_may_differ), dtype)
 
 
 @handles("aten::empty_like")
 def _empty_like(x: Float8CommTensor, **options: Any) -> Tensor:
     return _zeros(x, x.shape, x._blocks.extents(), options)
+
+
+@handles("aten::new_empty")
+def _new_empty(x: Float8CommTensor, shape: Sequence[int], **options: Any) -> Tensor:
+    # An asynchronous checkpoint stages a tensor by this very call, and then copies its attributes.
+    is_staging = options.get("device") == torch.device("cpu") and options.get("dtype") is None
+    return _empty_like(x, **options) if is_staging and tuple(shape) == x.shape else NotImplemented
 
 
 @handles("aten::new_zeros")
@@ -247,7 +99,7 @@ def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     target, block = to._blocks, to._blocks.extents()
     new = None
     if isinstance(source, Float8CommTensor):
-        if source.shape == to.shape and source.qdata.dtype == target.qdata.dtype:
+        if source.shape == to.shape and source._blocks.qdata.dtype == target.qdata.dtype:
             new = source._blocks.refined_to(block)
         if new is None or not new.has_grid_of(target):
             new, source = None, dequantized(source)
@@ -258,6 +110,13 @@ def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     target.qdata.copy_(new.qdata, non_blocking)
     target.scale.copy_(new.scale, non_blocking)
     return to
+
+
+@handles("aten::set_.source_Tensor")
+def _set(x: Tensor, source: Tensor) -> Tensor:
+    raise NotImplementedError(
+        "set_ cannot make a tensor share memory with a Float8CommTensor, or the reverse; use copy_"
+    )
 
 
 @handles("aten::zero_")
@@ -272,7 +131,7 @@ def check_writable(x: Float8CommTensor) -> None:
     if x._read_only:
         raise RuntimeError(
             "this view of a Float8CommTensor does not hold its scales alone, so it cannot be "
-            "written to; write to the whole tensor or to whole rows, or clone the view"
+            "written to; write to the whole tensor, or to whole rows or blocks, or clone the view"
         )
 
 
@@ -299,13 +158,13 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
 @handles("aten::stack")
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
     return (
-        _cat([_unsqueeze(t, dim) for t in tensors], dim) if _are_alike(tensors) else NotImplemented
+        _cat([unsqueeze(t, dim) for t in tensors], dim) if _are_alike(tensors) else NotImplemented
     )
 
 
 def _are_alike(tensors: Sequence[Any]) -> bool:
     return all(isinstance(tensor, Float8CommTensor) for tensor in tensors) and (
-        len({(tensor.dtype, tensor.qdata.dtype, tensor.ndim) for tensor in tensors}) == 1
+        len({(tensor.dtype, tensor._blocks.qdata.dtype, tensor.ndim) for tensor in tensors}) == 1
     )
 
 
@@ -328,4 +187,4 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
         blocks = blocks.refined(dim % x.ndim, 1)
         blocks = blocks._replace(scale=blocks.scale.index_select(dim, index))
     codes = blocks.qdata.view(torch.uint8).index_select(dim, index)
-    return Float8CommTensor(blocks._replace(qdata=codes.view(x.qdata.dtype)), x.dtype)
+    return Float8CommTensor(blocks._replace(qdata=codes.view(blocks.qdata.dtype)), x.dtype)

@@ -8,13 +8,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat
+from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks
+from float8comm.codec.recovery import recovered
 from float8comm.dispatch.aten import check_writable
 from float8comm.dispatch.table import dequantized, handles
 from float8comm.distributed.algorithms import stored
 from float8comm.distributed.collectives.arguments import check_root, reduction_factor, split_sizes
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.tensor import Float8CommTensor
+from float8comm.tracking import TrafficMeter
 
 
 def _apply(
@@ -26,7 +29,7 @@ def _apply(
     factor: float | None,
 ) -> Blocks:
     arguments = sizes if factor is None else [factor]
-    return getattr(stored, name)(comm, blocks, dtype, *arguments)
+    return comm.run(name, lambda: getattr(stored, name)(comm, blocks, dtype, *arguments))
 
 
 def _start(
@@ -52,15 +55,19 @@ def _start(
 
     work = launch(name, group, run, [], [blocks.qdata, blocks.scale], async_op=True)
 
+    device = x.device
+
     def wait() -> Blocks:
         assert work is not None
         work.wait()
-        if x.device.type != "cpu":  # they were allocated for the side stream
+        if device.type != "cpu":  # they were allocated for the side stream
             for tensor in results[0][:2]:
-                tensor.record_stream(torch.accelerator.current_stream(x.device))  # type: ignore[attr-defined]
+                tensor.record_stream(torch.accelerator.current_stream(device))  # type: ignore[attr-defined]
         return results[0]
 
-    return Float8CommTensor(wait, dtype, _like=torch.empty(shape, device="meta"), _device=x.device)
+    return Float8CommTensor(
+        deferred.Pending(wait), dtype, _like=torch.empty(shape, device="meta"), _device=x.device
+    )
 
 
 @_compat.custom_op("stored_collective")
@@ -105,10 +112,10 @@ def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
     """
     if not isinstance(to, Float8CommTensor):
         return to.copy_(dequantized(result).view(to.shape))
-    old = to._blocks
+    old, shape = to._blocks, to.shape
 
     def store() -> Blocks:
-        new = result._blocks.reshaped(to.shape)
+        new = result._blocks.reshaped(shape)
         fitted = new.refined_to(old.extents())
         if new.qdata.dtype != old.qdata.dtype or not fitted.has_grid_of(old):
             fitted = Blocks.quantize(new.dequantize(torch.float32), old.extents(), old.qdata.dtype)
@@ -117,7 +124,8 @@ def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
         return old
 
     # The base of a view would not know to wait.
-    to._state = store() if _compat.is_view(to) or not callable(result._state) else store
+    is_urgent = _compat.is_view(to) or not deferred.is_pending(result._state)
+    to._state = store() if is_urgent else deferred.Pending(store)
     return to
 
 
@@ -251,12 +259,6 @@ def _finished(tensors: Sequence[Tensor]) -> Any:
     return _compat.boxed_finished_work(list(tensors))
 
 
-@handles("c10d::broadcast_")
-def _c10d_broadcast(tensors: list[Any], group: Any, root: int, *_: Any) -> Any:
-    (x,) = tensors
-    return tensors, _finished([_broadcast_in_place(x, root, _compat.unboxed_group(group))])
-
-
 @handles("c10d::allreduce_")
 def _c10d_all_reduce(tensors: list[Any], group: Any, op: Any, *_: Any) -> Any:
     (x,) = tensors
@@ -277,14 +279,45 @@ def _c10d_reduce_scatter(out: Tensor, x: Tensor, group: Any, op: Any, *_: Any) -
     return result if result is NotImplemented else (out, _finished([out]))
 
 
+# Loaders broadcast and scatter the root's tensors into plain ones. Neither side can know what the
+# other holds, so these two send plain values.
+
+
+def _plain(x: Tensor) -> Tensor:
+    return dequantized(x) if isinstance(x, Float8CommTensor) else x
+
+
+def _buffer_for(x: Tensor) -> Tensor:
+    if not isinstance(x, Float8CommTensor):
+        return x
+    check_writable(x)
+    return torch.empty_like(x.qdata, dtype=x.dtype)
+
+
+def _keep(x: Tensor, values: Tensor) -> None:
+    if isinstance(x, Float8CommTensor):
+        x.copy_(Float8CommTensor(recovered(values, x._blocks.extents(), x.qdata.dtype), x.dtype))
+
+
+@handles("c10d::broadcast_")
+def _c10d_broadcast(tensors: list[Any], group: Any, root: int, *options: Any) -> Any:
+    (x,), is_root = tensors, _compat.unboxed_group(group).rank() == root
+    values = _plain(x) if is_root else _buffer_for(x)
+    has_peers = _compat.unboxed_group(group).size() > 1
+    TrafficMeter("broadcast").add(values.nbytes if is_root and has_peers else 0, 1.0)
+    _compat.wait_for(torch.ops.c10d.broadcast_([values], group, root, *options)[1])
+    if not is_root:
+        _keep(x, values)
+    return tensors, _finished(tensors)
+
+
 @handles("c10d::scatter_")
-def _c10d_scatter(outputs: list[Any], inputs: list[Any], group: Any, root: int, *_: Any) -> Any:
-    (out,), group = outputs, _compat.unboxed_group(group)
-    pieces = inputs[0] if group.rank() == root else [out] * group.size()
-    if not all(isinstance(t, Float8CommTensor) and t.shape == out.shape for t in (out, *pieces)):
-        return NotImplemented
-    check_writable(out)
-    sent = [int(group.rank() == root)] * group.size()
-    received = [int(rank == root) for rank in range(group.size())]
-    stacked = torch.stack(pieces)[: sum(sent)]
-    return outputs, _finished([_store(out, all_to_all(stacked, received, sent, group))])  # type: ignore[arg-type]
+def _c10d_scatter(
+    outputs: list[Any], inputs: list[Any], group: Any, root: int, *options: Any
+) -> Any:
+    (out,), pieces = outputs, [[_plain(x).contiguous() for x in given] for given in inputs]
+    values = _buffer_for(out)
+    TrafficMeter("scatter").add(sum(x.nbytes for given in pieces for x in given[1:]), 1.0)
+    _compat.wait_for(torch.ops.c10d.scatter_([values], pieces, group, root, *options)[1])
+    _keep(out, values)
+    return outputs, _finished(outputs)

@@ -45,8 +45,12 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     written = _compat.tree_leaves(_compat.written_arguments(op, args, kwargs))
     if any(isinstance(tensor, Float8CommTensor) for tensor in written):
         raise NotImplementedError(
-            f"{op} cannot change a Float8CommTensor in place; "
-            "compute the result out of place, then use copy_ or from_hp"
+            f"{op} cannot change a Float8CommTensor in place; compute the result out of place "
+            "and use copy_, or if it is a stored weight, call float8comm.dequantize_(model) first"
+        )
+    if op.is_view and isinstance(args[0], Float8CommTensor):
+        raise NotImplementedError(
+            f"{op} cannot make this view of a Float8CommTensor; call it on dequantize()"
         )
     args, kwargs = _compat.tree_map_only(Float8CommTensor, dequantized, (args, kwargs))
     return op(*args, **kwargs)

@@ -1,14 +1,17 @@
 """PyTorch's own collectives, and DTensor, on a Float8CommTensor."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+import wiretap
 from parameterized import parameterized
 from ranks import (
     DEVICE,
+    ON_GLOO,
     assert_same_on_all_ranks,
     measured,
     on_ranks,
@@ -17,12 +20,13 @@ from ranks import (
     wait_in_store,
 )
 from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, gather, randn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat
+from float8comm import Float8CommTensor, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
 
 ops = torch.ops._c10d_functional
+BLOCKS = PerBlock([2, 16])
 
 
 def inputs(*shape, granularity=None):
@@ -43,7 +47,7 @@ def scatter(x, op, dim, group):
     return getattr(funcol, "reduce_scatter_single", funcol.reduce_scatter_tensor)(x, op, dim, group)
 
 
-@parameterized.expand(each(*GRANULARITIES))
+@parameterized.expand(each(*GRANULARITIES, BLOCKS))
 @on_ranks(1, 3)
 def test_moving_data_rounds_nothing(granularity):
     rank, world, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
@@ -62,7 +66,7 @@ def test_moving_data_rounds_nothing(granularity):
         assert_equal(values(exchanged), torch.cat(expected))
 
 
-@parameterized.expand(each(*GRANULARITIES))
+@parameterized.expand(each(*GRANULARITIES, BLOCKS))
 @on_ranks(1, 3, 4)
 def test_reductions(granularity):
     rank, world, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
@@ -140,11 +144,11 @@ def test_calls_stay_asynchronous_until_the_result_is_used():
     assert_equal(values(result), every[1].T)
 
 
-@parameterized.expand(each(PerTensor(), PerRow(), PerGroup(128)))
+@parameterized.expand(each(PerTensor(), PerRow(), PerGroup(128), PerBlock([128, 128])))
 @on_ranks(2)
 def test_bytes(granularity):
     _, own = inputs(512, 1024, granularity=granularity)
-    mesh = init_device_mesh(DEVICE, (2,))
+    mesh = DeviceMesh.from_group(dist.new_group(), DEVICE)  # which assumes no other block size
     for source, target, share in [
         (Shard(0), Replicate(), 1),
         (Shard(1), Replicate(), 1),
@@ -175,7 +179,7 @@ def check_redistributions(mesh, shape, granularity):
             assert_near(actual.dequantize(), expected, limit)
 
 
-@parameterized.expand(each(*GRANULARITIES))
+@parameterized.expand(each(*GRANULARITIES, BLOCKS))
 @on_ranks(3)
 def test_dtensor_on_one_dimension(granularity):
     for shape in (6, 96), (7, 50), (2, 32):
@@ -200,3 +204,92 @@ def test_dtensor_construction_and_the_gpu_route_between_shards():
     assert_equal(values(scattered.to_local()), every[0].chunk(2)[rank])
     moved = torch.ops._dtensor.shard_dim_alltoall(own, 0, 1, mesh.get_group().group_name)
     assert_equal(values(moved), torch.cat(every).chunk(2, 1)[rank])
+
+
+def each_collective(group):
+    return [
+        lambda x: gather(x, 0, group),
+        lambda x: funcol.broadcast(x, 1, group),
+        lambda x: funcol.all_to_all_single(x, None, None, group),
+        lambda x: scatter(x, "sum", 0, group),
+        lambda x: funcol.all_reduce(x, "sum", group),
+    ]
+
+
+@parameterized.expand(each(PerGroup(128), PerBlock([128, 128])))
+@on_ranks(2)
+def test_a_repeated_call_needs_no_store_and_no_extra_collective(granularity):
+    group = dist.new_group()
+    _, whole = inputs(256, 768, granularity=granularity)
+    per_row = inputs(256, 512)[1]
+
+    def store_of_others(self, real=dist.ProcessGroup.get_group_store):
+        assert self is not group, "a trip to the store"
+        return real(self)
+
+    def backend_calls(collective, x):
+        with wiretap.recording() as calls:
+            values(collective(x))
+        return len(calls)
+
+    for own in whole, whole[:, 64 * dist.get_rank() :][:, :512].contiguous():
+        for collective in each_collective(group):
+            first, _ = values(collective(own)), values(collective(own))
+            with mock.patch.object(dist.ProcessGroup, "get_group_store", store_of_others):
+                with measured() as sent:
+                    assert_equal(values(collective(own)), first)
+                assert sent.wire < 0.54 * 2 * own.numel()
+                if not ON_GLOO:  # whose number of sends depends on their sizes
+                    assert backend_calls(collective, own) == backend_calls(collective, per_row)
+
+
+@parameterized.expand(each(None, [0, 0, 1, 1]))
+@on_ranks(4)
+def test_a_repeated_call_whose_blocks_change_on_one_rank(nodes):
+    _, whole = inputs(16, 256, granularity=PerBlock([4, 64]))
+    even = whole[:8, :128].contiguous()
+    odd = whole[1:9, 32:160].contiguous() if dist.get_rank() == 1 else even
+    with topology(nodes):
+        for index, collective in enumerate(each_collective(dist.new_group())):
+            for own in even, even, even, odd, odd, even:
+                expected = collective(own.dequantize(torch.float32)).wait()
+                limit = 0 if index < 3 else 0.05
+                assert_near(values(collective(own)), expected.bfloat16(), limit)
+
+
+@parameterized.expand(each(PerTensor(), PerBlock([4, 16])))
+@on_ranks(2)
+def test_a_repeated_all_to_all_whose_splits_change(granularity):
+    rank, group = dist.get_rank(), dist.new_group()
+    every, own = inputs(4, 32, granularity=granularity)
+    every, own = [torch.cat([x, x]) for x in every], torch.cat([own, own])
+    for rows in *[[[4, 4], [4, 4]]] * 3, [[4, 4], [3, 5]], [[8, 0], [8, 0]]:
+        result = funcol.all_to_all_single(own, [r[rank] for r in rows], rows[rank], group)
+        expected = [x.split(r)[rank] for x, r in zip(every, rows, strict=True)]
+        assert_equal(values(result), torch.cat(expected))
+
+
+@on_ranks(2)
+def test_a_view_of_a_result_follows_later_writes():
+    result = gather(inputs(4, 64, granularity=PerGroup(16))[1], 0, dist.group.WORLD)
+    piece = result[1:, 5:]
+    values(piece)
+    result.copy_(randn(8, 64, seed=9) * 100)
+    assert_equal(values(piece), values(result)[1:, 5:])
+
+
+@on_ranks(3)
+def test_broadcast_and_scatter_between_the_subclass_and_plain_tensors():
+    rank = dist.get_rank()
+    every, own = inputs(6, 64, granularity=PerBlock([4, 16]))
+    for root in 0, 1:  # rank 1 alone holds a plain tensor
+        x = own.dequantize() if rank == 1 else own.clone()
+        with measured() as sent:
+            dist.broadcast(x, root)
+        assert_equal(x + 0, every[root])
+        assert sent.traffic.bytes_sent == (x.nbytes if rank == root == 0 else 0)
+    out = (every[0] if rank == 1 else own).new_zeros(2, 64)
+    dist.scatter(out, list(own.chunk(3)) if rank == 0 else None)
+    assert_equal(out + 0, every[0].chunk(3)[rank])
+    shard = distribute_tensor(inputs(6, 60)[1], init_device_mesh(DEVICE, (3,)), [Shard(1)])
+    assert_equal(values(shard.to_local()), inputs(6, 60)[0][0].chunk(3, 1)[rank])

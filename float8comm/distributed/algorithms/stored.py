@@ -1,7 +1,8 @@
 """Collectives on tensors that are FP8 already. They send the stored codes and scales."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,14 +10,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from float8comm import codec
 from float8comm.codec.blocks import EVEN, Blocks, concatenated, grid_shape
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
 from float8comm.distributed.algorithms import reduce
 from float8comm.distributed.algorithms.gather import gather_bytes
+from float8comm.distributed.algorithms.grid_agreement import (
+    GridAgreement,
+    WrongAssumption,
+    is_needed,
+)
 from float8comm.distributed.transport.base import Signature, Steps
 from float8comm.distributed.transport.launch import Call
-from float8comm.distributed.transport.store import settle
 
 _GROUP = 128  # for sums that cannot keep their own grid on the way
 
@@ -24,18 +30,27 @@ _GROUP = 128  # for sums that cannot keep their own grid on the way
 class MetaComm:
     """The steps that involve other ranks. This one only works out shapes, for the compiler."""
 
+    has_two_levels = False
+
     def __init__(self, size: int, rank: int) -> None:
         self.size, self.rank = size, rank
 
-    def agree(self, blocks: Blocks) -> Blocks:
-        """Refines a grid to one that all ranks can share."""
+    def run(self, name: str, collective: Callable[[], Blocks]) -> Blocks:
+        return collective()
+
+    def agree(self, blocks: Blocks, root: int | None = None) -> Blocks:
+        """Puts ``blocks`` on a grid that all ranks share. A collective's first call decides."""
         return blocks
 
-    def gather(self, messages: Tensor, compression_ratio: float) -> None:
-        pass
+    def fitted(self, piece: Blocks) -> Blocks:
+        """Puts a piece of what ``agree`` returned on the same grid."""
+        return piece
 
-    def broadcast(self, message: Tensor, root: int, compression_ratio: float) -> None:
-        pass
+    def gather(self, own: Tensor, compression_ratio: float) -> Tensor:
+        return own.new_empty((self.size, own.numel()))
+
+    def broadcast(self, message: Tensor, root: int, compression_ratio: float) -> Tensor:
+        return message
 
     def exchange(
         self, sends: list[Tensor], sizes: list[int], compression_ratio: float
@@ -52,44 +67,89 @@ class GroupComm(MetaComm):
     def __init__(self, call: Call, group: dist.ProcessGroup, *, may_refine: bool = True) -> None:
         super().__init__(call.size, call.rank)
         self._call, self._group, self._may_refine = call, group, may_refine
+        self._agreement: GridAgreement | None = None
 
-    def agree(self, blocks: Blocks) -> Blocks:
-        # Uneven slices can give ranks different block sizes, so agree on one before sending.
-        if not blocks.block_size_may_differ and all(size <= 1 for size in blocks.block):
-            return blocks
-        extents = settle(
-            self._group, "grid", blocks.extents(), lambda every: [*set(map(tuple, every))]
-        )
-        if not self._may_refine and len(extents) > 1:
+    @property
+    def has_two_levels(self) -> bool:  # type: ignore[override]
+        return self._call.transport.geometry.topology.has_two_levels
+
+    def run(self, name: str, collective: Callable[[], Blocks]) -> Blocks:
+        self._name, self._has_agreed = name, False
+        try:
+            result = collective()
+            if self._agreement and not self._agreement.is_confirmed:  # no message had room for it
+                self._agreement.confirm(self._agreement.gather_headers())
+        except WrongAssumption:
+            self._has_agreed = False
+            result = collective()
+        if not self._may_refine and self._agreement and len(self._agreement.seen) > 1:
             raise RuntimeError(
-                f"the ranks' Float8CommTensors have different scale blocks, {extents}, after "
-                "uneven slicing; run this collective outside torch.compile, or use from_hp again"
+                "the ranks' Float8CommTensors have different scale blocks, "
+                f"{sorted(self._agreement.seen)}, after uneven slicing; run this collective "
+                "outside torch.compile, or use from_hp again"
             )
-        return blocks.refined_to([math.gcd(*sizes) for sizes in zip(*extents, strict=True)])
+        return result
 
-    def gather(self, messages: Tensor, compression_ratio: float) -> None:
+    def agree(self, blocks: Blocks, root: int | None = None) -> Blocks:
+        has_agreed, self._has_agreed = self._has_agreed, True
+        if has_agreed or not is_needed(blocks):
+            return blocks
+        if self._agreement is None:
+            shape = blocks.qdata.shape[1:] if self._name == "all_to_all" else blocks.qdata.shape
+            key = self._name, shape, blocks.qdata.dtype
+            self._agreement = GridAgreement(self._call, self._group, key, blocks, root)
+        return self.fitted(blocks)
+
+    def fitted(self, piece: Blocks) -> Blocks:
+        return self._agreement.fitted(piece) if self._agreement else piece
+
+    def _header(self, like: Tensor) -> Tensor:
+        """What goes before each message. It is empty unless a block size is being assumed."""
+        if self._agreement and not self._agreement.is_confirmed:
+            return self._agreement.header()
+        return like.new_empty(0, dtype=torch.uint8)
+
+    def _opened(self, messages: Tensor, header: Tensor) -> Tensor:
+        if self._agreement and len(header):
+            self._agreement.confirm(messages[:, : len(header)])
+        return messages[:, len(header) :]
+
+    def gather(self, own: Tensor, compression_ratio: float) -> Tensor:
+        header = self._header(own)
+        messages = own.new_empty((self.size, len(header) + len(own)))
+        torch.cat([header, own], out=messages[self.rank])
         gather_bytes(self._call, messages, compression_ratio)
+        return self._opened(messages, header)
 
-    def broadcast(self, message: Tensor, root: int, compression_ratio: float) -> None:
+    def broadcast(self, message: Tensor, root: int, compression_ratio: float) -> Tensor:
+        header = self._header(message)
+        message = torch.cat([header, message]) if len(header) else message
         transport, size = self._call.transport, message.numel()
         steps = transport.broadcast(message, root, self._call.meter, compression_ratio)
         transport.run(Signature(f"a broadcast of bytes from {root}", size, size), [steps])
+        return self._opened(message[None], header)[0]
 
     def exchange(
         self, sends: list[Tensor], sizes: list[int], compression_ratio: float
     ) -> list[Tensor]:
         transport, filler = self._call.transport, sends[0].new_zeros(ALIGNMENT)
+        header = self._header(filler)
         sends = [message if message.numel() else filler for message in sends]  # none may be empty
-        sent, received = [len(message) for message in sends], [n or ALIGNMENT for n in sizes]
+        sent = [len(header) + len(message) for message in sends]
+        received = [len(header) + (size or ALIGNMENT) for size in sizes]
         inbox = filler.new_empty(sum(received))
+        outbox = torch.cat([part for message in sends for part in (header, message)])
 
         def steps() -> Steps[None]:
-            yield transport.exchange(inbox, torch.cat(sends), received, sent)
+            yield transport.exchange(inbox, outbox, received, sent)
 
         self._call.meter.add(sum(sent) - sent[self.rank], compression_ratio)
         signature = Signature("an all_to_all of bytes", np.array(sent), np.array(received))
         transport.run(signature, [steps()])
-        return [message[:n] for message, n in zip(inbox.split(received), sizes, strict=True)]
+        messages = inbox.split(received)
+        if len(header):
+            self._opened(torch.stack([message[: len(header)] for message in messages]), header)
+        return [m.narrow(0, len(header), size) for m, size in zip(messages, sizes, strict=True)]
 
     def sum(self, blocks: Blocks, dtype: torch.dtype, factor: float) -> Tensor:
         out = super().sum(blocks, dtype, factor)
@@ -98,51 +158,64 @@ class GroupComm(MetaComm):
         pieces = [piece.in_rows() for piece in blocks.split(0, [len(out)] * self.size)]
         order, segment, _ = pieces[0]
         is_too_fine = 32 * segment.scale_count > max(out.numel(), 32)
-        if self._call.transport.geometry.topology.has_two_levels or is_too_fine:
+        if self.has_two_levels or is_too_fine:
             # Nodes send on sums, not stored bytes; and a grid cut this fine outweighs its codes.
             parts = blocks.dequantize(dtype).contiguous().view(self.size, out.numel())
             segment = Segment.compressed(out.numel(), out.numel(), _GROUP, blocks.qdata.dtype)
             reduce.reduce_scatter(self._call, (segment,), parts, out.view(1, -1), factor)
             return out
         layout = Layout.packed([segment])
-        (slot,), outbox = layout.slots, out.new_empty((self.size, layout.nbytes), dtype=torch.uint8)
-        for message, (_, _, piece) in zip(outbox, pieces, strict=True):
+        (slot,), header = layout.slots, self._header(out)
+        outbox = header.new_empty((self.size, len(header) + layout.nbytes))
+        outbox[:, : len(header)] = header
+        for message, (_, _, piece) in zip(outbox[:, len(header) :], pieces, strict=True):
             message[: segment.numel] = _flat_bytes(piece.qdata.contiguous())
             message.narrow(0, slot.scales_at, 4 * segment.scale_count).copy_(_scale_bytes(piece))
-        ratio = layout.density * dtype.itemsize
-        reduce.reduce_scatter_messages(self._call, layout, outbox, ratio, out.view(1, -1), factor)
+        inbox = self._opened(self._swap_rows(outbox, layout, dtype), header)
+        codec.decode_sum(layout, inbox[:, None], None, 0, factor, out.view(1, -1))
         return out.view([out.size(dim) for dim in order]).movedim(list(range(out.ndim)), order)
+
+    def _swap_rows(self, outbox: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+        call, inbox = self._call, torch.empty_like(outbox)
+        inbox[self.rank] = outbox[self.rank]
+
+        def steps() -> Steps[None]:
+            ratio = layout.density * dtype.itemsize
+            yield call.transport.everyone.all_to_all(inbox, outbox, call.meter, ratio)
+
+        checksum = zlib.crc32(layout.table_bytes)
+        call.transport.run(
+            Signature("reduce_scatter", layout.numel, layout.numel, checksum), [steps()]
+        )
+        return inbox
 
 
 def all_gather(comm: MetaComm, blocks: Blocks, dtype: torch.dtype) -> Blocks:
     blocks = comm.agree(blocks if blocks.qdata.ndim else blocks.unsqueezed(0))
-    own = _pack(blocks)
-    messages = own.new_empty((comm.size, own.numel()))
-    messages[comm.rank] = own
-    comm.gather(messages, _compression_ratio([blocks], dtype))
+    messages = comm.gather(_pack(blocks), _compression_ratio([blocks], dtype))
     unpack = partial(_unpack, like=blocks, shape=blocks.qdata.shape, grid=blocks.scale.shape)
     return concatenated([unpack(message) for message in messages.unbind()], 0)
 
 
 def broadcast(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, root: int) -> Blocks:
-    blocks = comm.agree(blocks)
-    message = _pack(blocks)
-    comm.broadcast(message, root, _compression_ratio([blocks], dtype))
+    blocks = comm.agree(blocks, root)
+    message = comm.broadcast(_pack(blocks), root, _compression_ratio([blocks], dtype))
     return _unpack(message, blocks, blocks.qdata.shape, blocks.scale.shape).cloned()
 
 
 def all_to_all(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, *splits: int) -> Blocks:
     """``splits`` are the rows to send to each rank, and then the rows to receive from each."""
     sent, received = splits[: comm.size], splits[comm.size :]
-    if not blocks.is_whole(0) and blocks.block[0] != 1:
+    if blocks.block[0] != 1 and (is_needed(blocks) or not blocks.is_whole(0)):
         blocks = blocks.refined(0, math.gcd(*sent))._replace(block_size_may_differ=True)
-    pieces = comm.agree(blocks).split(0, sent)
+    pieces = [comm.fitted(piece) for piece in comm.agree(blocks).split(0, sent)]
     return concatenated(_exchange(comm, pieces, received, dtype), 0)
 
 
 def reduce_scatter(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, factor: float) -> Blocks:
     """The sum is rounded once, to the same block size, so that it stays FP8 for the next step."""
-    blocks = comm.agree(blocks)
+    if not comm.has_two_levels:  # where each rank sums values, whatever its blocks
+        blocks = comm.agree(blocks)
     total = Blocks.quantize(comm.sum(blocks, dtype, factor), blocks.block, blocks.qdata.dtype)
     return total._replace(block_size_may_differ=blocks.block_size_may_differ)
 

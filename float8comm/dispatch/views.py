@@ -1,0 +1,206 @@
+"""Views of a ``Float8CommTensor``. Each sees writes to its base, and takes or refuses its own."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8comm.codec import deferred
+from float8comm.codec.blocks import Blocks
+from float8comm.dispatch.table import handles
+from float8comm.tensor import Float8CommTensor, is_expanded
+
+
+def _view(
+    x: Float8CommTensor,
+    step: deferred.Step,
+    of_plain: Callable[[Tensor], Tensor],
+    has_whole_blocks: Callable[[Blocks], bool] = lambda _: True,
+) -> Tensor:
+    """A view of a collective's result does not wait for it: ``of_plain`` gives the shape."""
+    with torch.inference_mode(x.is_inference()):
+        if deferred.is_pending(x._state):
+            like = of_plain(torch.empty_strided(x.shape, x.stride(), device="meta"))
+            state = deferred.replayed(x._state, step)
+            return Float8CommTensor(state, x.dtype, _like=like, _device=x.device, _read_only=True)
+        blocks = x._blocks
+        return _wrap(x, step, step(blocks), has_whole_blocks(blocks))
+
+
+def _wrap(x: Float8CommTensor, step: deferred.Step, view: Blocks, has_whole_blocks: bool) -> Tensor:
+    state = deferred.view_of(x._state, step, view)
+    holds_scales_alone = has_whole_blocks and state is view and not is_expanded(view.scale)
+    return Float8CommTensor(
+        state,
+        x.dtype,
+        _like=view.qdata,
+        _read_only=x._read_only or not holds_scales_alone,
+        _matmul_mode=x._matmul_mode,
+    )
+
+
+@handles("aten::alias", "aten::detach", "aten::lift_fresh")
+def _alias(x: Float8CommTensor) -> Tensor:
+    with torch.inference_mode(x.is_inference()):
+        return Float8CommTensor(
+            x._state, x.dtype, _like=x, _read_only=x._read_only, _matmul_mode=x._matmul_mode
+        )
+
+
+@handles("aten::view.dtype")
+def _reinterpret(x: Float8CommTensor, dtype: torch.dtype) -> Tensor:
+    return _alias(x) if dtype == x.dtype else NotImplemented
+
+
+@handles("aten::view", "aten::_unsafe_view", "aten::_reshape_alias")
+def _reshape(x: Float8CommTensor, shape: Sequence[int], *_: Any) -> Tensor:
+    shape = torch.empty(x.shape, device="meta").view(shape).shape
+    return _view(x, lambda blocks: blocks.reshaped(shape), lambda plain: plain.view(shape))
+
+
+@handles("aten::unsqueeze")
+def unsqueeze(x: Float8CommTensor, dim: int) -> Tensor:
+    dim %= x.ndim + 1
+    return _view(x, lambda blocks: blocks.unsqueezed(dim), lambda plain: plain.unsqueeze(dim))
+
+
+@handles("aten::squeeze", "aten::squeeze.dim", "aten::squeeze.dims")
+def _squeeze(x: Float8CommTensor, dims: int | Sequence[int] | None = None) -> Tensor:
+    if not x.ndim:
+        return _alias(x)
+    dims = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    dropped = [dim % x.ndim for dim in dims if x.size(dim) == 1]
+    return _view(x, lambda blocks: blocks.squeezed(dropped), lambda plain: plain.squeeze(dropped))
+
+
+@handles("aten::permute")
+def _permute(x: Float8CommTensor, dims: list[int]) -> Tensor:
+    return _view(x, lambda blocks: blocks.permuted(dims), lambda plain: plain.permute(dims))
+
+
+@handles("aten::transpose.int")
+def _transpose(x: Float8CommTensor, a: int, b: int) -> Tensor:
+    dims = list(range(x.ndim))
+    if dims:
+        dims[a], dims[b] = dims[b], dims[a]
+    return _permute(x, dims)
+
+
+@handles("aten::t")
+def _t(x: Float8CommTensor) -> Tensor:
+    return _transpose(x, 0, -1) if x.ndim <= 2 else NotImplemented
+
+
+@handles("aten::slice.Tensor")
+def _slice(
+    x: Float8CommTensor,
+    dim: int = 0,
+    start: int | None = None,
+    stop: int | None = None,
+    step: int = 1,
+) -> Tensor:
+    size, dim = x.size(dim), dim % x.ndim
+    first = _clamped(0 if start is None else start, size)
+    last = max(_clamped(size if stop is None else stop, size), first)
+    if step == 1 and first == 0 and last == size:
+        return _alias(x)
+    return _view(
+        x,
+        lambda blocks: blocks.sliced(dim, first, last, step),
+        lambda plain: torch.ops.aten.slice(plain, dim, first, last, step),
+        lambda blocks: blocks.is_cut_between_blocks(dim, first, last, step),
+    )
+
+
+def _clamped(index: int, size: int) -> int:
+    return max(index + size, 0) if index < 0 else min(index, size)
+
+
+@handles("aten::select.int")
+def _select(x: Float8CommTensor, dim: int, index: int) -> Tensor:
+    if not -x.size(dim) <= index < x.size(dim):
+        raise IndexError(f"index {index} is out of range for dimension {dim} of {tuple(x.shape)}")
+    dim, index = dim % x.ndim, index % x.size(dim)
+    return _view(
+        x,
+        lambda blocks: blocks.selected(dim, index),
+        lambda plain: plain.select(dim, index),
+        lambda blocks: blocks.is_cut_between_blocks(dim, index, index + 1),
+    )
+
+
+@handles("aten::unbind.int")
+def _unbind(x: Float8CommTensor, dim: int = 0) -> list[Tensor]:
+    return [_select(x, dim, index) for index in range(x.size(dim))]
+
+
+@handles("aten::split.Tensor", "aten::unsafe_split.Tensor")
+def _split(x: Float8CommTensor, size: int, dim: int = 0) -> list[Tensor]:
+    sizes = [piece.size(dim) for piece in x._blocks.qdata.split(size, dim)]
+    return _split_with_sizes(x, sizes, dim)
+
+
+@handles("aten::split_with_sizes", "aten::unsafe_split_with_sizes")
+def _split_with_sizes(x: Float8CommTensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    dim, blocks, views = dim % x.ndim, x._blocks, []
+    if len(sizes) == 1 and sizes[0] == x.size(dim):
+        return [_alias(x)]
+    with torch.inference_mode(x.is_inference()):
+        for piece, size, stop in zip(
+            blocks.split(dim, sizes), sizes, accumulate(sizes), strict=True
+        ):
+            start = stop - size
+            step = partial(Blocks.piece, dim=dim, start=start, stop=stop, size=piece.block[dim])
+            views.append(_wrap(x, step, piece, blocks.is_cut_between_blocks(dim, start, stop)))
+    return views
+
+
+@handles("aten::expand")
+def _expand(x: Float8CommTensor, shape: Sequence[int], implicit: bool = False) -> Tensor:
+    shape = torch.empty(x.shape, device="meta").expand(shape).shape
+    if shape == x.shape:
+        return _alias(x)
+    return _view(
+        x, lambda blocks: blocks.expanded(shape), lambda plain: plain.expand(shape), lambda _: False
+    )
+
+
+def _scattered(x: Float8CommTensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+    return _view(x, lambda blocks: blocks.rearranged(view), view, lambda _: False)
+
+
+@handles("aten::diagonal")
+def _diagonal(x: Float8CommTensor, *args: int) -> Tensor:
+    return _scattered(x, lambda plain: plain.diagonal(*args))
+
+
+@handles("aten::unfold")
+def _unfold(x: Float8CommTensor, *args: int) -> Tensor:
+    return _scattered(x, lambda plain: plain.unfold(*args))
+
+
+@handles("aten::as_strided")
+def _as_strided(
+    x: Float8CommTensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> Tensor:
+    if offset in (None, x.storage_offset()):
+        if tuple(size) == x.shape and tuple(stride) == x.stride():
+            return _alias(x)
+        is_reshape = tuple(stride) == torch.empty(size, device="meta").stride()
+        if is_reshape and x.is_contiguous() and math.prod(size) == x.numel():
+            return _reshape(x, size)
+    start = 0 if offset is None else offset - int(x.storage_offset())
+    last = start + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
+    order = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
+    if start < 0 or (last >= x.numel() and 0 not in size) or not _permute(x, order).is_contiguous():
+        return NotImplemented  # it may reach elements whose scales x does not have
+
+    def view(plain: Tensor) -> Tensor:
+        memory = plain.permute(order).contiguous()
+        return memory.as_strided(size, stride, memory.storage_offset() + start)
+
+    return _scattered(x, view)
