@@ -1,14 +1,19 @@
 """Frozen weights that ``store_frozen`` keeps in FP8, and the way back to plain ones."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, hardware
+from float8comm._compat.fsdp_weights import ShardedWeights
 from float8comm.codec.blocks import EVEN, Blocks, block_of
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.format import WireFormat
 from float8comm.tensor import Float8CommTensor
+
+_OWN_ATTRIBUTES = {*Float8CommTensor.__annotations__, "_sharded_as", "_is_param"}
 
 
 def is_stored(weight: Tensor) -> bool:
@@ -31,21 +36,55 @@ def store(module: nn.Module, name: str, format: WireFormat) -> None:
         block = (1, *[EVEN] * (local.ndim - 1))  # a scale for each filter, not for each few taps
     blocks = Blocks.quantize(local, block, hardware.wire_dtype(format, local.device))
     _replace_local(weight, Float8CommTensor(blocks, local.dtype))
+    _compat.add_load_hook(module, _round_assigned_weights)
 
 
 def restore(root: nn.Module) -> None:
     """Makes each stored weight under ``root`` a plain parameter, or none if any cannot be."""
-    weights = {name: weight for name, weight in root.named_parameters() if is_stored(weight)}
+    sharded = ShardedWeights(root.modules())
+    sharded.reshard(filter(is_stored, sharded.shards()))
+    # With fp8_matmul, a gathered weight is a Float8CommTensor though its shards are plain.
+    weights = {
+        name: weight
+        for name, weight in root.named_parameters()
+        if is_stored(weight) and not sharded.is_gathered_copy(weight)
+    }
     for name, weight in weights.items():
         check_replaceable(name, weight)
     for weight in weights.values():
-        _replace_local(weight, _compat.local_tensor(weight).dequantize())
+        with torch.no_grad():
+            values = _compat.local_tensor(weight).dequantize()
+        _replace_local(weight, values)
+        sharded.forget(weight)  # which frees its codes before the next weight grows
+    for module in root.modules():
+        _compat.remove_load_hook(module, _round_assigned_weights)
+
+
+def _round_assigned_weights(
+    module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """Keeps weights stored through ``load_state_dict(assign=True)``. Pickled models name this."""
+    if not metadata.get("assign_to_params_buffers"):
+        return
+    for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+        new = state_dict.get(prefix + name)
+        if not isinstance(new, Tensor) or new.shape != weight.shape:
+            continue  # for load_state_dict to report
+        if is_stored(weight) and not is_stored(new):
+            local = _compat.local_tensor(weight)._rounded_alike(_compat.local_tensor(new))
+            state_dict[prefix + name] = _laid_out_like(new, local)
+
+
+def _laid_out_like(like: Tensor, local: Tensor) -> Tensor:
+    if not isinstance(like, DTensor):
+        return local
+    return _compat.dtensor_holding(local, like)
 
 
 def _replace_local(weight: nn.Parameter, local: Tensor) -> None:
-    if isinstance(weight, DTensor):
-        local = DTensor.from_local(
-            local, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride()
-        )
-    # Swapping keeps the object, and so any tie.
-    torch.utils.swap_tensors(weight, nn.Parameter(local, requires_grad=False))
+    new = nn.Parameter(_laid_out_like(weight, local), weight.requires_grad)
+    new.grad, weight.grad = weight.grad, None
+    # Swapping keeps the object, and so any tie. It also swaps what others have noted on it.
+    notes = {key: value for key, value in vars(weight).items() if key not in _OWN_ATTRIBUTES}
+    torch.utils.swap_tensors(weight, new)
+    vars(weight).update(notes | vars(weight))
