@@ -28,6 +28,7 @@ from float8comm.distributed.tensor_parallel import (
     Float8CommRowwiseParallel,
 )
 from float8comm.distributed.transport.nodes import set_topology
+from float8comm.distributed.weight_export import gather_weights
 
 all_gather_single = all_gather_into_tensor
 reduce_scatter_single = reduce_scatter_tensor
@@ -50,6 +51,7 @@ __all__ = [
     "compress_gradients",
     "ddp_hook",
     "functional",
+    "gather_weights",
     "irecv",
     "isend",
     "recv",

@@ -1,0 +1,75 @@
+"""Where a DTensor's shard lies in the whole tensor, worked out from shapes alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch.distributed.tensor import DTensor
+
+from float8comm import _compat
+from float8comm.codec.segment import ceil_div
+
+
+class Cut(NamedTuple):
+    """One mesh dimension's division of a stretch of a tensor's dimension, as by ``torch.chunk``."""
+
+    mesh_dim: int
+    dim: int
+    length: int  # of the stretch that this rank's group shares
+    full: int  # of each piece but the last ones, which may be short or empty
+
+
+class Sharding(NamedTuple):
+    cuts: list[Cut]  # in the order that they were made
+    starts: list[int]  # of this rank's shard
+    shape: list[int]
+    # For each dimension, lengths whose sums give the start of every rank's shard.
+    strides: list[set[int]]
+
+    def splits_blocks(self, block: Sequence[int]) -> list[bool]:
+        """For each dimension, whether ranks share a block. All ranks get the same answer."""
+        pairs = zip(self.strides, block, strict=True)
+        return [any(not size or stride % size for stride in strides) for strides, size in pairs]
+
+
+def sharding_of(x: DTensor) -> Sharding | None:
+    """``None`` if a shard is no box of the whole: it holds partial sums, or is interleaved."""
+    if (order := _order_of_cuts(x)) is None:
+        return None
+    mesh, place = x.device_mesh, x.device_mesh.get_coordinate()
+    assert place is not None
+    shape, lengths = list(x.shape), [{size} for size in x.shape]  # this rank's, and every rank's
+    sharding = Sharding([], [0] * x.ndim, shape, [set() for _ in shape])
+    for mesh_dim, dim in order:
+        ranks = mesh.size(mesh_dim)
+        full = ceil_div(shape[dim], ranks)
+        sharding.cuts.append(Cut(mesh_dim, dim, shape[dim], full))
+        start = min(place[mesh_dim] * full, shape[dim])
+        sharding.starts[dim] += start
+        shape[dim] = min(full, shape[dim] - start)
+        pieces = [(length, ceil_div(length, ranks)) for length in lengths[dim] if length]
+        sharding.strides[dim].update(piece for length, piece in pieces if piece < length)
+        lengths[dim] = {n for length, piece in pieces for n in (piece, length % piece)}
+    local = _compat.local_tensor(x)
+    if list(local.shape) != shape and (local.numel() or 0 not in shape):
+        raise ValueError(
+            f"a DTensor of shape {tuple(x.shape)} and placements {x.placements} should have a "
+            f"shard of shape {tuple(shape)} on this rank, but has {tuple(local.shape)}"
+        )
+    return sharding
+
+
+def _order_of_cuts(x: DTensor) -> list[tuple[int, int]] | None:
+    """Mesh dimensions cut from left to right, except that FSDP2 cuts after tensor parallelism."""
+    mesh, by_dim = x.device_mesh, [list[int]() for _ in x.shape]
+    for mesh_dim, placement in reversed(list(enumerate(x.placements))):
+        if placement.is_replicate() or mesh.size(mesh_dim) == 1:
+            continue
+        if (factor := _compat.split_factor(placement)) is None:
+            return None
+        order, earlier, pieces = by_dim[placement.dim], 0, 1  # type: ignore[attr-defined]
+        while pieces < factor and earlier < len(order):
+            earlier, pieces = earlier + 1, pieces * mesh.size(order[earlier])
+        if pieces != factor:
+            return None
+        order.insert(earlier, mesh_dim)
+    return [(mesh_dim, dim) for dim, order in enumerate(by_dim) for mesh_dim in order]
