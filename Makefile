@@ -15,8 +15,8 @@ KERNELS := setup.py $(wildcard float8comm/codec/csrc/*)
 # These also run on the NCCL route: on the strict backend, and in gpu-check on NCCL itself.
 ROUTE_TESTS := $(addprefix test/distributed/,algorithms collectives pipeline test_tensor_parallel.py \
 	data_parallel/test_fsdp.py data_parallel/test_ddp.py data_parallel/test_weight_deltas.py \
-	data_parallel/test_attaching.py test_expert_parallel.py) \
-	test/scaling test/dispatch/test_subclass_collectives.py
+	data_parallel/test_attaching.py test_expert_parallel.py test_gather_weights.py) \
+	test/scaling test/dispatch/test_subclass_collectives.py test/test_stored_weights.py
 GPU_TESTS := test/distributed/transport/test_on_a_gpu.py test/distributed/transport/test_nodes.py \
 	test/codec/test_triton_kernels.py
 RECIPE ?= fp8
@@ -67,7 +67,7 @@ gpu-check: $(DEV)
 
 # Needs root, for the limited link, and about 40 minutes on two cores.
 bench: $(DEV)
-	for name in codec collectives steps deltas attaching host projection accuracy convergence; do \
+	for name in codec collectives steps deltas attaching export host projection accuracy convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \
 		--data-type fp16 bf16 e4m3fn e5m2 int8 int4

@@ -157,12 +157,10 @@ def _handle(
 def _choose(
     model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None, config: Float8CommConfig
 ) -> list[tuple[nn.Module, str]]:
-    if filter_fn is None:
-        return list(
-            (selection.every_weight if config.weight_deltas else selection.default_weights)(model)
-        )
-    picked = [module for path, module in model.named_modules() if filter_fn(module, path)]
-    return list(dict.fromkeys(w for module in picked for w in selection.own_weights(module)))
+    if filter_fn is not None:
+        return selection.filtered_weights(model, filter_fn)
+    default = selection.every_weight if config.weight_deltas else selection.default_weights
+    return list(default(model))
 
 
 def _choices_in(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations  # or each call would evaluate its inner function's
 
-import zlib
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from float8comm.distributed.algorithms.gather import (
     gather_buffer,
     gather_messages,
 )
-from float8comm.distributed.transport.base import Signature, Steps
+from float8comm.distributed.transport.base import Steps
 from float8comm.distributed.transport.launch import Call
 from float8comm.scaling.feedback import Residual
 
@@ -42,23 +41,6 @@ def reduce_scatter(
     plan = plans.by_parts("reduce_scatter", call.transport.geometry, segments, call.size)
     residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
-
-
-def reduce_scatter_messages(
-    call: Call, layout: Layout, outbox: Tensor, ratio: float, out: Tensor, factor: float
-) -> None:
-    """For parts that are encoded already, on one level."""
-
-    def reduce() -> Steps[None]:
-        inbox = torch.empty_like(outbox)
-        inbox[call.rank] = outbox[call.rank]
-        yield call.transport.everyone.all_to_all(inbox, outbox, call.meter, ratio)
-        codec.decode_sum(layout, inbox[:, None], None, 0, factor, out)
-
-    checksum = zlib.crc32(layout.table_bytes)
-    call.transport.run(
-        Signature("reduce_scatter", layout.numel, layout.numel, checksum), [reduce()]
-    )
 
 
 def all_reduce(

@@ -4,7 +4,7 @@ It takes the large matrices inside a model's blocks. It leaves those whose round
 embeddings, output heads and mixture-of-experts routers; and LoRA adapters, which are tiny.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch import nn
 
@@ -46,6 +46,13 @@ def every_weight(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.dtype in HIGH_PRECISION_DTYPES:
                 yield module, name
+
+
+def filtered_weights(
+    model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]
+) -> list[tuple[nn.Module, str]]:
+    picked = (module for path, module in model.named_modules() if filter_fn(module, path))
+    return list(dict.fromkeys(weight for module in picked for weight in own_weights(module)))
 
 
 def own_weights(module: nn.Module) -> list[tuple[nn.Module, str]]:

@@ -114,8 +114,7 @@ def _chosen(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None
     if filter_fn is None:
         weights = list(selection.default_weights(model))
     else:
-        picked = (module for path, module in model.named_modules() if filter_fn(module, path))
-        weights = [weight for module in picked for weight in selection.own_weights(module)]
+        weights = selection.filtered_weights(model, filter_fn)
     return {id(module.get_parameter(name)) for module, name in weights}
 
 
