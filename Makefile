@@ -24,7 +24,7 @@ KERNEL_SECONDS ?= 150
 TEST_SECONDS ?= 1200
 IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo demo-nodes test test-ranks test-codec test-matrix test-slow lint gpu-check bench
+.PHONY: demo demo-nodes test test-ranks test-codec test-matrix test-slow lint gpu-check accuracy bench
 
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
@@ -65,9 +65,14 @@ gpu-check: $(DEV)
 		RANKS_BACKEND=nccl timeout $(TEST_SECONDS) $(PYTHON) -m pytest $(GPU_TESTS) $(ROUTE_TESTS) \
 		&& exit $$kernels
 
+accuracy: $(DEV)
+	$(PYTHON) -m pytest test/accuracy
+	$(PYTHON) benchmarks/pretrained.py --docs
+
 # Needs root, for the limited link, and about 40 minutes on two cores.
 bench: $(DEV)
-	for name in codec collectives steps deltas attaching export host projection accuracy convergence; do \
+	for name in codec collectives steps deltas attaching export host projection accuracy pretrained \
+		convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \
 		--data-type fp16 bf16 e4m3fn e5m2 int8 int4

@@ -264,13 +264,20 @@ def test_printing_and_undoing_an_unwrapped_model():
     for model in ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)):
         assert repr(model).count("weight=Float8Comm(weight_format=int8 per 128 rotated") == 7
     assert "bias=False, weight=Float8Comm(" in repr(ours.layers[0].attention.wq)
-    with pytest.raises(RuntimeError, match="call dequantize_"):
-        torch.jit.script(ours.norm)
     dequantize_(ours)
     assert repr(ours) == repr(plain)
     assert b"float8comm." not in pickle.dumps(ours)
     with pytest.raises(TypeError, match=r"nn\.Module"):
         dequantize_(ours.state_dict())
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+def test_scripting_names_the_way_out():
+    quantize_(layer := nn.Linear(4, 4), Float8CommConfig())
+    with pytest.raises(RuntimeError, match="call dequantize_"):
+        torch.jit.script(layer)
+    dequantize_(layer)
+    assert_equal(torch.jit.script(layer)(torch.ones(4)), layer(torch.ones(4)))
 
 
 @on_ranks(2)

@@ -7,6 +7,7 @@ from llama import Llama
 from parameterized import parameterized
 from ranks import assert_same_on_all_ranks, on_ranks, topology
 from support import assert_equal, assert_near, each, randn, rounded
+from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import BF16, assert_same_gradients, shard, step, tokens, twins
 
@@ -112,6 +113,18 @@ def test_training(options):
         step(ours, optimizer, batch), step(ours, optimizer, batch)
         step(plain, batch=batch), step(ours, batch=batch)
         assert_same_gradients(ours, plain, 0.15)
+
+
+@on_gpus
+def test_fp8_weights_beside_others_and_with_cpu_offload():
+    model = Llama(128, 1)
+    model.layers[0].attention.requires_grad_(False)
+    config = Float8CommConfig(emulate=True, store_frozen=True, fp8_matmul=True)
+    resident, offloaded = twins(model, config)[1], twins(model, config)[1]
+    shard(resident, mp_policy=BF16)
+    shard(offloaded.cpu(), mp_policy=BF16, offload_policy=CPUOffloadPolicy())
+    for _ in range(2):
+        assert_equal(step(offloaded), step(resident))
 
 
 def test_the_subclass_has_the_same_bytes_as_on_a_cpu():
