@@ -1,8 +1,11 @@
 """The "4bit" recipe beside plain bf16 FSDP2. The speeds need root."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import harness
 import torch
@@ -45,39 +48,55 @@ def memory(config: Float8CommConfig | None) -> int:
     return harness.peak_resident_bytes(lambda: (step(), step())) - before
 
 
+def trained(config: Float8CommConfig | None, steps: int, seed: int, watch: Any = None) -> float:
+    torch.manual_seed(seed)
+    run = train_fsdp2.build(model := Llama(64, 2), config, CPU, torch.bfloat16)
+    if watch is not None:
+        watch(model)
+    loss = trainer.train(run, text(), steps, seed=seed).loss
+    harness.progress(f"seed {seed}: {loss:.4f}")
+    return loss
+
+
 def training(steps: int) -> list[Row]:
-    rows = []
-    for seed in range(3):
-        row: Row = {"seed": str(seed)}
-        for side, config in ("plain", None), ("4bit", FOUR_BITS):
-            torch.manual_seed(seed)
-            run = train_fsdp2.build(model := Llama(64, 2), config, CPU, torch.bfloat16)
-            errors = watch_weights(model)
-            row[f"{side} loss"] = trainer.train(run, text(), steps, seed=seed).loss
-            dist.all_reduce(sums := torch.stack(errors[:steps]))
-            row[f"{side} weights, worst %"] = 100 * (sums[:, 0] / sums[:, 1]).sqrt().max().item()
-            harness.progress(str(row))
-        rows.append(row)
-    mean = {name: statistics.mean(row[name] for row in rows) for name in [*rows[0]][1:]}
-    rows.append({"seed": "mean"} | mean)
-    return [row | {"change, %": 100 * (row["4bit loss"] / row["plain loss"] - 1)} for row in rows]
+    losses = {str(seed): [trained(c, steps, seed) for c in (None, FOUR_BITS)] for seed in range(3)}
+    return loss_rows(losses)
 
 
-def watch_weights(model: nn.Module) -> list[Tensor]:
-    """For each forward, the squared error and the square of this rank's part of what it saw."""
-    masters, found = dict(model.named_parameters()), []
+def loss_rows(losses: dict[str, list[float]]) -> list[Row]:
+    mean = [statistics.mean(side) for side in zip(*losses.values(), strict=True)]
+    return [
+        {"seed": seed, "plain": f"{plain:.4f}", "4bit": f"{ours:.4f}"}
+        | {"change, %": 100 * (ours / plain - 1)}
+        for seed, (plain, ours) in (losses | {"mean": mean}).items()
+    ]
 
-    def look(module: nn.Module, name: str) -> None:
-        if module is model.embedding:
-            found.append(torch.zeros(2))
-        master = masters[name].to_local().detach()
+
+def weight_errors(steps: int) -> list[Row]:
+    """Of the weights that each forward saw, against their masters."""
+    energies: dict[str, list[Tensor]] = defaultdict(list)
+
+    def look(name: str, master: Tensor, module: nn.Module, _: object) -> None:
+        own = master.to_local().detach()
         seen = module.weight.detach().chunk(dist.get_world_size())[dist.get_rank()]
-        found[-1] += torch.stack([(seen - master).square().sum(), master.square().sum()])
+        energies[name].append(
+            torch.stack([seen - own, own.bfloat16() - own, own]).square().flatten(1).sum(1)
+        )
 
-    for name in masters:
-        module = model.get_submodule(name.removesuffix(".weight"))
-        module.register_forward_pre_hook(lambda module, _, name=name: look(module, name))
-    return found
+    def watch(model: nn.Module) -> None:
+        for name, master in model.named_parameters():
+            module = model.get_submodule(name.removesuffix(".weight"))
+            module.register_forward_pre_hook(partial(look, name, master))
+
+    trained(FOUR_BITS, steps, 0, watch)
+    dist.all_reduce(every := torch.stack([torch.stack(found) for found in energies.values()]))
+    in_blocks = torch.tensor(["layers" in name and "norm" not in name for name in energies])
+    groups = {"all together": every.sum(0), "the blocks' matrices": every[in_blocks].sum(0)}
+    rows = []
+    for name, sums in (groups | {"the worst single parameter": every.flatten(0, 1)}).items():
+        ours, bf16 = (100 * (sums[:, :2] / sums[:, 2:]).sqrt().amax(0)).tolist()
+        rows.append({"weights": name, "4bit, %": ours, "bf16, %": bf16})
+    return rows
 
 
 def memories() -> list[Row]:
@@ -105,9 +124,12 @@ def tables(only: list[str], quick: bool) -> Iterator[Table]:
         yield Table("deltas-memory", "Peak memory of a rank, beyond plain FSDP2's", memories())
     if "training" in only:
         rows = harness.on_ranks(training, 20 if quick else 1000, gbit=10)
-        yield Table("deltas-training", "Held-out loss, and the error of the weights", rows)
+        yield Table("deltas-training", "Held-out loss", rows)
+    if "weights" in only:
+        rows = harness.on_ranks(weight_errors, 20 if quick else 1000, gbit=10)
+        yield Table("deltas-weights", "The largest error of the weights, at any step", rows)
 
 
 if __name__ == "__main__":
-    args = harness.options(__doc__, "speed", "memory", "training").parse_args()
+    args = harness.options(__doc__, "speed", "memory", "training", "weights").parse_args()
     report(args, tables(args.only, args.quick))

@@ -104,7 +104,7 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
         return
     if isinstance(parent, DistributedDataParallel):
         if module_config.comm_configs_under(new):
-            ddp.install_before_join(parent)
+            ddp.install_when_needed(parent)
     elif (old := _compat.child_named(parent, name)) is not None and _WATCH in vars(old):
         _inherit(old, new)
 

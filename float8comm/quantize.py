@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import ref
@@ -81,6 +81,7 @@ def quantize_(
         changes.check_gradients(module, paths[module], own)
     for name, choice in named.items():
         changes.check_weight(choice, name)
+    changes.check_together(named.values())
     if compressed := {module for module, own in configs.items() if own.grad_format}:
         for replica in replicas:
             ddp.check_can_compress(replica, compressed)
@@ -101,7 +102,7 @@ def quantize_(
     module_hooks.watch_forward(model, changes.audit)
     ddp.reread_configs()
     for replica in replicas:
-        ddp.install_before_join(replica)
+        ddp.install_when_needed(replica)
         if _compat.ddp_has_run(replica):  # compiled code would not notice the new hooks
             ddp.install_comms(replica)
     taken = [name for name, choice in named.items() if choice.config.weight_format]
@@ -130,7 +131,7 @@ def dequantize_(module: nn.Module) -> None:
     stored_weights.restore(module)
     for part in parts:
         module_hooks.detach(part)
-        module_config.set_exact(part, _has_parameters(part))
+    module_config.mark_exact(filter(_has_parameters, parts))
     for root in roots:
         fsdp.undo(root)
     for replica in ddp.replicas_touching(module):
@@ -230,6 +231,12 @@ class _Changes:
             hardware.check_weight_format(format, weight.device)
         if _is_to_be_stored(weight, config):
             stored_weights.check_replaceable(name, weight)
+
+    def check_together(self, choices: Iterable[_Choice]) -> None:
+        new = {(module, name): config for module, name, config in choices}
+        for group in {found[0] for found in map(self.shardings.group_of, new) if found}:
+            owners = [parameter.owners for parameter in group.parameters]
+            fsdp.check_together([new.get(o[0]) or module_config.weight_config(o) for o in owners])
 
     def check_gradients(self, module: nn.Module, path: str, config: Float8CommConfig) -> None:
         if _compat.is_managed_by_fsdp(module) and self.shardings.root_of(module) is None:

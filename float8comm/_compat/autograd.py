@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 # PROFILER[IS_PROFILING] costs no call, which a function would.
 PROFILER, IS_PROFILING = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
+backward_id = torch._C._current_graph_task_id
 next_node_number = torch.autograd._get_sequence_nr
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -25,7 +26,7 @@ def running_node_number() -> int | None:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:

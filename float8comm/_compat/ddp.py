@@ -33,10 +33,6 @@ def ddp_has_run(ddp: Any) -> bool:
     return ddp._lazy_init_ran
 
 
-def ddp_divides_by_active_ranks(ddp: Any) -> bool:
-    return not getattr(ddp, "_divide_by_initial_world_size", True)
-
-
 def ddp_ignored_names(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 

@@ -171,16 +171,18 @@ class ParameterGroup:
         return self._group._training_state == TrainingState.PRE_BACKWARD
 
     @property
-    def before_unshard(self) -> Any:
-        """Called whenever FSDP2 needs the weights, even if it has them already."""
-        return vars(self._group).get("_float8comm_before_unshard")
+    def observer(self) -> Any:
+        """It has ``before_unshard()``, for whenever FSDP2 needs the weights, even if it has them;
+        and ``after_backward(defers)``, which says if a later backward is to reduce the gradients.
+        """
+        return vars(self._group).get("_float8comm_observer")
 
-    @before_unshard.setter
-    def before_unshard(self, callback: Callable[[], None] | None) -> None:
+    @observer.setter
+    def observer(self, observer: Any) -> None:
         group, kind = self._group, type(self._group)
 
         def unshard(*args: Any, **kwargs: Any) -> None:
-            callback()  # type: ignore[misc]
+            observer.before_unshard()
             kind.unshard(group, *args, **kwargs)
 
         def pre_backward(*args: Any, **kwargs: Any) -> None:
@@ -189,13 +191,22 @@ class ParameterGroup:
                 group.wait_for_unshard()
             kind.pre_backward(group, *args, **kwargs)
 
+        def post_backward(*args: Any, **kwargs: Any) -> None:
+            observer.after_backward(not (group.reduce_grads and group.all_reduce_grads))
+            kind.post_backward(group, *args, **kwargs)
+
         overrides = {
-            "_float8comm_before_unshard": callback,
+            "_float8comm_observer": observer,
             "unshard": unshard,
             "pre_backward": torch.compiler.disable(pre_backward),
+            "post_backward": torch.compiler.disable(post_backward),
         }
         for name, override in overrides.items():
-            setattr(group, name, override) if callback else vars(group).pop(name, None)
+            setattr(group, name, override) if observer else vars(group).pop(name, None)
+
+    def gather_after_current_stream(self) -> None:
+        (event := self._group.device_handle.Event()).record()
+        self._group._wait_all_gather_streams_on_event(event)
 
     @property
     def ranks(self) -> set[int]:
@@ -210,15 +221,6 @@ class ParameterGroup:
     def parameter_getters(self) -> list[Callable[[], nn.Parameter]]:
         """FSDP2 may take up another object, as after ``load_state_dict(assign=True)``."""
         return [partial(getattr, p, "sharded_param") for p in self._group.fsdp_params]
-
-    @property
-    def is_accumulating(self) -> bool:
-        """Whether a backward has left gradients for a later one to reduce."""
-        return self._group._partial_reduce_output is not None or any(
-            getattr(p, "unsharded_accumulated_grad", None) is not None
-            or getattr(vars(p).get("_unsharded_param"), "grad", None) is not None
-            for p in self._group.fsdp_params
-        )
 
     @property
     def placements(self) -> list[tuple[DeviceMesh, tuple[Any, ...]]]:

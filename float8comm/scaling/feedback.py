@@ -17,6 +17,8 @@ from float8comm.codec.segment import Segment
 
 Place = tuple[int, ...] | None  # whose part each row holds; None if it is like the gradient
 
+_PASSES_BEFORE_WARNING = 32
+
 
 class _Held(NamedTuple):
     values: Tensor  # or their messages, in 8 bits
@@ -53,6 +55,8 @@ class ErrorFeedback:
     def __init__(self, device: torch.device, params: Sequence[Any]) -> None:
         self._device, self._params = device, params
         self._held: dict[int, _Held] = {}
+        self._has_seen_a_step = self._has_dropped = False
+        self._passes_dropped = 0  # in a row
         # A backward pass with a NaN or Inf is thrown away, so its residuals must be too.
         self._is_finite = torch.ones((), dtype=torch.bool, device=device)
         self._keep = torch.ones((), dtype=torch.float32, device=device)
@@ -79,9 +83,12 @@ class ErrorFeedback:
     def _factor(self, key: int, held: _Held, sees_earlier_gradient: bool) -> Tensor | None:
         """A residual counts only if its gradient was used in a step, or is still being added to."""
         parameter = self._params[key].parameter()
-        if held.version != _compat.version_of(parameter):
+        is_changed = held.version != _compat.version_of(parameter)
+        # A loop that steps by hand shows it only by changing the parameter.
+        if held.version is None or (is_changed and not self._has_seen_a_step):
             return self._keep
         if not sees_earlier_gradient or parameter.grad is None:
+            self._has_dropped = True
             return None
         earlier = _compat.local_tensor(parameter.grad)
         if earlier.device != self._keep.device:  # offloaded, and perhaps still on its way
@@ -112,8 +119,18 @@ class ErrorFeedback:
             self._held.pop(key, None)
         self._keep.copy_(self._is_finite)
         self._is_finite.fill_(True)
+        self._passes_dropped = self._passes_dropped + 1 if self._has_dropped else 0
+        self._has_dropped = False
+        if self._passes_dropped == _PASSES_BEFORE_WARNING and not self._has_seen_a_step:
+            warnings.warn(
+                f"error feedback has seen no step in {_PASSES_BEFORE_WARNING} backward passes, so "
+                "it has dropped their residuals; step a torch.optim.Optimizer that holds the "
+                "model's own parameters, or call CommState.step()",
+                stacklevel=2,
+            )
 
     def end_step(self) -> None:
+        self._has_seen_a_step = True
         self._held = {key: held._replace(version=None) for key, held in self._held.items()}
 
     def rescale(self, factor: float | Tensor) -> None:

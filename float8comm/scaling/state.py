@@ -85,9 +85,10 @@ class CompressionState:
         self.loss_scale = 0.0  # unknown
         self.checked_groups: WeakSet[object] = WeakSet()  # whose ranks have compared configs
         self.updater: Any = None  # kept alive here
-        self.follows_steps = bool(self.scales or self.feedback) or self.is_stochastic
+        self.optimizer_calls = 0  # unlike steps, also those with no traffic before them
         self.resyncs = 0  # each makes the next gather of every weight exact
         self._has_copies = any(spec.weight_deltas for spec in specs)
+        self.follows_steps = any((self.scales, self.feedback, self.is_stochastic, self._has_copies))
         for module in {param.owner[0] for param in params} if self._has_copies else ():
             hook = module.register_load_state_dict_post_hook(partial(_resync, ref(self)))
             finalize(self, hook.remove)
@@ -182,10 +183,10 @@ class CompressionState:
         self._reduced.clear()
         self.passes += 1
         self._passes_in_step += 1
-        if (self.scales or self.feedback) and self._passes_in_step == _PASSES_BEFORE_WARNING:
+        if self.scales is not None and self._passes_in_step == _PASSES_BEFORE_WARNING:
             warnings.warn(
                 f"{_PASSES_BEFORE_WARNING} backward passes have had no optimiser step, so scales "
-                "are stale and residuals may go unused; step a torch.optim.Optimizer that holds "
+                "are stale; step a torch.optim.Optimizer that holds "
                 "the model's own parameters, or call CommState.step()",
                 stacklevel=2,
             )

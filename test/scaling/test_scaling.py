@@ -197,8 +197,10 @@ def test_a_whole_residual_of_format_1_is_used_on_two_levels(wrap):
 def test_a_discarded_gradient_leaves_nothing_behind(wrap, set_to_none):
     own, _ = own_and_mean()
     reduce, fresh = (Reducer(wrap, grad_format=INT4, error_feedback=True) for _ in range(2))
+    reduce(own * 0)
     reduce.model(own * 1000).backward()
     reduce.optimizer.zero_grad(set_to_none)
+    reduce.model.load_state_dict(fresh.model.state_dict())
     reduce.model(own).backward()
     assert_equal(full(reduce.weight.grad), fresh(own))
 
@@ -209,13 +211,17 @@ def test_residuals_pass_between_micro_batches_and_steps_by_hand():
     reduce = Reducer(fully_shard, grad_format=INT4, error_feedback=True)
     once = error(reduce(own), mean)
     assert error(reduce(*[own] * 8) / 8, mean) < once / 4
-    total = 0
+    reduce, total = Reducer(fully_shard, grad_format=INT4, error_feedback=True), 0
     for _ in range(8):
         reduce.optimizer.zero_grad()
         reduce.model(own).backward()
         with torch.no_grad():
             total += full(reduce.weight.sub_(reduce.weight.grad).grad)
     assert error(total / 8, mean) < once / 4
+    with pytest.warns(UserWarning, match="no step in 32"):
+        for _ in range(35):
+            reduce.optimizer.zero_grad()
+            reduce.model(own).backward()
 
 
 @on_ranks(4)

@@ -51,13 +51,18 @@ class DDPHookState:
         self.process_group = process_group
         self.config = config_or_default(config)
         self._follows_marks = False  # the modules' own configs; pickles hold this name
+        self._is_copy = False
         self._compression: CompressionState | None = None
         self._keys: dict[int, int] = {}  # by id of parameter
         self._buckets: dict[int, tuple[object, Contents]] = {}  # by index
         self._find_model()
 
     def __reduce__(self) -> Any:
-        return DDPHookState, (None, self.config), {"_follows_marks": self._follows_marks}
+        return (
+            DDPHookState,
+            (None, self.config),
+            {"_follows_marks": self._follows_marks, "_is_copy": True},
+        )
 
     def _find_model(self) -> None:
         """A hook is shown only buckets. The DDP that runs a forward with this state owns it."""
@@ -66,19 +71,8 @@ class DDPHookState:
 
     @_compat.plain_modes()
     def _bind(self, ddp: DistributedDataParallel) -> CompressionState:
-        group, params = self.process_group or ddp.process_group, dict[int, ParamInfo]()
-        for module, name, label, parameter in _parameters_of(ddp):
-            config, owners = self.config, [(module, name)]
-            if self._follows_marks or module_config.is_exact(owners):
-                config = module_config.gradient_config(owners, config)
-            spec = gradient_spec(config) if label is not None else CommSpec()
-            if spec.format and parameter.requires_grad:
-                _check_gradient(label or name, module, parameter)
-            sizes = group.size(), parameter.numel()
-            param = ParamInfo(
-                (module, name), label or name, spec, *sizes, partial(_same, parameter)
-            )
-            params.setdefault(id(parameter), param)
+        group = self.process_group or ddp.process_group
+        params = _params(ddp, group, self._config_of)
         self._ddp, self._buckets = ref(ddp), {}
         self.process_group, self._keys = group, {found: key for key, found in enumerate(params)}
         self._compression = CompressionState("replicate", list(params.values()), ddp.device)
@@ -86,6 +80,11 @@ class DDPHookState:
         if not _compat.ddp_hook_name(ddp):  # a copy of DDP keeps the state but loses the hook
             ddp.register_comm_hook(self, ddp_hook)
         return self._compression
+
+    def _config_of(self, owners: module_config.Owners) -> Float8CommConfig:
+        if self._follows_marks or module_config.is_exact(owners):
+            return module_config.gradient_config(owners, self.config)
+        return self.config
 
     def _contents_of(self, index: int, parameters: list[Tensor], dtype: torch.dtype) -> Contents:
         assert self._compression is not None
@@ -95,6 +94,23 @@ class DDPHookState:
             pairs = [(key, _segment(self._compression, key, p, dtype)) for key, p in keys.items()]
             self._buckets[index] = form, Contents.of(pairs)
         return self._buckets[index][1]
+
+
+def _params(
+    ddp: DistributedDataParallel,
+    group: dist.ProcessGroup,
+    config_of: Callable[[module_config.Owners], Float8CommConfig],
+) -> dict[int, ParamInfo]:
+    """By id of parameter."""
+    params: dict[int, ParamInfo] = {}
+    for module, name, label, parameter in _parameters_of(ddp):
+        spec = CommSpec() if label is None else gradient_spec(config_of([(module, name)]))
+        if spec.format and parameter.requires_grad:
+            _check_gradient(label or name, module, parameter)
+        sizes = group.size(), parameter.numel()
+        param = ParamInfo((module, name), label or name, spec, *sizes, partial(_same, parameter))
+        params.setdefault(id(parameter), param)
+    return params
 
 
 def _same(parameter: nn.Parameter) -> nn.Parameter:
@@ -116,6 +132,9 @@ def _bind_state_of_running_ddp() -> None:
 
 def _bind_state_of(ddp: DistributedDataParallel) -> None:
     if (state := _own_state(ddp)) is not None and state._compression is None:
+        if not state._follows_marks and not state._is_copy:  # the user has just asked for it
+            for module in ddp.modules():
+                module_config.unmark_exact(module)
         state._bind(ddp)
 
 
@@ -271,19 +290,55 @@ def install_comms(ddp: DistributedDataParallel) -> None:
         return
     state, found = _own_state(ddp), module_config.comm_configs_under(replica.model())
     configs = module_config.configs_in(found)
-    # Even with no format, the hook compares configs: at an all-reduce, where ranks meet anyway.
-    is_free = not _compat.ddp_hook_name(ddp) and not _compat.ddp_divides_by_active_ranks(ddp)
-    is_wanted = state._follows_marks if state else is_free or any(c.grad_format for c in configs)
+    is_wanted = state._follows_marks if state else any(config.grad_format for config in configs)
     if is_wanted and configs != replica.configs:
         install_hook(ddp, module_config.commonest_config(found), follows_modules=True)
+    elif configs and not replica.configs and not _compat.ddp_hook_name(ddp):
+        _compare_in_first_backward(ddp)
     replica.configs, replica.is_current = configs, True
     for comm_config in found:
         comm_config.replicated = True
 
 
-def install_before_join(ddp: DistributedDataParallel) -> None:
-    """A rank with no batch runs no forward, and must still answer the others' all-reduces."""
+def _compare_in_first_backward(ddp: DistributedDataParallel) -> None:
+    """For a rank with no format, and so no hook. One that has a format would wait for it."""
+    weak = ref(ddp)
+
+    def compare(_: Tensor) -> None:
+        ddp = weak()
+        if not handles or switch.state.is_off or not getattr(ddp, "require_backward_grad_sync", 1):
+            return
+        _compat.after_backward(partial(_remove, handles.copy()))
+        handles.clear()
+        # Under join(), a rank may never run a backward.
+        if ddp is not None and not _compat.ddp_hook_name(ddp) and not _compat.ddp_may_join(ddp):
+            params = _params(ddp, ddp.process_group, lambda _: module_config.EXACT).values()
+            compression = CompressionState("replicate", list(params), ddp.device)
+            check_same_config(compression, ddp.process_group)
+
+    handles = [
+        p.register_post_accumulate_grad_hook(compare) for p in ddp.parameters() if p.requires_grad
+    ]
+
+
+def _remove(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
+def install_when_needed(ddp: DistributedDataParallel) -> None:
+    """Not yet, since the user may register a hook. But before any rank's first all-reduce.
+
+    A rank's first batch may run no module that has a config, and under ``join()`` it may have none.
+    """
     vars(ddp)["join_hook"] = _compat.WeakMethod(_join_hook, ddp)
+    if not _compat.has_forward_pre_hook(ddp, _before_forward):
+        ddp.register_forward_pre_hook(_before_forward)
+
+
+def _before_forward(ddp: DistributedDataParallel, _: object) -> None:
+    if not torch.compiler.is_compiling():
+        install_comms(ddp)
 
 
 def _join_hook(ddp: DistributedDataParallel, **options: Any) -> Any:
@@ -299,6 +354,7 @@ def undo(ddp: DistributedDataParallel) -> None:
     replica.configs = module_config.configs_in(found)
     if not found:
         vars(ddp).pop("join_hook", None)
+        _compat.remove_forward_pre_hook(ddp, _before_forward)
     if (state := _own_state(ddp)) is None:
         return
     owners = ([(module, name)] for module, name, _, _ in _parameters_of(ddp))
@@ -308,8 +364,9 @@ def undo(ddp: DistributedDataParallel) -> None:
 
 
 def compression_states(ddp: DistributedDataParallel) -> list[CompressionState]:
+    _bind_state_of(ddp)
     state = _own_state(ddp)
-    return [] if state is None else [state._compression or state._bind(ddp)]
+    return [state._compression] if state and state._compression else []
 
 
 def _own_state(ddp: DistributedDataParallel) -> DDPHookState | None:

@@ -94,12 +94,7 @@ def install(root: nn.Module) -> None:
     for group in groups:
         for parameter in group.parameters:
             check_weight(group, parameter, module_config.weight_config(parameter.owners))
-        specs = [*map(_of_weight, group.parameters)]
-        if any(spec.weight_deltas for spec in specs) and any(spec.scaling for spec in specs):
-            raise ValueError(
-                "weight_deltas applies to all that one fully_shard call gathers, so none of those "
-                "weights can have weight_scaling; shard them apart, or drop one of the two"
-            )
+        check_together([module_config.weight_config(p.owners) for p in group.parameters])
     _check_gradients(fresh, names, of_gradient, of_gradient)
     _set_gather_hooks(groups)
     if not found:
@@ -125,7 +120,7 @@ def compress_gradients(root: nn.Module, shard: CommSpec, replicate: CommSpec) ->
 def prepare_for_change(root: nn.Module) -> None:
     """Puts the sharded parameters back in their modules."""
     for group in groups_under(root):
-        if group.before_unshard is not None:
+        if group.observer is not None:
             GatherMode.of(group).check_can_change(set())
     for group in groups_under(root):
         group.drop_gathered_weights()
@@ -181,7 +176,7 @@ def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> None:
 
 def _remove_comms(groups: Sequence[ParameterGroup], fresh: Sequence[ParameterGroup]) -> None:
     for group in groups:
-        group.before_unshard = None
+        group.observer = None
         if isinstance(group.all_gather, Comm):
             group.all_gather = None
     for group in fresh:
@@ -213,6 +208,16 @@ def check_weight(
         raise ValueError(
             f"{parameter.owners[0][1]!r} has an all-gather of its own; turn that off (in "
             "torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None"
+        )
+
+
+def check_together(configs: Sequence[Float8CommConfig | None]) -> None:
+    """Of the weights in one group."""
+    chosen = [config for config in configs if config]
+    if any(c.weight_deltas for c in chosen) and any(c.weight_scaling for c in chosen):
+        raise ValueError(
+            "weight_deltas applies to all that one fully_shard call gathers, so none of those "
+            "weights can have weight_scaling; shard them apart, or drop one of the two"
         )
 
 

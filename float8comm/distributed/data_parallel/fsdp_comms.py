@@ -64,7 +64,7 @@ class AllGather(Comm, _compat.AllGather):
         keys = [compression.key_of[parameter.owners[0]] for parameter in group.parameters]
         self._sends_differences = any(compression.params[key].spec.weight_deltas for key in keys)
         self._first_key, self._changes, self._resyncs = min(keys, default=0), Changes(), -1
-        self._has_missed_a_gather = False
+        self._has_missed_a_gather, self._optimizer_calls = False, 0
 
     def __call__(
         self,
@@ -103,10 +103,11 @@ class AllGather(Comm, _compat.AllGather):
             return _Due(None)
         if _compat.is_in_backward():
             return _Due((False,) * len(parameters))
-        is_in_doubt = self._changes.look(parameters) or self._has_missed_a_gather
-        self._has_missed_a_gather = False
-        # Gradients that wait to be reduced show that the step has not ended.
-        if not is_in_doubt and self._group.is_accumulating:
+        calls = self.compression.optimizer_calls
+        is_in_doubt = self._has_missed_a_gather or calls != self._optimizer_calls
+        self._has_missed_a_gather, self._optimizer_calls = False, calls
+        is_mid_step, self._mode.is_mid_step = self._mode.is_mid_step, False
+        if not self._changes.look(parameters) and is_mid_step and not is_in_doubt:
             return _Due((False,) * len(parameters))
         return _Due(self._changes.moving, omits_frozen=True)
 

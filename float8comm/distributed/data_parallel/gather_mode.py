@@ -21,23 +21,27 @@ class GatherMode:
         self.install: Callable[[], None] | None = None  # due at the next forward
         self._hooks: dict[Owner, _compat.Hooks] = {}
         self._rounded_by_hooks: set[Owner] = set()  # unlike stored weights, which are FP8 anyway
-        self._is_recomputed = False
+        self.is_mid_step = False  # whether the last backward left its gradients to a later one
 
     @staticmethod
     def of(group: _compat.ParameterGroup) -> "GatherMode":
-        if group.before_unshard is None:
-            group.before_unshard = GatherMode(group)
-        return group.before_unshard
+        if group.observer is None:
+            group.observer = GatherMode(group)
+        return group.observer
 
-    def __call__(self) -> None:
+    def after_backward(self, defers: bool) -> None:
+        self.is_mid_step = defers
+
+    def before_unshard(self) -> None:
         group = self._group
         if self.install is not None and not _compat.is_in_backward():
             self.install()
-        if self._is_recomputed and group.is_in_backward:
-            # Reentrant checkpointing numbers its nodes on another thread, so they tell nothing.
-            self._is_recomputed = False
-            return
-        self._is_recomputed = group.is_in_forward and _compat.is_in_backward()
+            group.gather_after_current_stream()  # on which the new state was made
+        if switch.state.is_entered_in_backward and group.is_in_forward:
+            raise RuntimeError(
+                "disabled() cannot surround a sharded module inside a reentrant checkpoint; "
+                "enter it outside the checkpoint, or pass use_reentrant=False"
+            )
         if (is_exact := switch.was_off_in_forward()) == self.is_exact:
             return
         if group.is_in_backward or torch.is_grad_enabled():

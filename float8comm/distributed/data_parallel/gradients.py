@@ -40,6 +40,6 @@ def compress_gradients(
     on, off = gradient_spec(config), CommSpec()
     fsdp.compress_gradients(model, on if shard else off, on if replicate else off)
     for module in model.modules():
-        module_config.set_exact(module, False)
+        module_config.unmark_exact(module)
     for replica in replicas:
         ddp.install_hook(replica, config if replicate else Float8CommConfig(grad_format=None))

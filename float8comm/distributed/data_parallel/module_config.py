@@ -17,7 +17,7 @@ Owners = Sequence[tuple[nn.Module, str]]  # the modules that hold a parameter, a
 EXACT = Float8CommConfig(weight_format=None, grad_format=None)
 
 _ATTRIBUTE = "_float8comm"
-_EXACT_ATTRIBUTE = "_float8comm_exact"  # a bool, so that a pickle needs nothing of ours
+_EXACT_ATTRIBUTE = "_float8comm_exact"
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
@@ -36,7 +36,7 @@ def comm_config_of(module: nn.Module) -> ModuleCommConfig | None:
 
 
 def add_comm_config(module: nn.Module) -> ModuleCommConfig:
-    set_exact(module, False)
+    unmark_exact(module)
     return vars(module).setdefault(_ATTRIBUTE, ModuleCommConfig())
 
 
@@ -44,16 +44,20 @@ def remove_comm_config(module: nn.Module) -> None:
     vars(module).pop(_ATTRIBUTE, None)
 
 
-def set_exact(module: nn.Module, is_exact: bool) -> None:
+def mark_exact(modules: Iterable[nn.Module]) -> None:
     """Without this, a part that has no config of its own follows the rest of its model."""
-    if is_exact:
-        vars(module)[_EXACT_ATTRIBUTE] = True
-    else:
-        vars(module).pop(_EXACT_ATTRIBUTE, None)
+    mark = [True]  # shared, and of a builtin type so that a pickle needs nothing of ours
+    for module in modules:
+        vars(module)[_EXACT_ATTRIBUTE] = mark
+
+
+def unmark_exact(module: nn.Module) -> None:
+    """All that was marked with it is then as if it had never been through ``quantize_``."""
+    vars(module).pop(_EXACT_ATTRIBUTE, []).clear()
 
 
 def is_exact(owners: Owners) -> bool:
-    return any(_EXACT_ATTRIBUTE in vars(module) for module, _ in owners)
+    return any(vars(module).get(_EXACT_ATTRIBUTE) for module, _ in owners)
 
 
 def comm_configs_under(root: nn.Module) -> list[ModuleCommConfig]:

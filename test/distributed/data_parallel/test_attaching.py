@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,13 +11,14 @@ import torch.distributed as dist
 from llama import Llama, next_token_loss
 from parameterized import parameterized
 from ranks import DEVICE, measured, on_ranks, shared_directory
-from support import assert_between, assert_equal, each
+from support import assert_between, assert_equal, each, randn
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
+from torchao.quantization import FqnToConfig
 from torchao.quantization import quantize_ as torchao_quantize_
 from training import BF16, assert_same_gradients, shard, step, tokens, twins
 
@@ -150,6 +153,12 @@ def test_what_cannot_be_applied_late_changes_nothing():
         quantize_(
             other := shard(Llama(32, 1), reshard_after_forward=2), Float8CommConfig(fp8_matmul=True)
         )
+    by_name = {
+        r"re:.*wq": Float8CommConfig(weight_deltas=True),
+        r"re:.*wk": Float8CommConfig(**STATEFUL),
+    }
+    with pytest.raises(ValueError, match="weight_scaling"):
+        quantize_(model, FqnToConfig(by_name))
     replica = DDP(Llama(32, 1))
     replica.register_comm_hook(None, fp16_compress_hook)
     for target in replica, replica.module:
@@ -218,6 +227,45 @@ def test_switching_between_a_forward_and_its_backward(fp8_matmul, reshard):
     (loss + forward()).backward()
     for found, a, b in zip(*(model.parameters() for model in (ours, plain, rounded)), strict=True):
         torch.testing.assert_close(found.grad.to_local(), (a.grad + b.grad).to_local())
+
+
+@parameterized.expand(each("outside", "on another thread", "inside the checkpoint"))
+@on_ranks(2)
+def test_checkpoints_around_several_sharded_blocks(where):
+    found = []
+    for model in twins(Llama(32, 3), Float8CommConfig(grad_format=None)):
+        layers, x = model.layers, randn(2, 8, 32, seed=0).requires_grad_()
+
+        def forward(x, layers=layers):
+            if where == "inside the checkpoint":
+                return checkpoint(disabled()(layers[0]), x, use_reentrant=False)
+            return checkpoint(lambda y: layers[2](layers[1](y)), layers[0](x), use_reentrant=True)
+
+        model.forward = forward
+        shard(model)
+        with disabled() if where != "inside the checkpoint" else nullcontext():
+            loss = model(x).square().sum()
+            if where == "on another thread":  # as on a GPU
+                with ThreadPoolExecutor() as pool:
+                    pool.submit(loss.backward).result()
+        if where != "on another thread":
+            loss.backward()
+        found.append(x.grad)
+    assert_equal(*found)
+
+
+@parameterized.expand(each("hook", "torchao"))
+@on_ranks(2)
+def test_a_model_is_as_new_after_dequantize(way):
+    fresh, used = twins(Llama(32, 1))
+    dequantize_(used)
+    models = DDP(fresh), DDP(used)
+    for model in models:
+        if way == "hook":
+            model.register_comm_hook(dist8.DDPHookState(), dist8.ddp_hook)
+        else:
+            torchao_quantize_(model.module, Float8CommConfig())
+    assert share(assert_same_step(*models)[1]) < 0.3
 
 
 @on_ranks(2)

@@ -14,6 +14,7 @@ from ranks import DEVICE, assert_same_on_all_ranks, in_new_process, measured, on
 from support import assert_between, assert_equal, each
 from torch import nn
 from torch.distributed._composable import replicate
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -179,6 +180,26 @@ def test_a_rank_with_no_batch_at_all(way):
         for _ in range(2 * dist.get_rank()):
             step(model)
     assert 0 < traffic.bytes_sent < 0.3 * traffic.bytes_uncompressed
+
+
+@on_ranks(2)
+def test_a_first_batch_that_runs_no_quantized_module():
+    class Towers(nn.ModuleList):
+        def forward(self, x):
+            return self[dist.get_rank()](x)
+
+    model = Towers([nn.Linear(64, 64), nn.Linear(64, 64)])
+    quantize_(model[0], Float8CommConfig())
+    with track() as traffic:
+        (model := DDP(model, find_unused_parameters=True))(torch.ones(64)).sum().backward()
+    assert 0 < traffic.bytes_sent < 0.3 * traffic.bytes_uncompressed
+
+
+@on_ranks(2)
+def test_no_gradient_format_leaves_ddps_hook_free():
+    step(model := DDP(twins(Llama(32, 1), Float8CommConfig(grad_format=None))[1]))
+    model.register_comm_hook(None, fp16_compress_hook)
+    assert step(model).isfinite()
 
 
 @on_ranks(2)

@@ -156,6 +156,8 @@ def test_no_stale_copy():
     model.set_requires_gradient_sync(False)
     run(model)
     assert run(model) == 0
+    optimizer.step()  # on the gradients from before, and with no version counted
+    assert run(model) > 0
     with torch.no_grad():
         model.weight.mul_(1.01)
     model.set_requires_gradient_sync(True)
@@ -179,6 +181,26 @@ def test_no_stale_copy():
         start_again()
         assert run(model) == exact
         assert_equal(model.seen, model.flat())
+
+
+@on_ranks(2)
+def test_a_micro_batch_that_gives_one_rank_no_gradient():
+    class Expert(nn.Linear):
+        is_used = True
+
+        def forward(self, x):
+            return super().forward(x) if self.is_used else 2 * x
+
+    quantize_(model := nn.Sequential(nn.Linear(8, 8), Expert(8, 8)), FOUR_BITS)
+    fully_shard(model[1]), fully_shard(model)
+    sent = []
+    for is_last in False, True:
+        model[1].is_used = is_last or dist.get_rank() == 0
+        model.set_requires_gradient_sync(is_last)
+        with track() as traffic:
+            model(torch.ones(8)).sum().backward()
+        sent.append(traffic.operations["fsdp all_gather"].bytes_sent)
+    assert sent[0] > 0 == sent[1]
 
 
 @on_ranks(2)
