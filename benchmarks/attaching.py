@@ -1,12 +1,13 @@
 """How the time to set a model up grows with its number of weights."""
 
 import gc
-import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import harness
+import numpy as np
 import torch
 import torchao.quantization
 from host import fake_cluster
@@ -36,33 +37,50 @@ CASES = {
 }
 
 
+@contextmanager
+def timing(totals: list[float]) -> Iterator[None]:
+    """Adds the processor's time to the first, and the garbage collector's share to the second."""
+
+    def on_collection(phase: str, _: object) -> None:
+        totals[1] += time.process_time() * (1 if phase == "stop" else -1)
+
+    gc.callbacks.append(on_collection)
+    totals[0] -= time.process_time()
+    yield
+    totals[0] += time.process_time()
+    gc.callbacks.remove(on_collection)
+
+
 def seconds(
     weights: int, quantize: Callable[..., None], options: dict, kind: str, is_late: bool
-) -> float:
-    """Of ``quantize_``, installing the comms and a ``CommState``; not of PyTorch's wrapping."""
+) -> tuple[float, float]:
+    """Of ``quantize_``, the comms and a ``CommState``, with the collector's time and without."""
     model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(weights)))
     model.requires_grad_("store_frozen" not in options)
     wrap = fully_shard if kind == "fsdp" else partial(DistributedDataParallel, init_sync=False)
-    model = wrap(model) if is_late else model
+    model, totals = wrap(model) if is_late else model, [0.0, 0.0]
     gc.collect()
-    start = time.process_time()
-    quantize(model, Float8CommConfig(**options))
-    spent = time.process_time() - start
+    with timing(totals):
+        quantize(model, Float8CommConfig(**options))
     model = model if is_late else wrap(model)
-    start = time.process_time()
-    CommState(model).state_dict()
-    return spent + time.process_time() - start
+    gc.collect()  # what PyTorch's wrapping has left for it
+    with timing(totals):
+        CommState(model).state_dict()
+    return totals[0], totals[0] - totals[1]
 
 
 def tables(sizes: tuple[int, int], repeats: int) -> Iterator[Table]:
     rows = []
     with fake_cluster(2):
         for name, case in CASES.items():
-            harness.progress(name)
             runs = [[seconds(size, *case) for size in sizes] for _ in range(repeats)]
-            few, many = map(statistics.median, zip(*runs, strict=True))
+            (few, few_alone), (many, many_alone) = np.median(runs, 0).tolist()
             times = {f"{size:,} weights, s": t for size, t in zip(sizes, (few, many), strict=True)}
-            rows.append({"case": name} | times | {"ratio": many / few})
+            rows.append(
+                {"case": name}
+                | times
+                | {"ratio": many / few, "without the collector": many_alone / few_alone}
+            )
     yield Table("attaching", "Set-up time; the target is a ratio of at most 14", rows)
 
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -231,8 +231,9 @@ class ParameterGroup:
     def device(self) -> torch.device:
         return self._group.device
 
-    @property
+    @cached_property
     def parameters(self) -> list[ShardedParameter]:
+        """As they were when this object was first asked."""
         return [describe(fsdp_param) for fsdp_param in self._group.fsdp_params]
 
     @property

@@ -96,7 +96,8 @@ def install(root: nn.Module) -> None:
             check_weight(group, parameter, module_config.weight_config(parameter.owners))
         check_together([module_config.weight_config(p.owners) for p in group.parameters])
     _check_gradients(fresh, names, of_gradient, of_gradient)
-    _set_gather_hooks(groups)
+    if _set_gather_hooks(groups):
+        groups = groups_under(root)  # to describe the parameters as they are now
     if not found:
         _remove_comms(groups, fresh)
         return
@@ -159,8 +160,9 @@ def _fix_gradient_comms(
     follow_optimizer(compressions, _process_groups(groups))
 
 
-def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> None:
-    changes = []
+def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> bool:
+    """Returns whether any parameter has them, or had."""
+    changes, had_hooks = [], any(p.has_our_hooks for group in groups for p in group.parameters)
     for group in groups:
         hooks, rounded = {}, set()
         for parameter in group.parameters:
@@ -172,6 +174,7 @@ def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> None:
         changes.append((hooks, rounded))
     for group, change in zip(groups, changes, strict=True):
         GatherMode.of(group).reset(*change)
+    return had_hooks or any(hooks for hooks, _ in changes)
 
 
 def _remove_comms(groups: Sequence[ParameterGroup], fresh: Sequence[ParameterGroup]) -> None:
