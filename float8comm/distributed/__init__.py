@@ -11,6 +11,7 @@ from float8comm.distributed.collectives.drop_in import (
     reduce_scatter,
     reduce_scatter_tensor,
 )
+from float8comm.distributed.collectives.interception import compress_collectives
 from float8comm.distributed.collectives.point_to_point import (
     P2POp,
     batch_isend_irecv,
@@ -48,6 +49,7 @@ __all__ = [
     "all_to_all_single",
     "batch_isend_irecv",
     "broadcast",
+    "compress_collectives",
     "compress_gradients",
     "ddp_hook",
     "functional",

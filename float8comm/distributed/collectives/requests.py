@@ -1,0 +1,151 @@
+"""Decides whether one of PyTorch's own collectives can travel compressed, and starts it.
+
+Every rank must decide alike, so only facts that all ranks share may count.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from float8comm._compat.c10d_operators import Request, Start, Transfer
+from float8comm.distributed.algorithms import Runs
+from float8comm.distributed.collectives import staging
+from float8comm.distributed.collectives.arguments import check_own_run, split_sizes
+from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat
+
+# Of the last dimension. Narrower rows are a router's weights or a loss's statistics.
+NARROWEST_ROW = 64
+_OPS = {op.value: op for op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)}
+
+
+class Rule(NamedTuple):
+    format: WireFormat
+    min_bytes: int
+
+
+def is_eligible(request: Request, transfer: Transfer, min_bytes: int) -> bool:
+    """A call that is malformed is not, so that PyTorch reports it."""
+    kind, (outputs, inputs) = request.kind, transfer
+    if kind == "broadcast" or not outputs or not inputs:
+        return False
+    first = inputs[0]
+    if first.dtype not in HIGH_PRECISION_DTYPES or first.layout != torch.strided or first.is_meta:
+        return False
+    ranks = request.group.size()
+    if kind == "all_to_all":
+        is_eligible = _is_eligible_exchange(request, transfer, min_bytes, ranks)
+    else:
+        whole, (part, *_) = (outputs, inputs) if kind == "all_gather" else (inputs, outputs)
+        parts = 1 if kind == "all_reduce" else ranks
+        is_eligible = (
+            part.nbytes * parts >= min_bytes
+            and (part.shape or (1,))[-1] >= NARROWEST_ROW
+            and (kind == "all_gather" or request.options[0].op() in _OPS)
+            and _has_parts(whole, part, parts)
+        )
+    if not is_eligible or ranks == 1:
+        return False
+    for tensor in (*outputs, *inputs):
+        if tensor.dtype != first.dtype or tensor.device != first.device:
+            return False
+    return True
+
+
+def _has_parts(whole: list[Tensor], part: Tensor, parts: int) -> bool:
+    if not whole[1:]:
+        return whole[0].nbytes == parts * part.nbytes
+    return [tensor.nbytes for tensor in whole] == [part.nbytes] * parts
+
+
+def _is_eligible_exchange(request: Request, transfer: Transfer, min_bytes: int, ranks: int) -> bool:
+    outputs, inputs = transfer
+    if _is_even(request, inputs):
+        rows = inputs[0].shape or (1,)
+        return inputs[0].nbytes >= min_bytes and rows[-1] >= NARROWEST_ROW
+    # No rank knows the others' sizes. Dimension 0 counts tokens, so it cannot be a row.
+    widths = [tensor.shape[-1] for tensor in (*outputs, *inputs) if tensor.ndim > 1]
+    return max(widths, default=0) >= NARROWEST_ROW and len(outputs) == len(inputs) in (1, ranks)
+
+
+def _is_even(request: Request, inputs: list[Tensor]) -> bool:
+    return not inputs[1:] and request.options[:2] == ([], [])
+
+
+def prepare(request: Request, transfer: Transfer, format: WireFormat) -> Start:
+    # As in PyTorch's own collectives, the writes count for neither autograd nor version checks.
+    outputs, inputs = ([tensor.data for tensor in side] for side in transfer)
+    how = request.group, request.async_op, format
+    if request.kind == "all_gather":
+        return partial(staging.all_gather, outputs, inputs[0], *how)
+    if request.kind == "all_to_all":
+        sent, received = _runs(request, outputs, inputs)
+        return partial(staging.all_to_all, outputs, inputs, sent, received, *how)
+    op = _OPS[request.options[0].op()]
+    if request.kind == "reduce_scatter":
+        return partial(staging.reduce_scatter, outputs[0], inputs, op, *how)
+    return partial(staging.all_reduce, outputs[0], None, op, *how)
+
+
+def _runs(request: Request, outputs: list[Tensor], inputs: list[Tensor]) -> tuple[Runs, Runs]:
+    ranks, rank = request.group.size(), request.group.rank()
+    if len(inputs) > 1:
+        check_own_run(rank, (inputs[rank].numel(),), (outputs[rank].numel(),))
+        return _listed_runs(inputs), _listed_runs(outputs)
+    (out,), (x,) = outputs, inputs
+    received = split_sizes("output_split_sizes", request.options[0], out.shape, ranks)
+    sent = split_sizes("input_split_sizes", request.options[1], x.shape, ranks)
+    out_row, row = out.shape[1:].numel(), x.shape[1:].numel()
+    check_own_run(rank, (sent[rank] * row,), (received[rank] * out_row,))
+    last_dim = next((tensor.shape[-1] for tensor in (x, out) if tensor.ndim > 1), 0)
+    if _is_even(request, inputs):
+        return Runs(sent[0], row, last_dim), Runs(received[0], out_row, last_dim)
+    return Runs(tuple(sent), row, last_dim), Runs(tuple(received), out_row, last_dim)
+
+
+def _listed_runs(tensors: Sequence[Tensor]) -> Runs:
+    last_dims = tuple(tensor.size(-1) if tensor.ndim else 1 for tensor in tensors)
+    return Runs(tuple(map(torch.numel, tensors)), 1, last_dims)
+
+
+def exact_bytes(request: Request, transfer: Transfer) -> int:
+    """What this rank sends for it, counted as for the drop-in calls."""
+    kind, (outputs, inputs) = request.kind, transfer
+    if not inputs or not outputs or inputs[0].layout != torch.strided or inputs[0].is_meta:
+        return 0
+    ranks, nbytes = request.group.size(), inputs[0].nbytes
+    if kind == "all_reduce":
+        return 2 * nbytes * (ranks - 1) // ranks
+    if kind == "all_gather":
+        return nbytes * (ranks - 1)
+    rank = request.group.rank()
+    if kind == "broadcast":
+        return nbytes * (ranks > 1 and rank == request.options[0])
+    if inputs[1:]:
+        return sum([x.nbytes for peer, x in enumerate(inputs) if peer != rank])
+    if kind == "all_to_all" and nbytes and ranks > 1 and (rows := request.options[1])[rank:]:
+        return nbytes - nbytes * rows[rank] // (inputs[0].shape or (1,))[0]
+    return nbytes - nbytes // ranks
+
+
+class JoinedWork(dist.Work):
+    """Of a coalesced call, whose transfers were started one by one."""
+
+    def __init__(self, works: list[dist.Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all([work.wait(timeout or timedelta()) for work in self._works])  # noqa: C419
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        *others, last = (work.get_future() for work in self._works)
+        # On the last one's, which is ours and ends last, so that it knows the tensors' device.
+        return last.then(lambda _: [out for future in (*others, last) for out in future.wait()])
