@@ -10,7 +10,8 @@ from llama import Llama, next_token_loss
 from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 
-from float8comm import Float8CommConfig, quantize_, track
+from float8comm import Float8CommConfig, track
+from float8comm.integrations.lightning import Float8CommCallback
 
 
 class LanguageModel(lightning.LightningModule):
@@ -19,7 +20,6 @@ class LanguageModel(lightning.LightningModule):
         self.model = Llama()
 
     def configure_model(self) -> None:
-        quantize_(self.model, Float8CommConfig(emulate=True))
         for module in (*self.model.layers, self.model):
             fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
@@ -37,6 +37,7 @@ if __name__ == "__main__":
     lightning.seed_everything(0)
     run = lightning.Trainer(
         strategy=ModelParallelStrategy(data_parallel_size=ranks, tensor_parallel_size=1),
+        callbacks=[Float8CommCallback(Float8CommConfig(emulate=True))],  # the one line
         devices=ranks,
         max_steps=args.steps,
         logger=False,

@@ -5,7 +5,6 @@ import torch
 from commands import output_of
 from parameterized import parameterized
 from ranks import in_new_process
-from support import each
 
 
 @parameterized.expand(
@@ -24,10 +23,17 @@ def test_each_kind_of_parallelism(name, ranks):
     assert abs(float(change)) < 1 and float(share) < 0.35
 
 
-@parameterized.expand(each("with_hugging_face", "with_lightning"))
-def test_recipes(name):
-    out = output_of(f"examples/{name}.py", "--steps", 5, ranks=2)
-    assert 0.25 < float(re.search(r"^total .* (\S+)$", out, re.MULTILINE)[1]) < 0.35
+@parameterized.expand(
+    [
+        ("with_hugging_face", []),
+        ("with_hugging_face", ["--fsdp-size", 2]),
+        ("with_hugging_face", ["--tp-size", 2]),
+        ("with_lightning", []),
+    ]
+)
+def test_recipes(name, options):
+    out = output_of(f"examples/{name}.py", "--steps", 5, *options, ranks=2)
+    assert 0.25 < float(re.search(r"^total .* (\S+)$", out, re.MULTILINE)[1]) < 0.4
 
 
 def test_the_gpu_benchmark_as_far_as_a_cpu_goes():

@@ -1,0 +1,135 @@
+"""Lightning: ``Trainer(callbacks=[Float8CommCallback(config)])``."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import fsspec
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+
+from float8comm.checkpoint import CommState
+from float8comm.config import Float8CommConfig
+from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
+from float8comm.distributed.collectives.interception import MIN_BYTES
+from float8comm.format import WireFormat
+from float8comm.integrations import saved_state
+from float8comm.integrations.settings import Settings, output_heads
+
+__all__ = ["Float8CommCallback"]
+
+
+class Float8CommCallback(Callback):
+    """Compresses traffic under ``DDPStrategy``, and ``ModelParallelStrategy``'s FSDP2 and TP.
+
+    It covers every model in the ``LightningModule``, so a reference model is rounded as the policy
+    is. Output heads' activations stay exact. A config that has a ``CommState`` saves it beside each
+    checkpoint, in a folder whose name ends in ``.float8comm``.
+
+    Args:
+        config: for weights and gradients; or a recipe's name, or ``None`` for the defaults.
+        activation_format: for tensor parallelism. ``None`` leaves that exact.
+        min_bytes: as for ``compress_collectives``.
+
+    Raises:
+        TypeError: an argument has the wrong type.
+        ValueError: the recipe is unknown; or, at set-up, the strategy is DeepSpeed or FSDP.
+    """
+
+    def __init__(
+        self,
+        config: Float8CommConfig | str | None = None,
+        *,
+        activation_format: WireFormat | None = DEFAULT_FORMAT,
+        min_bytes: int = MIN_BYTES,
+    ) -> None:
+        self._settings = Settings.checked(config, activation_format, min_bytes)
+        self._quantized: nn.Module | None = None
+        self._groups: list[dist.ProcessGroup] = []
+        self._heads: list[nn.Module] = []
+        self._state: CommState | None = None
+        self._wrapped_strategy: object = None
+        self._batch = ExitStack()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy: Any = trainer.strategy
+        if isinstance(strategy, DeepSpeedStrategy | FSDPStrategy):
+            raise ValueError(
+                f"float8comm cannot work with {type(strategy).__name__}; "
+                "use DDPStrategy, or ModelParallelStrategy with fully_shard"
+            )
+        # Storing comes before sharding. Otherwise, wait for the modules that configure_model makes.
+        if self._settings.config.store_frozen and list(pl_module.parameters()):
+            self._quantize(trainer, pl_module)
+        if strategy is not self._wrapped_strategy:
+            # A callback is not told a checkpoint's path, and only rank 0's state would be kept.
+            self._wrapped_strategy = strategy
+            strategy.save_checkpoint = partial(self._save, trainer, strategy.save_checkpoint)
+            strategy.remove_checkpoint = partial(self._remove, trainer, strategy.remove_checkpoint)
+
+    def _quantize(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if pl_module is not self._quantized:
+            is_sharded = isinstance(trainer.strategy, ModelParallelStrategy)
+            self._settings.quantize_(pl_module, is_sharded=is_sharded)
+            self._quantized = pl_module
+
+    def _attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._quantize(trainer, pl_module)
+        self._heads, self._groups = output_heads(pl_module), []
+        if isinstance(trainer.strategy, ModelParallelStrategy):
+            group = trainer.strategy.device_mesh.get_group("tensor_parallel")
+            self._groups = [group] if group.size() > 1 else []
+
+    on_fit_start = on_validation_start = on_test_start = on_predict_start = _attach
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert trainer.model is not None
+        self._state = saved_state.comm_state_of(trainer.model)
+        if trainer.ckpt_path is not None:
+            saved_state.load(self._state, _folder_beside(trainer.ckpt_path))
+
+    def _begin(self, *_: Any, **__: Any) -> None:
+        self._end()
+        self._batch.enter_context(self._settings.compressing(self._groups, self._heads))
+
+    def _end(self, *_: Any, **__: Any) -> None:
+        self._batch.close()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        saved_state.follow_scaler(self._state, getattr(trainer.precision_plugin, "scaler", None))
+        self._begin()
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # What the optimiser and other callbacks send next may be weights.
+        if pl_module.automatic_optimization:
+            self._end()
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end
+    on_train_batch_end = on_train_epoch_end = on_exception = teardown = _end
+
+    def _save(
+        self, trainer: Trainer, save: Any, checkpoint: dict[str, Any], filepath: Any, **options: Any
+    ) -> None:
+        can_resume = "optimizer_states" in checkpoint
+        self._end()  # a full checkpoint gathers weights
+        save(checkpoint, filepath, **options)
+        if can_resume and self._state is not None:
+            folder = trainer.strategy.broadcast(_folder_beside(filepath))
+            saved_state.save(self._state, folder)
+
+    def _remove(self, trainer: Trainer, remove: Any, filepath: Any) -> None:
+        files, folder = fsspec.core.url_to_fs(f"{filepath}.float8comm")
+        remove(filepath)
+        if trainer.is_global_zero and files.exists(folder):
+            files.rm(folder, recursive=True)
+
+
+def _folder_beside(checkpoint: Any) -> str:
+    # ``last.ckpt`` may be a link to another checkpoint.
+    return (
+        f"{os.path.realpath(checkpoint) if os.path.islink(checkpoint) else checkpoint}.float8comm"
+    )

@@ -1,0 +1,240 @@
+"""transformers' ``Trainer``, and TRL's trainers: ``enable(trainer, config)``."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from transformers import Trainer
+
+from float8comm import stored_weights
+from float8comm._compat import module_calls, transformers_trainer
+from float8comm.checkpoint import CommState
+from float8comm.config import Float8CommConfig
+from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
+from float8comm.distributed.collectives.interception import MIN_BYTES, compress_collectives
+from float8comm.format import WireFormat
+from float8comm.integrations import saved_state
+from float8comm.integrations.settings import Settings, output_heads
+
+__all__ = ["enable"]
+
+_NAME = "float8comm"  # of the folder in a checkpoint, of our hooks, and of the mark on a trainer
+_MESH_DIMENSIONS = ("tp", "ep")
+
+
+def enable(
+    trainer: Trainer,
+    config: Float8CommConfig | str | None = None,
+    *,
+    activation_format: WireFormat | None = DEFAULT_FORMAT,
+    min_bytes: int = MIN_BYTES,
+) -> None:
+    """Compresses a trainer's traffic under DDP, FSDP2, and tensor or expert parallelism.
+
+    Call it on every rank, before ``train()``. A reference model is rounded as the policy is, the
+    output head's activations stay exact, and checkpoints hold the ``CommState``.
+
+    Args:
+        trainer: transformers' ``Trainer``, or a subclass such as TRL's.
+        config: for weights and gradients; or a recipe's name, or ``None`` for the defaults.
+        activation_format: for tensor and expert parallelism. ``None`` leaves those exact.
+        min_bytes: as for ``compress_collectives``.
+
+    Raises:
+        TypeError: an argument has the wrong type.
+        ValueError: the recipe is unknown, or the trainer is already enabled, or uses DeepSpeed, the
+            first FSDP, ``model_init``, or reference log-probabilities of an unrounded model.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
+    settings = Settings.checked(config, activation_format, min_bytes)
+    _check_supported(trainer)
+    policy, reference = trainer.model, getattr(trainer, "ref_model", None)
+    assert policy is not None
+    is_sharded = trainer.is_fsdp_enabled or _is_sharded(policy)
+    rounding = _rounding(settings, policy, is_sharded)
+    if rounding and getattr(trainer.args, "precompute_ref_log_probs", False):
+        raise ValueError(
+            f"precompute_ref_log_probs ran the reference with exact {rounding}, and the policy's "
+            "would be rounded; turn it off, or leave those uncompressed"
+        )
+    if reference is not None:  # first, since it is sharded first and so may refuse more
+        _treat_alike(reference, policy, settings, rounding)
+    if is_sharded or not _groups_of(policy) or settings.config.store_frozen:
+        settings.quantize_(policy, is_sharded=is_sharded)
+    _Steps(trainer, settings, [policy] if reference is None else [policy, reference]).install()
+
+
+def _check_supported(trainer: Trainer) -> None:
+    if hasattr(trainer, _NAME):
+        raise ValueError("float8comm is already enabled on this trainer")
+    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    if trainer.is_deepspeed_enabled or (plugin is not None and plugin.fsdp_version != 2):
+        raise ValueError(
+            "float8comm cannot work with DeepSpeed or the first FSDP; use DDP or FSDP2"
+        )
+    if trainer.model_init is not None:
+        raise ValueError("train() would replace the model with model_init's; pass model instead")
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, FSDPModule) for module in model.modules())
+
+
+def _groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
+    """Those that carry its activations and tokens."""
+    meshes = transformers_trainer.meshes_of(_unwrapped(model), _MESH_DIMENSIONS)
+    meshes += {p.device_mesh: None for p in model.parameters() if isinstance(p, DTensor)}
+    named = [
+        (m, name) for m in meshes for name in _MESH_DIMENSIONS if name in (m.mesh_dim_names or ())
+    ]
+    groups = dict.fromkeys(mesh.get_group(name) for mesh, name in named)
+    return [group for group in groups if group.size() > 1]
+
+
+def _unwrapped(model: nn.Module) -> Any:
+    """The transformers model inside PEFT's or the compiler's wrapper."""
+    return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), model)
+
+
+def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> str:
+    """What compression changes in this model's forward."""
+    has_frozen = settings.config.store_frozen and not all(
+        p.requires_grad for p in model.parameters()
+    )
+    is_rounded = {
+        "weights": (is_sharded and settings.config.weight_format) or has_frozen,
+        "activations": _groups_of(model) and settings.activation_format,
+    }
+    return " and ".join(kind for kind, is_so in is_rounded.items() if is_so)
+
+
+def _treat_alike(
+    reference: nn.Module, policy: nn.Module, settings: Settings, rounding: str
+) -> None:
+    """Any difference in their rounding would count as the policy having moved."""
+    is_sharded = _is_sharded(reference)
+    with ExitStack() as stack:
+        if settings.config.store_frozen:
+            stack.enter_context(_frozen_like(reference, policy))
+        if is_sharded or settings.config.store_frozen:
+            settings.quantize_(reference, is_sharded=is_sharded)
+        own = _rounding(settings, reference, is_sharded)
+    if own != rounding:
+        warnings.warn(
+            f"compression rounds the policy's {rounding or 'gradients alone'} but the reference "
+            f"model's {own or 'nothing'}, so equal weights will not give equal log-probabilities; "
+            "load both with the same DistributedConfig, and pass ref_model",
+            stacklevel=3,
+        )
+
+
+@contextmanager
+def _frozen_like(reference: nn.Module, policy: nn.Module) -> Iterator[None]:
+    """So that ``store_frozen`` takes the same weights of both."""
+    named = _unwrapped(policy).named_parameters()
+    trained = {name.replace(".base_layer", "") for name, p in named if p.requires_grad}
+    before = {p: p.requires_grad for p in reference.parameters()}
+    for name, parameter in _unwrapped(reference).named_parameters():
+        parameter.requires_grad_(name in trained)
+    try:
+        yield
+    finally:
+        for parameter, required_grad in before.items():
+            parameter.requires_grad_(required_grad and not stored_weights.is_stored(parameter))
+
+
+class _Steps:
+    """Wraps one trainer's steps. No callback of a ``Trainer`` is told of an exception.
+
+    Only the backbones' forward and the backward are compressed. The rest of a step may gather
+    weights that must arrive exact: TRL does, for its fused head and for vLLM.
+    """
+
+    def __init__(self, trainer: Trainer, settings: Settings, models: list[nn.Module]) -> None:
+        self._trainer, self._settings = trainer, settings
+        self._groups = list(dict.fromkeys(g for model in models for g in _groups_of(model)))
+        self._heads = [head for model in models for head in output_heads(model)]
+        self._backbones = [part for model in models for part in _backbones(_unwrapped(model))]
+        self._running: list[ExitStack] = []
+        self._state: tuple[nn.Module | None, CommState | None] = None, None
+
+    def install(self) -> None:
+        trainer: Any = self._trainer
+        setattr(trainer, _NAME, self)
+        transformers_trainer.with_optimizer_state(trainer, self._save, self._load)
+        trainer.training_step = _inside(self._training_step, trainer.training_step)
+        trainer.prediction_step = _inside(self._step, trainer.prediction_step)
+        trainer.accelerator.backward = _inside(self._compressing, trainer.accelerator.backward)
+
+    def _compressing(self) -> AbstractContextManager[None]:
+        return self._settings.compressing(self._groups)
+
+    def _training_step(self) -> AbstractContextManager[None]:
+        if (scaler := getattr(self._trainer.accelerator, "scaler", None)) is not None:
+            saved_state.follow_scaler(self._comm_state(), scaler)
+        return self._step()
+
+    @contextmanager
+    def _step(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._groups and self._settings.activation_format:
+                exact = compress_collectives(self._groups, format=None, exclude=self._heads)
+                stack.enter_context(exact)
+                for backbone in self._backbones:
+                    stack.callback(module_calls.surround(backbone, _NAME, self._enter, self._leave))
+                stack.callback(self._leave_all)
+            yield
+
+    @torch.compiler.disable
+    def _enter(self, *_: object) -> None:
+        self._running.append(stack := ExitStack())
+        stack.enter_context(self._compressing())
+
+    @torch.compiler.disable
+    def _leave(self, *_: object) -> None:
+        if self._running:
+            self._running.pop().close()
+
+    def _leave_all(self) -> None:
+        while self._running:  # no hook runs after a KeyboardInterrupt
+            self._leave()
+
+    def _comm_state(self) -> CommState | None:
+        if (model := self._trainer.model_wrapped) is not self._state[0]:
+            self._state = model, saved_state.comm_state_of(model)
+        return self._state[1]
+
+    def _save(self, checkpoint: str) -> None:
+        saved_state.save(self._comm_state(), os.path.join(checkpoint, _NAME))
+
+    def _load(self, checkpoint: str) -> None:
+        saved_state.load(self._comm_state(), os.path.join(checkpoint, _NAME))
+
+
+def _backbones(model: Any) -> list[nn.Module]:
+    """Some models call their base model's decoder directly."""
+    base = getattr(model, "base_model", model)
+    return [
+        base,
+        *([base.decoder] if isinstance(getattr(base, "decoder", None), nn.Module) else []),
+    ]
+
+
+def _inside(
+    context: Callable[[], AbstractContextManager[None]], method: Callable[..., Any]
+) -> Callable[..., Any]:
+    @wraps(method)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return method(*args, **kwargs)
+
+    return wrapped

@@ -1,0 +1,128 @@
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from llama import Llama, next_token_loss
+from parameterized import parameterized
+from ranks import measured, shared_directory
+from support import assert_between, assert_equal, each
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from trainers import launch
+
+from float8comm import CommState, Float8CommConfig, _compat
+from float8comm.distributed.collectives.interception import is_compressing
+from float8comm.integrations.lightning import Float8CommCallback
+
+PLAN = {
+    "layers.*.attention.w[qkv]": ColwiseParallel(),
+    "layers.*.attention.wo": RowwiseParallel(),
+    "output": ColwiseParallel(output_layouts=Replicate()),
+}
+
+
+class Model(lightning.LightningModule):
+    """Its layers do not exist yet when a callback is set up."""
+
+    def __init__(self, layout):
+        super().__init__()
+        self.layout, self.losses = layout, []
+
+    def configure_model(self):
+        torch.manual_seed(0)
+        self.model = Llama(128, 1)
+        if self.layout == "tp":
+            parallelize_module(self.model, self.device_mesh["tensor_parallel"], PLAN)
+        if self.layout != "ddp":
+            fully_shard(self.model, mesh=self.device_mesh["data_parallel"])
+
+    def training_step(self, rows):
+        loss = next_token_loss(self.model(rows[:, :-1]), rows[:, 1:])
+        self.losses.append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-3)
+
+
+def fit(model, callbacks, plugins=(), **options):
+    sizes = (1, 2) if model.layout == "tp" else (2, 1)
+    trainer = lightning.Trainer(
+        strategy=DDPStrategy() if model.layout == "ddp" else ModelParallelStrategy(*sizes),
+        plugins=[TorchElasticEnvironment(), *plugins],
+        accelerator="cpu",
+        devices=2,
+        max_epochs=3,
+        callbacks=callbacks,
+        logger=False,
+        enable_progress_bar=False,
+        enable_checkpointing=any(isinstance(c, ModelCheckpoint) for c in callbacks),
+    )
+    rows = torch.randint(256, (16, 33), generator=torch.Generator().manual_seed(0))
+    with measured() as sent:
+        trainer.fit(model, torch.utils.data.DataLoader(rows, batch_size=4), **options)
+    return sent
+
+
+def _trains(layout):
+    plain = fit(exact := Model(layout), [])
+    sent = fit(model := Model(layout), [Float8CommCallback("fp8", min_bytes=0)])
+    torch.testing.assert_close(model.losses, exact.losses, rtol=0.002, atol=0)
+    assert_between(sent.wire / plain.wire, 0.15, 0.6)  # of fp32
+    if layout == "tp":
+        calls = {name: row.calls / 12 for name, row in sent.traffic.operations.items()}
+        assert calls["all_reduce"] == 4 and "all_gather" not in calls
+        assert calls["all_reduce (exact)"] == calls["all_gather (exact)"] == 1  # the head's
+
+        model = Model(layout)
+        model.training_step = lambda rows: 1 / 0
+        with pytest.raises(ZeroDivisionError):
+            fit(model, [Float8CommCallback()])
+        assert not is_compressing(dist.group.WORLD)
+
+
+@parameterized.expand(each("ddp", "fsdp2", "tp"))
+def test_each_layout_is_compressed(layout):
+    launch(_trains, layout)
+
+
+def _resumes(layout):
+    def train(folder, **options):
+        saving = ModelCheckpoint(folder, "{epoch}", monitor="step", mode="max", save_top_k=2)
+        callbacks = [Float8CommCallback(Float8CommConfig(error_feedback=True)), saving]
+        fit(model := Model(layout), callbacks, **options)
+        return [_compat.local_tensor(p) for p in model.parameters()]
+
+    with shared_directory() as folder, shared_directory() as other:
+        unbroken = train(folder)
+        kept = [f"epoch={n}.ckpt{end}" for n in (1, 2) for end in ("", ".float8comm")]
+        assert sorted(path.name for path in folder.iterdir()) == kept
+        assert_equal(train(other, ckpt_path=folder / kept[0]), unbroken)
+
+
+@parameterized.expand(each("ddp", "fsdp2"))
+def test_a_resumed_run_with_error_feedback_equals_an_unbroken_one(layout):
+    launch(_resumes, layout)
+
+
+def _follows_the_loss_scale():
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0, growth_interval=2)
+    callback = Float8CommCallback(Float8CommConfig(error_feedback=True))
+    model, scales = Model("ddp"), []
+
+    def look(*_):
+        (counts,) = CommState(model.trainer.model).state_dict()["counts"]["replicate"].values()
+        scales.append(counts["loss_scale"])
+
+    model.on_train_batch_end = look
+    fit(model, [callback], [MixedPrecision("16-mixed", "cpu", scaler)])
+    assert scales == [2, 2, 4, 4, 8, 8]
+
+
+def test_residuals_follow_the_loss_scale():
+    launch(_follows_the_loss_scale)

@@ -1,0 +1,114 @@
+import importlib.util
+import json
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from commands import output_of
+from ranks import in_new_process, measured
+from support import assert_between, assert_equal
+from trainers import launch
+
+from float8comm import AutoScaling, Float8CommConfig, WireFormat, _compat
+
+# Only other processes import it, since the example replaces some of PyTorch's kernels.
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("torchtitan"), reason="needs requirements/frameworks.txt"
+)
+
+
+def uneven_all_to_all(outputs, inputs, group=None, async_op=False):
+    """For the exact run: gloo's own list form takes only one shape."""
+    out, rows = torch.cat(outputs), [len(tensor) for tensor in outputs]
+    dist.all_to_all_single(out, torch.cat(inputs), rows, [len(x) for x in inputs], group)
+    torch._foreach_copy_(outputs, out.split(rows))
+    return dist.barrier(group, async_op=async_op)
+
+
+def _train(folder, layout, config, load_step):
+    from with_torchtitan import enable, small_recipe
+
+    # isort: split
+    from torchtitan.components.checkpointer import CheckpointManager
+
+    recipe, losses = small_recipe(layout, 4, 512, str(folder)), []
+    if load_step is not None:
+        recipe.checkpointer = CheckpointManager.Config(
+            interval=2, load_step=load_step, last_save_model_only=False
+        )
+    if config is None:
+        dist.all_to_all = uneven_all_to_all
+    else:
+        recipe = enable(recipe, config, min_bytes=1 << 16)
+        assert "WireFormat" in json.dumps(recipe.to_dict()["float8comm"])
+    trainer = recipe.build()
+    trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.append(loss)
+    with measured() as sent:
+        trainer.train()
+    trainer.close()
+    weights = [_compat.local_tensor(p).detach() for p in trainer.engine.model_parts[0].parameters()]
+    if dist.get_rank() == 0:
+        torch.save((losses, sent, weights), folder / "result")
+
+
+def train(folder, layout, config, size=2, load_step=None):
+    """torchtitan builds only one trainer in a process."""
+    launch(_train, folder, layout, config, load_step, size=size)
+    return torch.load(folder / "result", weights_only=False)
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "operations"),
+    [
+        ("fsdp2", 2, []),
+        ("hsdp", 4, ["fsdp all_reduce"]),
+        ("tp", 4, ["all_gather", "reduce_scatter"]),
+        ("moe", 4, ["all_to_all"]),
+    ],
+)
+def test_each_layout_is_compressed(tmp_path, layout, size, operations):
+    exact, plain, _ = train(tmp_path, layout, None, size)
+    losses, sent, _ = train(tmp_path, layout, "fp8", size)
+    print(f"{sent.traffic}\n{sent.wire / plain.wire:.3f} of the bytes")
+    torch.testing.assert_close(losses, exact, rtol=0.005, atol=0)
+    assert_between(sent.wire / plain.wire, 0.15, 0.6)
+    for name in "fsdp all_gather", "fsdp reduce_scatter", *operations:
+        row = sent.traffic.operations[name]
+        assert row.bytes_sent < 0.62 * row.bytes_uncompressed, name
+
+
+def test_a_resumed_run_with_error_feedback_equals_an_unbroken_one(tmp_path):
+    config = Float8CommConfig(error_feedback=True)
+    losses, _, unbroken = train(tmp_path, "fsdp2", config, load_step=-1)
+    last_losses, _, resumed = train(tmp_path, "fsdp2", config, load_step=2)
+    assert last_losses == losses[2:]
+    assert_equal(resumed, unbroken)
+
+
+def _refusals():
+    from with_torchtitan import enable, small_recipe
+
+    from float8comm.integrations import torchtitan
+
+    recipe = small_recipe("fsdp2", 1, 512, "unused")
+    with pytest.raises(TypeError, match="torchtitan's own Trainer"):
+        enable(recipe.model)
+    recipe.training.disable_cuda_graphs, torchtitan.cuda_graphs_supported = False, lambda: True
+    for option, config in {
+        "error_feedback": Float8CommConfig(error_feedback=True),
+        "weight_deltas": "4bit",
+        "grad_scaling": Float8CommConfig(grad_scaling=AutoScaling()),
+        "stochastic rounding": Float8CommConfig(grad_format=WireFormat(rounding="stochastic")),
+    }.items():
+        with pytest.raises(ValueError, match=f"CUDA graphs .* rules out {option}"):
+            enable(recipe, config).build()
+
+
+def test_what_cuda_graphs_rule_out_is_refused():
+    in_new_process(_refusals)
+
+
+def test_the_example():
+    out = output_of("examples/with_torchtitan.py", "--steps", 2, "--layout", "tp", ranks=4)
+    assert 0.4 < float(re.search(r"^total .* (\S+)$", out, re.MULTILINE)[1]) < 0.6

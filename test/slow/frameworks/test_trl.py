@@ -1,0 +1,107 @@
+import math
+
+import pytest
+from parameterized import parameterized
+from ranks import shared_directory
+from tokenizers import Tokenizer, models
+from trainers import FSDP2, arguments, launch, losses_of, new_model
+from transformers import PreTrainedTokenizerFast
+
+from float8comm import Float8CommConfig, track
+from float8comm.integrations.transformers import enable
+
+trl = pytest.importorskip("trl", reason="needs requirements/frameworks.txt")
+
+
+def new_tokenizer():
+    letters = Tokenizer(models.BPE({chr(code): code for code in range(256)}, []))
+    return PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="\0", pad_token="\1")
+
+
+def new_dpo_trainer(folder, policy, reference, **options):
+    from datasets import Dataset
+
+    pairs = [
+        {
+            "prompt": f"{n} + {n} is",
+            "chosen": f" {2 * n}, of course",
+            "rejected": f" not {n} at all",
+        }
+        for n in range(32)
+    ]
+    settings = arguments(folder, trl.DPOConfig, max_steps=2, bf16=False, **options)
+    data = Dataset.from_list(pairs)
+    return trl.DPOTrainer(
+        policy, reference, settings, train_dataset=data, processing_class=new_tokenizer()
+    )
+
+
+def _first_loss(parallelism, store_frozen, uses_accelerate):
+    with shared_directory() as folder:
+        policy, reference = (new_model(folder, **parallelism) for _ in range(2))
+        if store_frozen:
+            policy.model.layers[0].requires_grad_(False)
+        options = FSDP2 if uses_accelerate else {}
+        trainer = new_dpo_trainer(folder, policy, reference, **options)
+        enable(trainer, Float8CommConfig(store_frozen=store_frozen), min_bytes=0)
+        with track() as traffic:
+            trainer.train()
+    first, second = losses_of(trainer)
+    print(f"first loss {first:.7f}")
+    assert abs(first - math.log(2)) < 1e-6 and second < first
+    assert traffic.bytes_sent < 0.5 * traffic.bytes_uncompressed
+    is_sharded = uses_accelerate or "fsdp_size" in parallelism
+    assert ("fsdp all_gather" in traffic.operations) == is_sharded
+    assert "all_gather" not in traffic.operations  # of the head's weight, for TRL's fused loss
+
+
+@parameterized.expand(
+    [
+        ("ddp", {}, False, False),
+        ("stored", {}, True, False),
+        ("accelerate_fsdp2", {}, False, True),
+        ("fsdp2", {"fsdp_size": 2}, False, False),
+        ("tp", {"tp_size": 2}, False, False),
+    ]
+)
+def test_the_first_loss_of_dpo_is_ln_2(_, *options):
+    launch(_first_loss, *options)
+
+
+def _unlike_references():
+    with shared_directory() as folder:
+        trainer = new_dpo_trainer(folder, new_model(folder, fsdp_size=2), new_model(folder))
+        trainer.args.precompute_ref_log_probs = True
+        with pytest.raises(ValueError, match="ran the reference with exact weights"):
+            enable(trainer)
+        trainer.args.precompute_ref_log_probs = False
+        with pytest.warns(UserWarning, match="policy's weights but the reference model's nothing"):
+            enable(trainer)
+
+
+def test_a_reference_that_cannot_be_rounded_alike():
+    launch(_unlike_references)
+
+
+def _fine_tunes_adapters():
+    from datasets import Dataset
+    from peft import LoraConfig
+
+    with shared_directory() as folder:
+        trainer = trl.SFTTrainer(
+            new_model(folder),
+            arguments(folder, trl.SFTConfig, bf16=False, **FSDP2),
+            train_dataset=Dataset.from_list([{"text": f"{n} + {n} is {2 * n}"} for n in range(64)]),
+            processing_class=new_tokenizer(),
+            peft_config=LoraConfig(target_modules=["q_proj", "v_proj"]),
+        )
+        enable(trainer, "accurate")
+        with track() as traffic:
+            trainer.train()
+    assert losses_of(trainer)[-1] < losses_of(trainer)[0]
+    gathered = traffic.operations["fsdp all_gather"]
+    assert gathered.bytes_sent < 0.5 * gathered.bytes_uncompressed
+
+
+def test_supervised_fine_tuning_of_adapters_under_fsdp2():
+    launch(_fine_tunes_adapters)
