@@ -75,7 +75,8 @@ def test_each_layout_is_compressed(tmp_path, layout, size, operations):
     assert_between(sent.wire / plain.wire, 0.15, 0.6)
     for name in "fsdp all_gather", "fsdp reduce_scatter", *operations:
         row = sent.traffic.operations[name]
-        assert row.bytes_sent < 0.62 * row.bytes_uncompressed, name
+        # The embedding and the head, which travel exact, are a fifth of these small models.
+        assert row.bytes_sent < 0.65 * row.bytes_uncompressed, name
 
 
 def test_a_resumed_run_with_error_feedback_equals_an_unbroken_one(tmp_path):
