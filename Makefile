@@ -24,7 +24,8 @@ KERNEL_SECONDS ?= 150
 TEST_SECONDS ?= 1200
 IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
 
-.PHONY: demo demo-nodes test test-ranks test-codec test-matrix test-slow lint gpu-check accuracy bench
+.PHONY: demo demo-nodes test test-ranks test-codec test-matrix test-slow test-frameworks \
+	lint gpu-check accuracy bench
 
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
@@ -52,7 +53,11 @@ test-matrix:
 	$(MAKE) test TORCH=newest VENV=.venv-newest
 
 test-slow: $(DEV)
-	$(PYTHON) -m pytest test/slow
+	$(PYTHON) -m pytest test/slow --ignore test/slow/frameworks
+	$(MAKE) test-frameworks TORCH=frameworks VENV=.venv-frameworks
+
+test-frameworks: $(DEV)
+	$(PYTHON) -m pytest test/slow/frameworks
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .

@@ -2,9 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from llama import next_token_loss
+from ranks import shared_directory
 from support import error
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -24,6 +26,26 @@ def shard(model, **options):
     for layer in model.layers:
         fully_shard(layer, **options)
     return fully_shard(model, **options)
+
+
+def sharded_by_transformers(**sizes):
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    config = transformers.LlamaConfig(
+        vocab_size=256,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    with shared_directory() as path, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCAL_RANK", "0")
+        transformers.LlamaForCausalLM(config).save_pretrained(path)
+        dist.barrier()
+        return transformers.LlamaForCausalLM.from_pretrained(
+            path, distributed_config=DistributedConfig(**sizes)
+        )
 
 
 def tokens(seed=None, shape=(2, 16)):

@@ -4,13 +4,11 @@ As in torchtitan's own experiments, the recipe then builds a subclass of its tra
 """
 
 import warnings
-from collections import OrderedDict
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torchao.quantization import FqnToConfig
 from torchtitan.config.override import derive
 from torchtitan.distributed.cuda_graph import cuda_graphs_supported
 from torchtitan.trainer import Trainer
@@ -22,7 +20,6 @@ from float8comm.distributed.collectives.interception import MIN_BYTES
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state
 from float8comm.integrations.settings import Settings, output_heads
-from float8comm.quantize import quantize_
 
 __all__ = ["enable"]
 
@@ -84,7 +81,6 @@ class _Engine(TrainingEngine):
             return
         for part in self.model_parts:
             self._settings.quantize_(part, is_sharded=True)
-            _quantize_fused_experts_(part, self._settings.config)
         if self._settings.activation_format:
             _warn_of_own_kernels(self.model_parts)
 
@@ -122,13 +118,6 @@ class _Trainer(Trainer):
                 return validate(*args, **kwargs)
 
         self.validator.validate = validate_compressed
-
-
-def _quantize_fused_experts_(model: nn.Module, config: Float8CommConfig) -> None:
-    """Their gate and up projections are one weight of four dimensions, which is not a default."""
-    names = [name for name, p in model.named_parameters() if p.ndim == 4 and "expert" in name]
-    if names:
-        quantize_(model, FqnToConfig(OrderedDict.fromkeys(names, config)))
 
 
 def _check_can_be_replayed(settings: Settings) -> None:

@@ -38,7 +38,7 @@ def test_recipes(name, options):
 
 def test_the_gpu_benchmark_as_far_as_a_cpu_goes():
     rows = gpu.measure(torch.randn(64, 256).bfloat16(), 1)
-    assert sum("target" in row for row in rows) == 8
+    assert sum("target" in row for row in rows) == 10
     rows = in_new_process(gpu.host_costs, torch.device("cpu"), 1)
     assert [row["NCCL calls"] for row in rows] == [1, 1, 2, 1, 2, 2, 4, 1]
 

@@ -104,9 +104,9 @@ def check_options(format_name: str, format: WireFormat | None, min_bytes: int) -
         raise ValueError(f"min_bytes={min_bytes} must not be negative")
 
 
-def is_compressing(group: dist.ProcessGroup) -> bool:
-    """Whether an open ``compress_collectives`` gives this group a format."""
-    return _contexts.rules.get(group) is not None
+def compressed_group_names() -> set[str]:
+    """Of the groups to which an open ``compress_collectives`` gives a format."""
+    return {group.group_name for group, rule in _contexts.rules.items() if rule is not None}
 
 
 @contextmanager

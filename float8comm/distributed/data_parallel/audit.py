@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, switch
+from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.data_parallel.ddp import PYTHON_REDUCER
 from float8comm.distributed.data_parallel.fsdp import Shardings
@@ -41,6 +42,7 @@ class Audit:
         self._first: Any = None  # the module whose forward begins a step
         self._handles: list[Any] = []
         self._calls: dict[str, int] = {}
+        self._in_context: set[str] = set()  # whose small messages may all have stayed exact
         self._split_over: dict[str, str] = {}  # a weight's name, by the name of its group
         Audit.unfinished.add(self)
 
@@ -66,7 +68,7 @@ class Audit:
         elif any(map(_compat.has_python_reducer, trained)):
             self.finish(f"quantize_ cannot compress this model's gradients: {PYTHON_REDUCER}")
         elif self._find_splits() or (trained and not self._is_carried()):
-            self._calls = _calls_by_group()
+            self._calls, self._in_context = _calls_by_group(), compressed_group_names()
             self._handles = [p.register_post_accumulate_grad_hook(self._on_grad) for p in trained]
         elif module is not None:
             self.finish()
@@ -80,12 +82,14 @@ class Audit:
 
     def _on_grad(self, _: Tensor) -> None:
         if _compat.is_in_backward() and not switch.state.is_off:
+            self._in_context |= compressed_group_names()
             _compat.after_backward(self._judge)
 
     def _judge(self) -> None:
         if self.is_done:
             return
         used = {name for name, n in _calls_by_group().items() if n != self._calls.get(name, 0)}
+        used |= self._in_context
         if missed := [name for group, name in self._split_over.items() if group not in used]:
             self.finish(_LEFT_EXACT.format(min(missed)))
         else:

@@ -34,7 +34,8 @@ def default_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
         for name, parameter in module.named_parameters(recurse=False):
             is_matrix = name == "weight" and _is_matrix_layer(module)
             is_stack = (
-                parameter.ndim == 3 and "expert" in f"{path} {type(module).__name__} {name}".lower()
+                parameter.ndim in (3, 4)
+                and "expert" in f"{path} {type(module).__name__} {name}".lower()
             )
             if (is_matrix or is_stack) and id(parameter) not in spared and "lora_" not in name:
                 yield module, name

@@ -174,7 +174,9 @@ class Worker:
 
     def last_future(self) -> torch.futures.Future[list[Tensor]] | None:
         with self._lock:
-            return None if self.is_idle or self.is_current_thread else self._queue[-1].get_future()
+            # A finished job may still be listed, and its error must not be raised a second time.
+            is_done = self.is_idle or self.is_current_thread or self._queue[-1].is_completed()
+            return None if is_done else self._queue[-1].get_future()
 
     def join(self) -> None:
         if thread := self._thread:

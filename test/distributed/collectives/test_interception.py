@@ -48,7 +48,7 @@ import float8comm
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, PerBlock, PerRow, WireFormat, _compat, quantize_
 from float8comm.distributed import compress_collectives
-from float8comm.distributed.collectives.interception import is_compressing
+from float8comm.distributed.collectives.interception import compressed_group_names
 
 
 def own(*shape, dtype=torch.bfloat16):
@@ -229,17 +229,17 @@ def test_nesting_threads_and_leaving():
             assert_equal(all_reduce(dist, x), all_reduce(dist8, x, format=int4))
         with everything(format=None):
             assert_equal(all_reduce(dist, x), exact)
-            assert not is_compressing(world)
+            assert not compressed_group_names()
         thread = threading.Thread(target=dist.all_reduce, args=(y := x.clone(),))
         thread.start()
         thread.join()
         assert_equal(y, all_reduce(dist8, x))
-        assert is_compressing(world)
+        assert compressed_group_names() == {world.group_name}
         with torch.inference_mode():
             assert_equal(all_reduce(dist, x, async_op=True), y)
         raise KeyError
     assert_equal(all_reduce(dist, x), exact)
-    assert not is_compressing(world)
+    assert not compressed_group_names()
     assert torch._C._dispatch_dump("c10d::allreduce_") == kernels
     assert vars(head).keys() == state.keys()
     assert all(value == state[name] for name, value in vars(head).items() if "hook" in name)

@@ -7,10 +7,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-import torch.distributed as dist
 from llama import Llama, next_token_loss
 from parameterized import parameterized
-from ranks import DEVICE, measured, on_ranks, shared_directory
+from ranks import DEVICE, measured, on_ranks
 from support import assert_between, assert_equal, each, randn
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -20,7 +19,15 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 from torchao.quantization import FqnToConfig
 from torchao.quantization import quantize_ as torchao_quantize_
-from training import BF16, assert_same_gradients, shard, step, tokens, twins
+from training import (
+    BF16,
+    assert_same_gradients,
+    shard,
+    sharded_by_transformers,
+    step,
+    tokens,
+    twins,
+)
 
 import float8comm.distributed as dist8
 from float8comm import (
@@ -330,19 +337,7 @@ def test_scripting_names_the_way_out():
 
 @on_ranks(2)
 def test_a_model_that_transformers_sharded():
-    transformers = pytest.importorskip("transformers")
-    from transformers.distributed import DistributedConfig
-
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 256}
-    with shared_directory() as path, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOCAL_RANK", "0")
-        config = transformers.LlamaConfig(num_attention_heads=2, **sizes)
-        transformers.LlamaForCausalLM(config).save_pretrained(path)
-        dist.barrier()
-        model = transformers.LlamaForCausalLM.from_pretrained(
-            path, distributed_config=DistributedConfig(fsdp_size=2)
-        )
-    quantize_(model, Float8CommConfig())
+    quantize_(model := sharded_by_transformers(fsdp_size=2), Float8CommConfig())
     with track() as traffic:
         model(tokens(), labels=tokens()).loss.backward()
     assert set(traffic.operations) == {"fsdp all_gather", "fsdp reduce_scatter"}

@@ -18,13 +18,14 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.modules import module as module_globals
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import optimizer as optimizer_globals
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.quantization import quantize_ as torchao_quantize_
-from training import assert_same_gradients, shard, step, tokens, twins
+from training import assert_same_gradients, shard, sharded_by_transformers, step, tokens, twins
 
 import float8comm.distributed as dist8
 from float8comm import (
@@ -101,6 +102,47 @@ def test_a_model_that_is_left_exact_says_so_once(way, message):
             step(model, batch=tokens(0))
     assert len(found) == bool(message), found
     assert not message or (re.search(message, found[0]) and "compress_collectives" in found[0])
+
+
+def simple_fsdp(model, mesh):
+    """As torchtitan's: each parameter is a shard, and reading it gathers it."""
+
+    def gathered(module):
+        whole = module._parameters["weight"].redistribute(placements=[Replicate()])
+        return whole.to_local(grad_placements=[Partial("avg")])
+
+    for module in model.modules():
+        if hasattr(module, "weight"):
+            module.weight = nn.Parameter(
+                distribute_tensor(module.weight.detach(), mesh, [Shard(0)])
+            )
+            module.__class__ = type("SimpleFSDP", (type(module),), {"weight": property(gathered)})
+    return model
+
+
+@parameterized.expand(each("tensor", "simple fsdp", "python reducer"))
+@on_ranks(2)
+def test_the_call_that_the_warning_names_works(way):
+    mesh = init_device_mesh(DEVICE, (2,))
+    wrap = {"tensor": tensor_parallel, "simple fsdp": simple_fsdp}.get(
+        way, lambda m, _: python_reducer(m)
+    )
+    bare, inside = (wrap(twins(Llama(128, 1))[1], mesh) for _ in range(2))
+    with our_warnings() as found, measured() as exact:
+        step(bare, batch=tokens(0))
+    assert len(found) == 1
+    with our_warnings() as found, measured() as sent, dist8.compress_collectives(mesh, min_bytes=0):
+        step(inside, batch=tokens(0))
+    assert not found and sent.wire < 0.35 * exact.wire
+
+
+@on_ranks(2)
+def test_transformers_own_tensor_parallelism_warns():
+    quantize_(model := sharded_by_transformers(tp_size=2), Float8CommConfig())
+    with our_warnings() as found:
+        for _ in range(2):
+            model(tokens(0), labels=tokens(0)).loss.backward()
+    assert len(found) == 1 and "compress_collectives" in found[0]
 
 
 @on_ranks(1)

@@ -1,7 +1,6 @@
 import lightning
 import pytest
 import torch
-import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
@@ -16,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from trainers import launch
 
 from float8comm import CommState, Float8CommConfig, _compat
-from float8comm.distributed.collectives.interception import is_compressing
+from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.integrations.lightning import Float8CommCallback
 
 PLAN = {
@@ -83,7 +82,7 @@ def _trains(layout):
         model.training_step = lambda rows: 1 / 0
         with pytest.raises(ZeroDivisionError):
             fit(model, [Float8CommCallback()])
-        assert not is_compressing(dist.group.WORLD)
+        assert not compressed_group_names()
 
 
 @parameterized.expand(each("ddp", "fsdp2", "tp"))

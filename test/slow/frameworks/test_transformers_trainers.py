@@ -1,13 +1,12 @@
 import pytest
 import torch
-import torch.distributed as dist
 from parameterized import parameterized
 from ranks import measured, shared_directory
 from support import assert_between, assert_equal, each
 from trainers import FSDP2, launch, losses_of, new_model, new_trainer
 
 from float8comm import DelayedScaling, Float8CommConfig, _compat, track
-from float8comm.distributed.collectives.interception import is_compressing
+from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.integrations.transformers import enable
 
 LAYOUTS = {
@@ -56,7 +55,7 @@ def _head_is_exact(has_checkpoints):
         model.model.layers[0].register_forward_hook(lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             trainer.train()
-        assert not is_compressing(dist.group.WORLD) and not model.model._forward_hooks
+        assert not compressed_group_names() and not model.model._forward_hooks
 
 
 @parameterized.expand(each(False, True))
