@@ -66,7 +66,8 @@ class Audit:
         if not any(config.weight_format or config.grad_format for config in configs):
             self.finish()
         elif any(map(_compat.has_python_reducer, trained)):
-            self.finish(f"quantize_ cannot compress this model's gradients: {PYTHON_REDUCER}")
+            problem = f"quantize_ cannot compress this model's gradients: {PYTHON_REDUCER}"
+            self.finish(None if compressed_group_names() else problem)
         elif self._find_splits() or (trained and not self._is_carried()):
             self._calls, self._in_context = _calls_by_group(), compressed_group_names()
             self._handles = [p.register_post_accumulate_grad_hook(self._on_grad) for p in trained]
