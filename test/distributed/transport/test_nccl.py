@@ -242,7 +242,7 @@ def test_no_collective_reads_from_the_device(nodes, format):
 def steps_with_state(nodes):
     with unreadable_tensor(nodes) as x:
         spec = CommSpec(WireFormat(), AutoScaling(interval=1), torch.int8)
-        param = ParamInfo((None, "weight"), "weight", spec, 8, x.numel())
+        param = ParamInfo((None, "weight"), "weight", spec, 8, x.numel(), lambda: x)
         compression = CompressionState("replicate", [param], x.device)
         contents = Contents.of([(0, compression.segment(0, x.shape, x.dtype))])
         for _ in range(2):
