@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat
-from float8comm.distributed.data_parallel import ddp, fsdp, module_config
+from float8comm.distributed.data_parallel import ddp_setup, fsdp, module_config
 from float8comm.distributed.data_parallel.audit import Audit
 from float8comm.format import describe
 
@@ -104,7 +104,7 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
         return
     if isinstance(parent, DistributedDataParallel):
         if module_config.comm_configs_under(new):
-            ddp.install_when_needed(parent)
+            ddp_setup.install_when_needed(parent)
     elif (old := _compat.child_named(parent, name)) is not None and _WATCH in vars(old):
         _inherit(old, new)
 
@@ -131,7 +131,7 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         _audit_every_model()
         return
     if (replica := _compat.ddp_behind(module, start=True)) is not None:
-        ddp.install_comms(replica)  # replicate()'s own hook may come after this one
+        ddp_setup.install_comms(replica)  # replicate()'s own hook may come after this one
     is_sharded = _compat.is_managed_by_fsdp(module) and _check_installed(module)
     watch = vars(module).get(_WATCH)
     if watch is not None and not watch.audit.is_done:
@@ -178,7 +178,7 @@ def _warn_if_exporting() -> None:
 @torch.compiler.assume_constant_result
 def _install_in_running_ddp() -> None:
     if (replica := _compat.running_ddp()) is not None:
-        ddp.install_comms(replica)
+        ddp_setup.install_comms(replica)
         replica._float8comm_has_looked = True
 
 

@@ -15,7 +15,7 @@ from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
 from float8comm import _compat, hardware, module_hooks, stored_weights
 from float8comm.config import Float8CommConfig, config_or_default
-from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
+from float8comm.distributed.data_parallel import ddp_setup, fsdp, module_config, selection
 from float8comm.distributed.data_parallel.audit import Audit
 from float8comm.format import HIGH_PRECISION_DTYPES, check_compressible
 from float8comm.tensor import Float8CommTensor
@@ -76,7 +76,7 @@ def quantize_(
     if gradients is not None:
         configs = dict.fromkeys(filter(_has_parameters, paths), gradients)
 
-    changes, replicas = _Changes(), ddp.replicas_touching(model)
+    changes, replicas = _Changes(), ddp_setup.replicas_touching(model)
     for module, own in configs.items():
         changes.check_gradients(module, paths[module], own)
     for name, choice in named.items():
@@ -84,7 +84,7 @@ def quantize_(
     changes.check_together(named.values())
     if compressed := {module for module, own in configs.items() if own.grad_format}:
         for replica in replicas:
-            ddp.check_can_compress(replica, compressed)
+            ddp_setup.check_can_compress(replica, compressed)
 
     if not named and (gradients is None or gradients.weight_format):
         warnings.warn(
@@ -100,11 +100,11 @@ def quantize_(
         if comm_config := module_config.comm_config_of(module):
             comm_config.prefix = prefix
     module_hooks.watch_forward(model, changes.audit)
-    ddp.reread_configs()
+    ddp_setup.reread_configs()
     for replica in replicas:
-        ddp.install_when_needed(replica)
+        ddp_setup.install_when_needed(replica)
         if _compat.ddp_has_run(replica):  # compiled code would not notice the new hooks
-            ddp.install_comms(replica)
+            ddp_setup.install_comms(replica)
     taken = [name for name, choice in named.items() if choice.config.weight_format]
     logger.info("%d weights will travel compressed: %s", len(taken), ", ".join(taken))
 
@@ -134,8 +134,8 @@ def dequantize_(module: nn.Module) -> None:
     module_config.mark_exact(filter(_has_parameters, parts))
     for root in roots:
         fsdp.undo(root)
-    for replica in ddp.replicas_touching(module):
-        ddp.undo(replica)
+    for replica in ddp_setup.replicas_touching(module):
+        ddp_setup.undo(replica)
 
 
 @register_quantize_module_handler(Float8CommConfig)
@@ -151,7 +151,7 @@ def _handle(
         changes.apply_to_weight(choice)
     if parameter_name is None:
         changes.apply_to_gradients(module, config)
-    ddp.reread_configs()
+    ddp_setup.reread_configs()
     return module
 
 

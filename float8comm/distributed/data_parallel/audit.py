@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from float8comm import _compat, switch
 from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.distributed.data_parallel import module_config
-from float8comm.distributed.data_parallel.ddp import PYTHON_REDUCER
+from float8comm.distributed.data_parallel.ddp_setup import PYTHON_REDUCER
 from float8comm.distributed.data_parallel.fsdp import Shardings
 from float8comm.distributed.transport.state import states
 

@@ -17,15 +17,15 @@ from float8comm import _compat, switch
 from float8comm._compat import GatherInput, ShardedParameter
 from float8comm.codec.segment import Segment
 from float8comm.distributed import algorithms
-from float8comm.distributed.algorithms import plans
 from float8comm.distributed.collectives.arguments import parameter_rows, reduction_factor
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
+from float8comm.distributed.data_parallel.weight_deltas import Due, WeightDeltas
 from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.format import check_compressible
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
-from float8comm.scaling.weight_copy import Changes, WeightCopy
+from float8comm.scaling.weight_copy import WeightCopy
 from float8comm.tracking import TrafficMeter
 
 
@@ -48,23 +48,13 @@ class _Stage(NamedTuple):
     copy: WeightCopy
 
 
-class _Due(NamedTuple):
-    """What a gather of differences must send."""
-
-    sent: tuple[bool, ...] | None  # for each parameter; None for all of them, exact
-    omits_frozen: bool = False
-
-
 class AllGather(Comm, _compat.AllGather):
     def __init__(self, compression: CompressionState, group: _compat.ParameterGroup) -> None:
         super().__init__(compression)
         self._group, self._mode = group, GatherMode.of(group)
         # A buffer has one form, or two with an integer reshard_after_forward.
         self._plans: dict[tuple[torch.dtype, int], tuple[list[_Stage], float]] = {}
-        keys = [compression.key_of[parameter.owners[0]] for parameter in group.parameters]
-        self._sends_differences = any(compression.params[key].spec.weight_deltas for key in keys)
-        self._first_key, self._changes, self._resyncs = min(keys, default=0), Changes(), -1
-        self._has_missed_a_gather, self._optimizer_calls = False, 0
+        self._deltas = WeightDeltas.if_any(compression, group)
 
     def __call__(
         self,
@@ -74,17 +64,16 @@ class AllGather(Comm, _compat.AllGather):
         async_op: bool = False,
     ) -> dist.Work | None:
         # After an integer reshard_after_forward, a few ranks hold the weights that forward saw.
-        if self._mode.is_exact or (
-            self._sends_differences and group.size() != self._group.shard_ranks
-        ):
-            self._has_missed_a_gather |= self._mode.is_exact
+        if self._mode.is_exact or (self._deltas and group.size() != self._group.shard_ranks):
+            if self._deltas and self._mode.is_exact:
+                self._deltas.has_missed_a_gather = True
             TrafficMeter("fsdp all_gather").add(output_tensor.nbytes - input_tensor.nbytes, 1.0)
             return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
         check_same_config(self.compression, group)
         if (form := (input_tensor.dtype, input_tensor.nbytes)) not in self._plans:
             self._plans[form] = self._plan(input_tensor)
         stages, input_ratio = self._plans[form]
-        due = self._what_is_due() if self._sends_differences else None
+        due = self._deltas.next_gather() if self._deltas else None
 
         def gather(call: Call) -> None:
             call.context, call.meter.input_ratio = self.compression.gathering(), input_ratio
@@ -95,44 +84,14 @@ class AllGather(Comm, _compat.AllGather):
 
         return launch("fsdp all_gather", group, gather, [], [output_tensor], async_op)
 
-    def _what_is_due(self) -> _Due:
-        parameters = self._group.sharded_parameters
-        if self._resyncs != self.compression.resyncs:
-            self._resyncs = self.compression.resyncs
-            self._changes.restart(parameters)
-            return _Due(None)
-        if _compat.is_in_backward():
-            return _Due((False,) * len(parameters))
-        calls = self.compression.optimizer_calls
-        is_in_doubt = self._has_missed_a_gather or calls != self._optimizer_calls
-        self._has_missed_a_gather, self._optimizer_calls = False, calls
-        is_mid_step, self._mode.is_mid_step = self._mode.is_mid_step, False
-        if not self._changes.look(parameters) and is_mid_step and not is_in_doubt:
-            return _Due((False,) * len(parameters))
-        return _Due(self._changes.moving, omits_frozen=True)
-
-    def _gather_differences(self, call: Call, stage: _Stage, parts: Tensor, due: _Due) -> None:
-        assert stage.contents is not None
-        keys, segments, _ = stage.contents
-        sent = due.sent and tuple([due.sent[key - self._first_key] for key in keys])
-        if (
-            due.omits_frozen
-            and sent
-            and not all(sent)
-            and stage.copy.geometry is call.transport.geometry
-        ):
-            row = plans.rank_order(call.transport.geometry).own
-            stage.copy.check_unchanged(segments, sent, parts[call.rank], row)
-        algorithms.gather_differences(call, segments, sent, stage.copy, parts)
-
-    def _gather(self, call: Call, stage: _Stage, buffer: Tensor, due: _Due | None) -> None:
+    def _gather(self, call: Call, stage: _Stage, buffer: Tensor, due: Due | None) -> None:
         if stage.spans is not None:
             places = [buffer.view(torch.uint8)[:, span] for span in stage.spans]
             buffer = torch.cat(places, dim=1)
         if stage.contents is None:
             algorithms.gather_bytes(call, buffer.view(torch.uint8))
         elif due is not None:
-            self._gather_differences(call, stage, buffer.view(stage.dtype), due)
+            due.gather(call, stage.contents, stage.copy, buffer.view(stage.dtype))
         else:
             parts = buffer.view(stage.dtype)
             own = parts[call.rank : call.rank + 1]
@@ -178,7 +137,7 @@ class AllGather(Comm, _compat.AllGather):
             if self._format(found):
                 check_compressible(f"the weight {owner[1]!r}", like)
                 rows = _rows(found.parameter)
-                shard = weight_segment(self.compression, key, rows, dtype, self._sends_differences)
+                shard = weight_segment(self.compression, key, rows, dtype, bool(self._deltas))
             # With an integer reshard_after_forward, a rank holds several shards as they were
             # decoded. Encoding those again under the same groups gives the same values.
             pairs += [(key, shard)] * (numel // shard.numel)
