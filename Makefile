@@ -41,12 +41,12 @@ test: $(DEV)
 	$(MAKE) --jobs 2 --output-sync --no-print-directory test-ranks test-codec
 
 test-ranks: $(DEV)
-	$(PYTHON) -m pytest --ignore test/slow --ignore test/codec
+	$(PYTHON) -m pytest -m 'not slow' --ignore test/slow --ignore test/codec
 	RANKS_BACKEND=strict $(PYTHON) -m pytest $(ROUTE_TESTS)
 
 test-codec: $(DEV)
-	$(PYTHON) -m pytest test/codec
-	TRITON_INTERPRET=1 $(PYTHON) -m pytest test/codec/test_triton_kernels.py
+	$(PYTHON) -m pytest -m 'not slow' test/codec
+	TRITON_INTERPRET=1 $(PYTHON) -m pytest -m 'not slow' test/codec/test_triton_kernels.py
 
 test-matrix:
 	$(MAKE) test TORCH=oldest VENV=.venv-oldest
@@ -54,6 +54,8 @@ test-matrix:
 
 test-slow: $(DEV)
 	$(PYTHON) -m pytest test/slow --ignore test/slow/frameworks
+	$(PYTHON) -m pytest -m slow --ignore test/slow
+	TRITON_INTERPRET=1 $(PYTHON) -m pytest -m slow test/codec/test_triton_kernels.py
 	$(MAKE) test-frameworks TORCH=frameworks VENV=.venv-frameworks
 
 test-frameworks: $(DEV)

@@ -84,6 +84,7 @@ def test_bad_options_get_one_line(program, arguments, variables, message):
     assert "\n" not in exit.value.code
 
 
+@pytest.mark.slow
 def test_p2p_starts_its_own_ranks_and_writes_results(tmp_path):
     files = [
         (f"--{kind}", tmp_path / f"out.{end}")
@@ -120,6 +121,7 @@ def test_the_limiter_asks_for_root(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_the_first_example():
     out = output_of("examples/train_fsdp2.py", "--steps", 10, ranks=2)
     change, share = re.search(r"Loss (\S+)%, with (\S+) of the bytes", out).groups()

@@ -146,6 +146,7 @@ LLAMA_8B_ROOT = [(128256, 4096), (4096,), (128256, 4096)]
 
 
 @parameterized.expand([(GPT2_XL, 8), (GPT2_XL, 64), (QWEN3_8B, 64), (LLAMA_8B_ROOT, 512)])
+@pytest.mark.slow
 def test_real_shards_stay_vectorised(shapes, ranks):
     """Small parameters leave the large ones at addresses that are not multiples of 16."""
     shards = [(ceil_div(rows, ranks), *rest) for rows, *rest in shapes]

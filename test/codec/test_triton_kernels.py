@@ -53,7 +53,7 @@ def test_matches_the_reference(case):
     check(kernels, *case, device=DEVICE)
 
 
-@settings(deadline=None, derandomize=True, max_examples=8, database=None)
+@settings(deadline=None, derandomize=True, max_examples=5 if IS_INTERPRETED else 8, database=None)
 @given(weight_cases())
 def test_blocks_and_differences(case):
     check_weights(kernels, *case, device=DEVICE)
@@ -64,11 +64,13 @@ def test_uncompressed_segments_keep_their_bits():
 
 
 @parameterized.expand(each(*CODE_TYPES))
+@pytest.mark.slow
 def test_every_value_and_code(code_type):
     check_every_value_and_code(kernels, code_type, DEVICE, stride=7 if IS_INTERPRETED else 1)
 
 
 @parameterized.expand(each(torch.float8_e4m3fn, torch.int4))
+@pytest.mark.slow
 def test_groups_wider_than_a_tile(code_type):
     shapes = [(16_400, 16_400, 16_400), (34_002, 17_001, 16_999), (6000, 3000, 3000)]
     layout = Layout.packed([Segment.compressed(*shape, code_type) for shape in shapes])
