@@ -205,8 +205,10 @@ class ParameterGroup:
             setattr(group, name, override) if observer else vars(group).pop(name, None)
 
     def gather_after_current_stream(self) -> None:
-        (event := self._group.device_handle.Event()).record()
-        self._group._wait_all_gather_streams_on_event(event)
+        current = self._group.device_handle.current_stream()
+        for name in "all_gather_copy_in_stream", "all_gather_stream":
+            if (stream := getattr(self._group.comm_ctx, name, None)) is not None:  # after lazy init
+                stream.wait_stream(current)
 
     @property
     def ranks(self) -> set[int]:
