@@ -1,5 +1,8 @@
 """Pipeline parallelism.   torchrun --nproc-per-node 2 examples/pipeline_parallel.py"""
 
+from functools import partial
+from typing import Any
+
 import torch
 import torch.distributed as dist
 import trainer
@@ -16,9 +19,10 @@ def pipelined(
     device: torch.device,
     group: dist.ProcessGroup | None = None,
     data_rank: int = 0,
+    **formats: Any,
 ) -> trainer.Run:
     index, count = dist.get_rank(group), dist.get_world_size(group)
-    kind = Float8CommPipelineStage if compress else PipelineStage
+    kind = partial(Float8CommPipelineStage, **formats) if compress else PipelineStage
     schedule = Schedule1F1B(kind(module, index, count, device, group=group), count, next_token_loss)
 
     def loss(inputs: Tensor, targets: Tensor) -> Tensor:
