@@ -73,6 +73,7 @@ def watched(
 def fine_tune(recipe: str | None, seed: int, steps: int) -> tuple[float, list[Row]]:
     """The held-out loss, and the weights' KL at the highest learning rate and at the end."""
     harness.multiply_bf16_in_fp32_if_slow()
+    harness.keep_freed_memory()
     make, tokens = train_fsdp2.from_hugging_face(MODEL, trainer.read_text(None))
     config = Float8CommConfig.from_recipe_name(recipe) if recipe else None
     run = train_fsdp2.build(model := make(), config, torch.device("cpu"), torch.bfloat16)

@@ -35,8 +35,9 @@ CONFIG = Float8CommConfig(
 )
 
 
-def test_tensors_of_version_1():
-    for tensor, values in torch.load(SAMPLES / "tensors-1.pt", weights_only=True):
+@parameterized.expand(each("tensors-1.pt", "tensors-blocks.pt"))
+def test_tensors(name):
+    for tensor, values in torch.load(SAMPLES / name, weights_only=True):
         assert isinstance(tensor, Float8CommTensor)
         assert_equal(tensor.dequantize().detach(), values)
 
@@ -63,6 +64,16 @@ def test_a_pickled_model_of_version_1():
     assert {error.name for error in traffic.errors if error.kind == "weight"} == {"0.weight"}
     model.unshard()
     assert [type(layer.weight) is Float8CommTensor for layer in model] == [False, True, True]
+
+
+@on_ranks(2)
+def test_a_pickled_model_with_weight_deltas():
+    model = fully_shard(torch.load(SAMPLES / "model-2.pt", weights_only=False))
+    for _ in range(2):  # the first gather is exact
+        with track() as traffic:
+            model(torch.ones(4, 128)).sum().backward()
+    gathered = traffic.operations["fsdp all_gather"]
+    assert 0 < gathered.bytes_sent < 0.15 * gathered.bytes_uncompressed
 
 
 @pytest.mark.skipif(
@@ -100,9 +111,10 @@ def gradient(model):
     return model.module.weight.grad.clone()
 
 
+@parameterized.expand(each("state-1.pt", "state-2.pt"))
 @on_ranks(2)
-def test_state_of_version_1():
-    state, next_gradient = torch.load(SAMPLES / "state-1.pt", weights_only=True)[dist.get_rank()]
+def test_state(name):
+    state, next_gradient = torch.load(SAMPLES / name, weights_only=True)[dist.get_rank()]
     CommState(model := replica()).load_state_dict(state)
     assert_equal(gradient(model), next_gradient)
     assert not torch.equal(gradient(replica()), next_gradient)

@@ -13,7 +13,6 @@ Calls are told apart only by what all ranks have in common, so they all take the
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -24,6 +23,7 @@ from float8comm import hardware
 from float8comm.codec.blocks import Blocks, grid_shape
 from float8comm.distributed.algorithms.gather import gather_bytes
 from float8comm.distributed.transport.launch import Call
+from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.store import settle
 
 Extents = tuple[int, ...]
@@ -36,9 +36,6 @@ class _History:
     last: Extents | None = None
     is_assumed: bool = False
     was_wrong: bool = False
-
-
-_histories: WeakKeyDictionary[dist.ProcessGroup, dict[Hashable, _History]] = WeakKeyDictionary()
 
 
 class WrongAssumption(Exception):
@@ -57,7 +54,7 @@ class GridAgreement:
     ) -> None:
         self._call, self._root = call, root
         self._own, self._device = blocks.extents(), blocks.qdata.device
-        histories = _histories.setdefault(group, {})
+        histories = state_of(group).grid_histories
         self._history = history = histories[key] = histories.pop(key, _History())
         if len(histories) > _CALLS_KEPT:
             del histories[next(iter(histories))]

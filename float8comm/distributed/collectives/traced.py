@@ -16,7 +16,7 @@ from float8comm.format import WireFormat, check_format, name_of
 
 
 def fits_in_graph(group: Any, async_op: bool, op: Any = dist.ReduceOp.SUM) -> bool:
-    is_member = group is None or not isinstance(group, int)
+    is_member = not isinstance(group, int)
     return is_member and not async_op and op_name(op) in ("sum", "avg")
 
 

@@ -27,6 +27,7 @@ class GroupState:
         self.discovered_nodes: dict[torch.device, list[int]] = {}
         self.subgroups: dict[tuple[torch.device, tuple[int, ...]], Any] = {}
         self.store_calls: Counter[str] = Counter()  # by topic
+        self.grid_histories: dict[object, Any] = {}  # of each call on the subclass
         self.worker = Worker()
         self.worker_store: dist.Store | None = None
         self.streams: dict[torch.device, torch.Stream] = {}  # of asynchronous calls
