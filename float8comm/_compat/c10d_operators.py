@@ -4,6 +4,7 @@ A process group that could wrap another, for all who hold that other, would repl
 """
 
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ from float8comm._compat.groups import boxed_finished_work
 # The one key that no mode or guard leaves out. Subclasses and fake tensors have had their turn.
 _KEY = torch.DispatchKey.BackendSelect
 _FRONT_END = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
+# Another thread may have picked a kernel and be waiting for the GIL when that kernel is removed.
+# PyTorch would free it under that thread, so the latest few outlive their registration.
+_recent_kernels: deque[list[object]] = deque(maxlen=256)
 
 Transfer = tuple[list[Tensor], list[Tensor]]  # outputs and inputs: a whole, or one for each rank
 
@@ -87,6 +91,7 @@ def intercept(handler: Handler, join: Callable[[list[dist.Work]], dist.Work]) ->
     for name, operator in _OPERATORS.items():
         kernel = _kernel(operator, _next_kernel(name), handler, join)
         library.impl(name, kernel, _KEY.name, with_keyset=True, allow_override=True)
+    _recent_kernels.append([torch.library.get_kernel(f"c10d::{name}", _KEY) for name in _OPERATORS])
     return library._destroy
 
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -69,6 +70,8 @@ class Float8CommCallback(Callback):
             self._wrapped_strategy = strategy
             strategy.save_checkpoint = partial(self._save, trainer, strategy.save_checkpoint)
             strategy.remove_checkpoint = partial(self._remove, trainer, strategy.remove_checkpoint)
+            # A full checkpoint gathers the weights, and may be asked for in the middle of a batch.
+            trainer.save_checkpoint = partial(self._exactly, trainer.save_checkpoint)  # type: ignore[method-assign]
 
     def _quantize(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module is not self._quantized:
@@ -111,11 +114,14 @@ class Float8CommCallback(Callback):
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end
     on_train_batch_end = on_train_epoch_end = on_exception = teardown = _end
 
+    def _exactly(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+        with replace(self._settings, activation_format=None).compressing(self._groups):
+            return call(*args, **kwargs)
+
     def _save(
         self, trainer: Trainer, save: Any, checkpoint: dict[str, Any], filepath: Any, **options: Any
     ) -> None:
         can_resume = "optimizer_states" in checkpoint
-        self._end()  # a full checkpoint gathers weights
         save(checkpoint, filepath, **options)
         if can_resume and self._state is not None:
             folder = trainer.strategy.broadcast(_folder_beside(filepath))

@@ -77,6 +77,9 @@ class _Engine(TrainingEngine):
         meshes = map(self.parallelism_context.get_optional_mesh, ("tp", "ep"))
         self._groups = [mesh.get_group() for mesh in meshes if mesh is not None]
         self._heads = [head for part in self.model_parts for head in output_heads(part)]
+        # Under sequence parallelism, the last norm gathers the head's input for it.
+        norms = (getattr(part, "norm", None) for part in self.model_parts)
+        self._heads += [norm for norm in norms if norm is not None]
         if options.get("create_seed_checkpoint"):
             return
         for part in self.model_parts:

@@ -66,6 +66,8 @@ def enable(
             f"precompute_ref_log_probs ran the reference with exact {rounding}, and the policy's "
             "would be rounded; turn it off, or leave those uncompressed"
         )
+    if "activations" in rounding and hasattr(trainer, "ref_model"):
+        _warn_if_routed_differently(policy)
     if reference is not None:  # first, since it is sharded first and so may refuse more
         _treat_alike(reference, policy, settings, rounding)
     if is_sharded or not _groups_of(policy) or settings.config.store_frozen:
@@ -133,6 +135,19 @@ def _treat_alike(
             f"compression rounds the policy's {rounding or 'gradients alone'} but the reference "
             f"model's {own or 'nothing'}, so equal weights will not give equal log-probabilities; "
             "load both with the same DistributedConfig, and pass ref_model",
+            stacklevel=3,
+        )
+
+
+def _warn_if_routed_differently(policy: nn.Module) -> None:
+    """Where an expert group shares a batch, "auto" sums a forward that needs no gradient."""
+    layout = getattr(getattr(_unwrapped(policy), "config", None), "distributed_config", None)
+    is_automatic = getattr(layout, "ep_implementation", None) == "auto"
+    if layout is not None and is_automatic and 1 < layout.ep_size == layout.tp_size:
+        warnings.warn(
+            'with ep_implementation="auto", the reference\'s tokens travel by all-reduce and the '
+            "policy's by all-to-all, so equal weights will not give equal log-probabilities; load "
+            'both with DistributedConfig(ep_implementation="all_to_all")',
             stacklevel=3,
         )
 

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
@@ -246,6 +247,25 @@ def test_nesting_threads_and_leaving():
     head, y = weakref.ref(head), weakref.ref(y)
     gc.collect()
     assert head() is None and y() is None
+
+
+def _comes_and_goes():
+    def sum_alone():
+        for _ in range(5000):
+            dist.all_reduce(x.add_(1), group=alone)
+
+    x, (alone, _) = torch.zeros(()), dist.new_subgroups(1)
+    with ThreadPoolExecutor() as pool:
+        sums = pool.submit(sum_alone)
+        while not sums.done():
+            with everything():
+                pass
+    sums.result()
+    assert x == 5000
+
+
+def test_entering_and_leaving_while_another_thread_calls():
+    assert on_own_ranks(_comes_and_goes, size=1) == [0]
 
 
 @parameterized.expand(

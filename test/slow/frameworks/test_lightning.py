@@ -14,7 +14,7 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from trainers import launch
 
-from float8comm import CommState, Float8CommConfig, _compat
+from float8comm import CommState, Float8CommConfig, _compat, disabled
 from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.integrations.lightning import Float8CommCallback
 
@@ -49,10 +49,11 @@ class Model(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-3)
 
 
-def fit(model, callbacks, plugins=(), **options):
+def fit(model, callbacks, plugins=(), full_checkpoints=False, **options):
     sizes = (1, 2) if model.layout == "tp" else (2, 1)
+    sharding = ModelParallelStrategy(*sizes, save_distributed_checkpoint=not full_checkpoints)
     trainer = lightning.Trainer(
-        strategy=DDPStrategy() if model.layout == "ddp" else ModelParallelStrategy(*sizes),
+        strategy=DDPStrategy() if model.layout == "ddp" else sharding,
         plugins=[TorchElasticEnvironment(), *plugins],
         accelerator="cpu",
         devices=2,
@@ -107,6 +108,25 @@ def _resumes(layout):
 @parameterized.expand(each("ddp", "fsdp2"))
 def test_a_resumed_run_with_error_feedback_equals_an_unbroken_one(layout):
     launch(_resumes, layout)
+
+
+def _saves_in_a_batch():
+    def save(*_):
+        model.trainer.save_checkpoint(folder / "full.ckpt")
+        with disabled():
+            weights.update({name: p.full_tensor() + 0 for name, p in model.state_dict().items()})
+
+    model, weights = Model("tp"), {}
+    model.on_before_backward = save
+    with shared_directory() as folder:
+        sent = fit(model, [Float8CommCallback(min_bytes=0)], full_checkpoints=True)
+        saved = torch.load(folder / "full.ckpt")["state_dict"]
+    assert_equal([saved[name] for name in weights], list(weights.values()))
+    assert sent.traffic.operations["all_reduce"].calls == 4 * 12  # backward is still compressed
+
+
+def test_a_full_checkpoint_in_the_middle_of_a_batch_is_exact():
+    launch(_saves_in_a_batch)
 
 
 def _follows_the_loss_scale():

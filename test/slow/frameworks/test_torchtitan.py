@@ -77,6 +77,9 @@ def test_each_layout_is_compressed(tmp_path, layout, size, operations):
         row = sent.traffic.operations[name]
         # The embedding and the head, which travel exact, are a fifth of these small models.
         assert row.bytes_sent < 0.65 * row.bytes_uncompressed, name
+    if layout == "tp":  # the head's input, and its gradient, in each of the four steps
+        for name in "all_gather (exact)", "reduce_scatter (exact)":
+            assert sent.traffic.operations[name].bytes_sent >= 4 * (1 << 16), name
 
 
 def test_a_resumed_run_with_error_feedback_equals_an_unbroken_one(tmp_path):

@@ -12,6 +12,8 @@ from float8comm.integrations.transformers import enable
 
 trl = pytest.importorskip("trl", reason="needs requirements/frameworks.txt")
 
+EXPERTS = {"kind": "mixtral", "tp_size": 2, "ep_size": 2}
+
 
 def new_tokenizer():
     letters = Tokenizer(models.BPE({chr(code): code for code in range(256)}, []))
@@ -62,6 +64,7 @@ def _first_loss(parallelism, store_frozen, uses_accelerate):
         ("accelerate_fsdp2", {}, False, True),
         ("fsdp2", {"fsdp_size": 2}, False, False),
         ("tp", {"tp_size": 2}, False, False),
+        ("experts", EXPERTS | {"ep_implementation": "all_to_all"}, False, False),
     ]
 )
 def test_the_first_loss_of_dpo_is_ln_2(_, *options):
@@ -76,6 +79,9 @@ def _unlike_references():
             enable(trainer)
         trainer.args.precompute_ref_log_probs = False
         with pytest.warns(UserWarning, match="policy's weights but the reference model's nothing"):
+            enable(trainer)
+        trainer = new_dpo_trainer(folder, *(new_model(folder, **EXPERTS) for _ in range(2)))
+        with pytest.warns(UserWarning, match='ep_implementation="all_to_all"'):
             enable(trainer)
 
 
