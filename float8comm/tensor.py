@@ -12,6 +12,7 @@ from torchao.quantization import Float8Tensor, PerRow
 from float8comm import _compat
 from float8comm.codec import deferred, foreign, gathered
 from float8comm.codec.blocks import EVEN, Blocks, block_of, grid_shape
+from float8comm.codec.recovery import rounded_once
 from float8comm.format import (
     FP8_DTYPES,
     HIGH_PRECISION_DTYPES,
@@ -232,7 +233,7 @@ class Float8CommTensor(Tensor):
             )
         old = self._blocks
         block = (*[1] * new.ndim, *old.extents())[self.ndim :]
-        blocks = Blocks.quantize(new, block, old.qdata.dtype)
+        blocks = rounded_once(new, block, old.qdata.dtype)
         blocks = blocks._replace(block_size_may_differ=old.block_size_may_differ)
         return Float8CommTensor(blocks, new.dtype)
 

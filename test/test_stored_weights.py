@@ -27,6 +27,7 @@ from float8comm import (
     Float8CommTensor,
     PerBlock,
     PerRow,
+    PerTensor,
     WireFormat,
     dequantize_,
     quantize_,
@@ -94,6 +95,35 @@ def test_loading_from_rank_0(is_sharded, device):
     assert is_stored(model[0].weight)
     assert_equal(values_of(get_model_state_dict(model)), expected)
     assert_equal(model(x := randn(2, 40, seed=0)), stored_model()(x))
+
+
+@parameterized.expand([(g, shape) for g in (BLOCKS, PerTensor()) for shape in ((1, 2), (2, 1))])
+@on_ranks(2)
+def test_loading_blocks_from_rank_0_rounds_nothing_again(granularity, shape):
+    state, model = (
+        stored_model(0, None, granularity).state_dict(),
+        stored_model(1, None, granularity),
+    )
+    expected = values_of(state)
+    fully_shard(model, mesh=init_device_mesh(DEVICE, shape, mesh_dim_names=("copies", "shards")))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if dist.get_rank() else state, options=options)
+    assert_equal(values_of(get_model_state_dict(model)), expected)
+
+
+@parameterized.expand([(layers, bias) for layers in (1, 2) for bias in (False, True)])
+@on_ranks(2)
+def test_ddp_gives_every_rank_the_first_ranks_foreign_blocks(layers, bias):
+    def weight(seed):
+        qdata, scale = randn(32, 32, seed=seed).to(torch.float8_e4m3fn), torch.full((2, 2), 0.125)
+        return Float8CommTensor.from_qdata(qdata, scale, dtype=torch.bfloat16)
+
+    frozen = nn.Sequential(*(nn.Linear(32, 32, bias) for _ in range(layers))).bfloat16()
+    for layer in frozen:
+        layer.weight = nn.Parameter(weight(dist.get_rank()), requires_grad=False)
+    nn.parallel.DistributedDataParallel(nn.Sequential(frozen, nn.Linear(32, 2)))
+    for layer in frozen:
+        assert_equal(layer.weight.dequantize(), weight(0).dequantize())
 
 
 @on_ranks(2)

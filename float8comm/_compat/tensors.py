@@ -73,6 +73,10 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
 def is_being_traced(tensor: Tensor) -> bool:
     return funcol._are_we_tracing() or has_own_dispatch(tensor)
 

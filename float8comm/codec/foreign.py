@@ -24,8 +24,10 @@ def blocks_from(qdata: Tensor, scale: Tensor, block_size: Sequence[int] | None) 
         scale = scale.view([1] * qdata.ndim)
     if scale.ndim != qdata.ndim:
         raise ValueError(f"{pair} do not fit together: they need the same number of dimensions")
+    # The blocks go by this rank's shapes, and another rank's may read differently.
     if block_size is None:
-        return Blocks(qdata, scale, _inferred(qdata.shape, scale.shape, pair))
+        block = _inferred(qdata.shape, scale.shape, pair)
+        return Blocks(qdata, scale, block, block_size_may_differ=True)
     if not isinstance(block_size, Sequence) or any(type(b) is not int or b < 1 for b in block_size):
         raise ValueError(f"block_size={block_size!r} must be a sequence of positive integers")
     block = (*[1] * (qdata.ndim - len(block_size)), *block_size)
@@ -33,7 +35,7 @@ def blocks_from(qdata: Tensor, scale: Tensor, block_size: Sequence[int] | None) 
         raise ValueError(f"{pair} do not fit together in blocks of {tuple(block_size)}")
     if block and block[-1] == qdata.size(-1) and all(size == 1 for size in block[:-1]):
         block = (*block[:-1], EVEN)  # as PerRow has it
-    return Blocks(qdata, scale, block)
+    return Blocks(qdata, scale, block, block_size_may_differ=True)
 
 
 def fits(shape: Sequence[int], grid: Sequence[int], block: Sequence[int]) -> bool:

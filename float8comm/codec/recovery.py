@@ -9,8 +9,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from float8comm.codec.blocks import Blocks, block_amax
+from float8comm import _compat, hardware
+from float8comm.codec.blocks import EVEN, Blocks, block_amax
 from float8comm.format import HIGH_PRECISION_DTYPES
+
+_SAMPLE = 16  # along each dimension
+
+
+def rounded_once(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> Blocks:
+    """For a write of any values. The search is slow, so a corner decides whether it is made."""
+    is_readable = not (
+        values.is_meta or _compat.is_being_traced(values) or hardware.is_capturing(values.device)
+    )
+    if is_readable:
+        values = values.detach()
+        corner = values[tuple(slice(min(size or _SAMPLE, _SAMPLE)) for size in block)]
+        found = recovered(corner, [EVEN] * values.ndim, dtype)
+        if torch.equal(found.dequantize(values.dtype), corner):
+            return recovered(values, block, dtype)
+    return Blocks.quantize(values, block, dtype)
 
 
 def recovered(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> Blocks:

@@ -10,6 +10,7 @@ from torch import Tensor
 from float8comm import _compat
 from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks, concatenated, grid_shape
+from float8comm.codec.recovery import rounded_once
 from float8comm.dispatch.table import dequantized, handles
 from float8comm.dispatch.views import unsqueeze
 from float8comm.format import HIGH_PRECISION_DTYPES
@@ -106,7 +107,7 @@ def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if new is None:
         if source.dtype not in HIGH_PRECISION_DTYPES:
             source = source.float()
-        new = Blocks.quantize(source.to(to.device).expand(to.shape), block, target.qdata.dtype)
+        new = rounded_once(source.to(to.device).expand(to.shape), block, target.qdata.dtype)
     target.qdata.copy_(new.qdata, non_blocking)
     target.scale.copy_(new.scale, non_blocking)
     return to
@@ -131,7 +132,8 @@ def check_writable(x: Float8CommTensor) -> None:
     if x._read_only:
         raise RuntimeError(
             "this view of a Float8CommTensor does not hold its scales alone, so it cannot be "
-            "written to; write to the whole tensor, or to whole rows or blocks, or clone the view"
+            "written to; write to the whole tensor, or to whole rows or blocks, or clone the view. "
+            "To load a checkpoint that was sharded another way, call dequantize_(model) first"
         )
 
 
@@ -183,7 +185,9 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if not isinstance(x, Float8CommTensor) or not x.ndim:
         return NotImplemented
     blocks = x._blocks
-    if not blocks.is_whole(dim):
+    if blocks.is_whole(dim):
+        blocks = blocks._replace(scale=blocks.scale.clone(memory_format=torch.contiguous_format))
+    else:
         blocks = blocks.refined(dim % x.ndim, 1)
         blocks = blocks._replace(scale=blocks.scale.index_select(dim, index))
     codes = blocks.qdata.view(torch.uint8).index_select(dim, index)

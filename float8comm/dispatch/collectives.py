@@ -287,16 +287,26 @@ def _plain(x: Tensor) -> Tensor:
     return dequantized(x) if isinstance(x, Float8CommTensor) else x
 
 
+def _writable_form(x: Float8CommTensor) -> Float8CommTensor:
+    """DDP receives a lone weight in a flat view, which has only copies of its blocks' scales."""
+    base = _compat.base_of(x) if x._read_only and x.is_contiguous() else None
+    if isinstance(base, Float8CommTensor) and base.is_contiguous() and base.numel() == x.numel():
+        x = base
+    check_writable(x)
+    return x
+
+
 def _buffer_for(x: Tensor) -> Tensor:
     if not isinstance(x, Float8CommTensor):
         return x
-    check_writable(x)
-    return torch.empty_like(x.qdata, dtype=x.dtype)
+    return torch.empty_like(_writable_form(x).qdata, dtype=x.dtype).view(x.shape)
 
 
 def _keep(x: Tensor, values: Tensor) -> None:
     if isinstance(x, Float8CommTensor):
-        x.copy_(Float8CommTensor(recovered(values, x._blocks.extents(), x.qdata.dtype), x.dtype))
+        x = _writable_form(x)
+        blocks = recovered(values.view(x.shape), x._blocks.extents(), x.qdata.dtype)
+        x.copy_(Float8CommTensor(blocks, x.dtype))
 
 
 @handles("c10d::broadcast_")

@@ -293,3 +293,22 @@ def test_broadcast_and_scatter_between_the_subclass_and_plain_tensors():
     assert_equal(out + 0, every[0].chunk(3)[rank])
     shard = distribute_tensor(inputs(6, 60)[1], init_device_mesh(DEVICE, (3,)), [Shard(1)])
     assert_equal(values(shard.to_local()), inputs(6, 60)[0][0].chunk(3, 1)[rank])
+
+
+@on_ranks(2)
+def test_foreign_codes_whose_shapes_read_differently_on_each_rank():
+    def wrapped(x, granularity, **options):
+        t = Float8CommTensor.from_hp(x.contiguous(), WireFormat(None, granularity))
+        return Float8CommTensor.from_qdata(t.qdata, t.scale, dtype=t.dtype, **options)
+
+    rank, splits = dist.get_rank(), [[2, 2], [1, 0]]
+    tokens = [wrapped(randn(sum(sent), 64, seed=0), PerTensor()) for sent in splits]
+    expected = [t.dequantize().split(sent)[rank] for t, sent in zip(tokens, splits, strict=True)]
+    received = [sent[rank] for sent in splits]
+    result = funcol.all_to_all_single(tokens[rank], received, splits[rank], dist.group.WORLD)
+    assert_equal(values(result), torch.cat(expected))
+
+    x, mesh = randn(4, 257, seed=0), init_device_mesh(DEVICE, (2,))
+    shards = [wrapped(shard, PerGroup(128), block_size=[1, 128]) for shard in x.chunk(2, 1)]
+    whole = DTensor.from_local(shards[rank], mesh, [Shard(1)], shape=x.shape, stride=x.stride())
+    assert_equal(whole.full_tensor() + 0, torch.cat([t.dequantize() for t in shards], 1))

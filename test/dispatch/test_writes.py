@@ -247,3 +247,24 @@ def test_pieces_of_blocks_are_recovered_from_their_values(code, dtype):
         recovered(other, (1, 16), code).dequantize(dtype),
         rounded(other, WireFormat(code, PerGroup(16))),
     )
+
+
+@parameterized.expand(each(*GRIDS))
+def test_a_copy_shares_no_memory_with_its_source(granularity):
+    index = torch.tensor([0, 1])
+    for copied in (
+        torch.clone,
+        copy.deepcopy,
+        lambda t: t.bfloat16(),
+        lambda t: t.index_select(0, index),
+        lambda t: t.index_select(1, index),
+        lambda t: torch.cat([t]),
+        lambda t: torch.stack([t]),
+        lambda t: nn.functional.pad(t, (0, 0)),
+        lambda t: nn.functional.pad(t, (0, 1)),
+        lambda t: t.div(1),
+    ):
+        source = from_hp(randn(4, 32, seed=0), WireFormat(None, granularity))
+        expected = source.dequantize()
+        copied(source).zero_()
+        assert_equal(source.dequantize(), expected)

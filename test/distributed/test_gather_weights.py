@@ -226,3 +226,10 @@ def test_bad_input(call, kind, message):
 def test_choosing_nothing_warns():
     with pytest.warns(UserWarning, match="no weights"):
         assert list(dict(gather_weights(nn.LayerNorm(2)))) == ["weight", "bias"]
+
+
+def test_a_convolution_comes_exact():
+    model = nn.Sequential(nn.Conv2d(256, 256, 1), nn.Linear(256, 256))
+    state = dict(gather_weights(model))
+    assert_equal(state["0.weight"], model[0].weight.detach())
+    assert [name for name in state if name.endswith("_scale_inv")] == ["1.weight_scale_inv"]

@@ -90,8 +90,14 @@ class Audit:
         if self.is_done:
             return
         used = {name for name, n in _calls_by_group().items() if n != self._calls.get(name, 0)}
+        # torchtitan keeps weights on one mesh, and sends activations over another's like group.
+        reached = {_ranks_of(name) for name in used & self._in_context}
         used |= self._in_context
-        if missed := [name for group, name in self._split_over.items() if group not in used]:
+        if missed := [
+            weight
+            for name, weight in self._split_over.items()
+            if name not in used and _ranks_of(name) not in reached
+        ]:
             self.finish(_LEFT_EXACT.format(min(missed)))
         else:
             self.finish(None if used or self._is_carried() else _NOTHING_COMPRESSED)
@@ -132,6 +138,10 @@ class Audit:
                     yield label, layouts(found[0])[found[1]], found[0]
                 elif isinstance(weight, DTensor):
                     yield label, (weight.device_mesh, weight.placements), None
+
+
+def _ranks_of(group_name: str) -> frozenset[int]:
+    return frozenset(dist.get_process_group_ranks(_compat.group_named(group_name)))
 
 
 def _calls_by_group() -> dict[str, int]:

@@ -15,6 +15,7 @@ from torchao.quantization import PerBlock
 from float8comm import _compat
 from float8comm.codec.blocks import Blocks, block_of
 from float8comm.codec.segment import ceil_div
+from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel import selection
 from float8comm.distributed.weight_export.joining import Part, start_joining
 from float8comm.distributed.weight_export.rounding import round_shard
@@ -58,7 +59,7 @@ def gather_weights(
         model: sharded by FSDP2, tensor parallelism, both or neither. It needs no ``quantize_``.
         format: unrotated FP8, with nearest rounding.
         dst: the global rank that alone gets the tensors. The others then yield nothing.
-        filter_fn: chooses the weights, as in ``quantize_``.
+        filter_fn: chooses the weights, as in ``quantize_``. Without it, convolutions come exact.
 
     Raises:
         TypeError: an argument has the wrong type, or a chosen weight is not fp32, bf16 or fp16.
@@ -112,7 +113,12 @@ def _check_arguments(model: object, format: object, dst: object) -> None:
 def _chosen(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None) -> set[int]:
     """By identity, since wrappers give a parameter one name in the model and another when saved."""
     if filter_fn is None:
-        weights = list(selection.default_weights(model))
+        # Blocks would tile a convolution's few taps, whose scales then outweigh the saving.
+        weights = [
+            (module, name)
+            for module, name in selection.default_weights(model)
+            if parameter_rows(module, shape := module.get_parameter(name).shape) == shape
+        ]
     else:
         weights = selection.filtered_weights(model, filter_fn)
     return {id(module.get_parameter(name)) for module, name in weights}

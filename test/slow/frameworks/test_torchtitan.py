@@ -1,6 +1,7 @@
 import importlib.util
 import json
 import re
+import warnings
 
 import pytest
 import torch
@@ -43,6 +44,7 @@ def _train(folder, layout, config, load_step):
         recipe = enable(recipe, config, min_bytes=1 << 16)
         assert "WireFormat" in json.dumps(recipe.to_dict()["float8comm"])
     trainer = recipe.build()
+    warnings.filterwarnings("error", ".*quantize_")  # of traffic left exact, which none is
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.append(loss)
     with measured() as sent:
         trainer.train()
