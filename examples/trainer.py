@@ -129,8 +129,10 @@ def is_reporting() -> bool:
     return dist.get_rank() == dist.get_world_size() - 1  # the last pipeline stage has the loss
 
 
-def compare(build: Callable[[bool], Run], tokens: Tensor, steps: int, **settings: float) -> float:
-    """Trains without and with compression, prints a table, and returns the change in loss."""
+def compare(
+    build: Callable[[bool], Run], tokens: Tensor, steps: int, **settings: float
+) -> list[Result]:
+    """Trains without and with compression, and prints a table."""
     results = []
     for compress, label in (False, "plain"), (True, "float8comm"):
         torch.manual_seed(0)
@@ -153,7 +155,7 @@ def compare(build: Callable[[bool], Run], tokens: Tensor, steps: int, **settings
         )
     dist.barrier()
     dist.destroy_process_group()
-    return ours.loss / plain.loss - 1
+    return results
 
 
 def main(

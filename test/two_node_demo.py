@@ -40,7 +40,8 @@ def main():
     size = 2 * sum(parameter.numel() for parameter in Llama().parameters())
     share, is_reporting = wiretap.bytes_leaving_node(reducing, NODES) / size, trainer.is_reporting()
     dtype = train_fsdp2.compute_dtype(torch.device(device))
-    change = trainer.compare(lambda compress: build(compress, dtype), tokens, args.steps)
+    plain, ours = trainer.compare(lambda compress: build(compress, dtype), tokens, args.steps)
+    change = ours.loss / plain.loss - 1
     if is_reporting:
         print(f"On {backend}, a reduce-scatter of S bytes of bf16 sends {share:.3f} S from a node.")
         sys.exit(abs(change) > 0.005 or not 0.25 <= share <= 0.28)

@@ -27,6 +27,7 @@ def test_under_sanitizers(tmp_path):
     ignored = shutil.ignore_patterns("*.so", "__pycache__")
     for folder in "float8comm", "test":
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=ignored)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
     sanitizers = "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fopenmp", "-O1"
     library, include = (
         tmp_path / "float8comm/codec/_native.abi3.so",
@@ -49,7 +50,7 @@ def test_under_sanitizers(tmp_path):
     options = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "cwd": tmp_path}
     found = output_of("-c", "import float8comm.codec._native as n; print(n.__file__)", **options)
     assert found.strip() == str(library)
-    output_of("-m", "pytest", "-s", "test/test_kernels.py", KERNEL_EXAMPLES="2000", **options)
+    output_of("-m", "pytest", "-s", "test/codec/test_kernels.py", KERNEL_EXAMPLES="2000", **options)
 
 
 @pytest.mark.skipif(
