@@ -31,7 +31,8 @@ def new_dpo_trainer(folder, policy, reference, **options):
         }
         for n in range(32)
     ]
-    settings = arguments(folder, trl.DPOConfig, max_steps=2, bf16=False, **options)
+    options |= {"max_steps": 2, "bf16": False, "router_aux_loss_coef": 0.0}  # DPO's loss alone
+    settings = arguments(folder, trl.DPOConfig, **options)
     data = Dataset.from_list(pairs)
     return trl.DPOTrainer(
         policy, reference, settings, train_dataset=data, processing_class=new_tokenizer()
@@ -54,7 +55,8 @@ def _first_loss(parallelism, store_frozen, uses_accelerate):
     assert traffic.bytes_sent < 0.5 * traffic.bytes_uncompressed
     is_sharded = uses_accelerate or "fsdp_size" in parallelism
     assert ("fsdp all_gather" in traffic.operations) == is_sharded
-    assert "all_gather" not in traffic.operations  # of the head's weight, for TRL's fused loss
+    # The experts' outputs are gathered so. The head's weight, for TRL's fused loss, must not be.
+    assert ("all_gather" in traffic.operations) == ("ep_size" in parallelism)
 
 
 @parameterized.expand(
