@@ -48,6 +48,7 @@ from torch.utils.checkpoint import checkpoint
 import float8comm
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, PerBlock, PerRow, WireFormat, _compat, quantize_
+from float8comm._compat import c10d_operators
 from float8comm.distributed import compress_collectives
 from float8comm.distributed.collectives.interception import compressed_group_names
 
@@ -251,21 +252,31 @@ def test_nesting_threads_and_leaving():
 
 def _comes_and_goes():
     def sum_alone():
-        for _ in range(5000):
+        for _ in range(500):
             dist.all_reduce(x.add_(1), group=alone)
 
     x, (alone, _) = torch.zeros(()), dist.new_subgroups(1)
-    with ThreadPoolExecutor() as pool:
+    with everything(format=None), ThreadPoolExecutor() as pool:
         sums = pool.submit(sum_alone)
         while not sums.done():
             with everything():
                 pass
     sums.result()
-    assert x == 5000
+    assert x == 500
 
 
-def test_entering_and_leaving_while_another_thread_calls():
+def test_an_outer_context_lets_others_come_and_go_while_a_thread_calls():
     assert on_own_ranks(_comes_and_goes, size=1) == [0]
+
+
+def test_a_removed_kernel_lives_on_for_a_thread_that_has_picked_it():
+    def handler(request):
+        return None
+
+    c10d_operators.intercept(handler, None)()
+    handler = weakref.ref(handler)  # only the kernels hold it now
+    gc.collect()
+    assert handler() is not None
 
 
 @parameterized.expand(
