@@ -274,6 +274,7 @@ def test_a_removed_kernel_lives_on_for_a_thread_that_has_picked_it():
         return None
 
     c10d_operators.intercept(handler, None)()
+    c10d_operators.intercept(lambda request: None, None)()  # PyTorch itself keeps the very last
     handler = weakref.ref(handler)  # only the kernels hold it now
     gc.collect()
     assert handler() is not None
