@@ -131,6 +131,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 6}
     config = transformers.LlamaConfig(num_attention_heads=2, **sizes)
+    torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
 
     def call(*arguments):
