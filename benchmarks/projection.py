@@ -10,8 +10,13 @@ import torch.distributed as dist
 from report import Table, report
 
 from float8comm.check import launcher, links, machine
-from float8comm.check.cost_model import Cluster, compressed_seconds, four_bit_seconds, plain_seconds
 from float8comm.check.measure import COLLECTIVES, Row
+from float8comm.distributed.algorithms.cost_model import (
+    Cluster,
+    compressed_seconds,
+    four_bit_seconds,
+    plain_seconds,
+)
 
 CPU = torch.device("cpu")
 NBYTES = 16 << 20

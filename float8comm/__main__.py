@@ -9,8 +9,13 @@ import torch
 import torch.distributed as dist
 
 from float8comm.check import accuracy_command, launcher, links, machine
-from float8comm.check.cost_model import Cluster, compressed_seconds, four_bit_seconds, plain_seconds
 from float8comm.check.measure import markdown
+from float8comm.distributed.algorithms.cost_model import (
+    Cluster,
+    compressed_seconds,
+    four_bit_seconds,
+    plain_seconds,
+)
 
 # What each kind of training sends in a step, in multiples of the model.
 _STEPS = {"FSDP2": ["all_gather", "all_gather", "reduce_scatter"], "DDP": ["all_reduce"]}

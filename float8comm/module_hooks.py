@@ -103,8 +103,10 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
     if torch.compiler.is_compiling() or new is None:
         return
     if isinstance(parent, DistributedDataParallel):
-        if module_config.comm_configs_under(new):
+        if found := module_config.comm_configs_under(new):
             ddp_setup.install_when_needed(parent)
+            configs = module_config.configs_in(found)
+            ddp_setup.connect(parent, new, any(config.grad_format for config in configs))
     elif (old := _compat.child_named(parent, name)) is not None and _WATCH in vars(old):
         _inherit(old, new)
 

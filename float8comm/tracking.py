@@ -100,14 +100,14 @@ def track(*, error: bool = False) -> Iterator[Traffic]:
 
 
 class TrafficMeter:
-    """Reports one call to the blocks that were open when it started."""
+    """Reports one call to the blocks that were open when it started, if it has an operation."""
 
     input_ratio = 1.0  # for input that is already compressed: how much larger it was
     _rows: Sequence[OperationTraffic] = ()
     _error_sums: Sequence[dict[tuple[str, str], Tensor]] = ()
 
-    def __init__(self, operation: str) -> None:
-        if not _active:
+    def __init__(self, operation: str | None) -> None:
+        if not _active or operation is None:
             return
         with _lock:
             self._error_sums = [t._error_sums for t in _active if t._error_sums is not None]

@@ -1,5 +1,6 @@
 """Inputs and comparisons that many tests share."""
 
+import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
 
@@ -13,6 +14,12 @@ PER_ROW = WireFormat(granularity=PerRow())
 
 def each(*values):
     return [(value,) for value in values]
+
+
+def slow_except(cases, *quick):
+    """For ``parametrize``: leaves all but the quick cases to ``make test-slow``."""
+    assert all(case in cases for case in quick)
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
 def randn(*shape, seed, dtype=torch.float32):

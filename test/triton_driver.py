@@ -79,8 +79,8 @@ def launching_on(name):
     )
 
     class OnHardware(kernels._Call):
-        def __init__(self, launch, parts, arguments):
-            super().__init__(launch, parts, arguments | {"HARDWARE": True})
+        def __init__(self, launch, arguments):
+            super().__init__(launch, arguments | {"HARDWARE": True})
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.runtime.driver, "_active", driver)

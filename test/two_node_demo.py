@@ -34,9 +34,10 @@ def main():
 
     tokens = trainer.bytes_of(trainer.read_text(args.text)).to(device)
     run, batch = build(True, torch.bfloat16), tokens[None, :64]
+    run.loss(batch, batch)  # the first step also connects the ranks
     with wiretap.recording() as calls:
         run.loss(batch, batch)
-    reducing = [call for call in calls if call.name == "all_to_all"]
+    reducing = [call for call in calls if call.name in ("reduce_scatter", "all_to_all")]
     size = 2 * sum(parameter.numel() for parameter in Llama().parameters())
     share, is_reporting = wiretap.bytes_leaving_node(reducing, NODES) / size, trainer.is_reporting()
     dtype = train_fsdp2.compute_dtype(torch.device(device))

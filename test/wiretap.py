@@ -9,12 +9,21 @@ import torch
 import torch.distributed as dist
 
 
+class Form(NamedTuple):
+    """What all ranks must agree on."""
+
+    nbytes: int
+    root: int = -1
+    op: int = -1
+    tensors: int = 1  # of a coalesced call
+
+
 class BackendCall(NamedTuple):
     name: str
     group: dist.ProcessGroup
     sent: dict[int, int]  # bytes, by rank in the group. Rings send everything to the next rank.
     received: dict[int, int]  # only where the call names its senders
-    form: tuple[int, ...] = ()  # what else all ranks must agree on
+    form: Form | None = None  # of a call that has no splits
     tag: int = 0
 
 
@@ -25,12 +34,18 @@ def global_ranks(group):
     return list(group._get_backend(group._device_types[0]).options.global_ranks_in_group)
 
 
-def _ring(name, group, nbytes, laps, root=-1):
-    following, size = (group.rank() + 1) % group.size(), group.size()
+def _ring(name, group, tensors, laps=1, root=-1, op=None, coalesced=False):
+    following, size, nbytes = (group.rank() + 1) % group.size(), group.size(), _nbytes(tensors)
     sent = {following: laps * nbytes * (size - 1) // size if root < 0 else nbytes}
-    return BackendCall(
-        name, group, {} if following in (root, group.rank()) else sent, {}, (nbytes, root)
-    )
+    form = Form(nbytes, root, -1 if op is None else op.op(), len(tensors) if coalesced else 1)
+    return BackendCall(name, group, {} if following in (root, group.rank()) else sent, {}, form)
+
+
+def _star(name, group, part, root, op=None):
+    """A call in which the root sends each rank a part, or each rank sends it one."""
+    peers = range(group.size() * (group.rank() == root)) if name == "scatter" else [root]
+    form = Form(_nbytes(part), root, -1 if op is None else op.op())
+    return BackendCall(name, group, dict.fromkeys(peers, form.nbytes), {}, form)
 
 
 def _all_to_all(group, out, x, received, sent):
@@ -51,17 +66,25 @@ def _nbytes(tensors):
 
 # For each operator: where its group is, and the call that its arguments describe.
 _OPERATORS = {
-    "allreduce_": (1, lambda g, a: _ring("all_reduce", g, _nbytes(a[0]), 2)),
-    "allgather_": (2, lambda g, a: _ring("all_gather", g, _nbytes(a[0][0]), 1)),
-    "_allgather_base_": (2, lambda g, a: _ring("all_gather", g, a[0].nbytes, 1)),
-    "allgather_into_tensor_coalesced_": (2, lambda g, a: _ring("all_gather", g, _nbytes(a[0]), 1)),
-    "reduce_scatter_": (2, lambda g, a: _ring("reduce_scatter", g, _nbytes(a[1][0]), 1)),
-    "_reduce_scatter_base_": (2, lambda g, a: _ring("reduce_scatter", g, a[1].nbytes, 1)),
+    "allreduce_": (1, lambda g, a: _ring("all_reduce", g, a[0], 2, op=a[2])),
+    "allreduce_coalesced_": (1, lambda g, a: _ring("all_reduce", g, a[0], 2, -1, a[2], True)),
+    "allgather_": (2, lambda g, a: _ring("all_gather", g, a[0][0])),
+    "_allgather_base_": (2, lambda g, a: _ring("all_gather", g, [a[0]])),
+    "allgather_into_tensor_coalesced_": (
+        2,
+        lambda g, a: _ring("all_gather", g, a[0], coalesced=True),
+    ),
+    "reduce_scatter_": (2, lambda g, a: _ring("reduce_scatter", g, a[1][0], op=a[3])),
+    "_reduce_scatter_base_": (2, lambda g, a: _ring("reduce_scatter", g, [a[1]], op=a[3])),
     "reduce_scatter_tensor_coalesced_": (
         2,
-        lambda g, a: _ring("reduce_scatter", g, _nbytes(a[1]), 1),
+        lambda g, a: _ring("reduce_scatter", g, a[1], op=a[3], coalesced=True),
     ),
-    "broadcast_": (1, lambda g, a: _ring("broadcast", g, _nbytes(a[0]), 1, a[2])),
+    "broadcast_": (1, lambda g, a: _ring("broadcast", g, a[0], root=a[2])),
+    "gather_": (2, lambda g, a: _star("gather", g, a[1], a[3])),
+    "scatter_": (2, lambda g, a: _star("scatter", g, a[0], a[3])),
+    "reduce_": (1, lambda g, a: _star("reduce", g, a[0], a[3], a[2])),
+    "barrier": (1, lambda g, a: BackendCall("barrier", g, {}, {})),
     "alltoall_base_": (2, lambda g, a: _all_to_all(g, a[0], a[1], a[3], a[4])),
     "alltoall_": (
         2,
@@ -75,14 +98,18 @@ _OPERATORS = {
 
 _listeners = []
 _libraries = []
-_KEY = torch.DispatchKey.BackendSelect
+
+
+def _key(name):
+    """An operator has one kernel for each key, and float8comm takes a barrier's usual one."""
+    return torch.DispatchKey.AutogradCPU if name == "barrier" else torch.DispatchKey.BackendSelect
 
 
 def listen(listener):
     if not _listeners:
         _libraries.append(library := torch.library.Library("c10d", "IMPL"))
         for name in _OPERATORS:
-            library.impl(name, partial(_kernel, name), _KEY.name, with_keyset=True)
+            library.impl(name, partial(_kernel, name), _key(name).name, with_keyset=True)
     _listeners.append(listener)
 
 
@@ -91,7 +118,7 @@ def _kernel(name, keys, *args):
     call = describe(dist.ProcessGroup.unbox(args[position]), args)
     for listener in list(_listeners):
         listener(call)
-    return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_KEY), *args)
+    return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_key(name)), *args)
 
 
 @contextmanager

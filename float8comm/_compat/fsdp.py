@@ -103,6 +103,10 @@ class ParameterGroup:
         return getattr(self._group.mesh_info, "shard_mesh_size", 1)
 
     @property
+    def shard_process_group(self) -> dist.ProcessGroup | None:
+        return getattr(self._group.mesh_info, "shard_process_group", None)
+
+    @property
     def replica_ranks(self) -> int:
         return self._group.mesh_info.replicate_mesh_size
 

@@ -1,6 +1,6 @@
 """Process groups and their collectives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -57,11 +57,23 @@ def _in_stream_order(options: Any) -> Any:
 # The group's own methods, since torch.distributed's functions take only groups that it lists.
 _GATHER = _in_stream_order(torch._C._distributed_c10d.AllgatherOptions())
 _EXCHANGE = _in_stream_order(dist.AllToAllOptions())
+_SUM = _in_stream_order(dist.ReduceScatterOptions())
 _all_gather = getattr(dist.ProcessGroup, "all_gather_single", dist.ProcessGroup._allgather_base)
+_reduce_scatters = getattr(dist.ProcessGroup, "reduce_scatter_single_coalesced", None) or (
+    dist.ProcessGroup.reduce_scatter_tensor_coalesced
+)
 
 
 def all_gather_on_stream(group: Any, out: Tensor, own: Tensor) -> None:
     if (work := _all_gather(group, out, own, _GATHER)) is not None:
+        work.wait()
+
+
+def reduce_scatters_on_stream(
+    group: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> None:
+    """Sums each input over the group and scatters it into its output, all in one call."""
+    if (work := _reduce_scatters(group, outputs, inputs, _SUM)) is not None:
         work.wait()
 
 

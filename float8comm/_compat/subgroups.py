@@ -27,7 +27,12 @@ def can_make_subgroups(parent: dist.ProcessGroup, device: torch.device) -> bool:
 
 
 def new_subgroup(
-    parent: dist.ProcessGroup, device: torch.device, ranks: list[int], purpose: str, number: int
+    parent: dist.ProcessGroup,
+    device: torch.device,
+    ranks: list[int],
+    purpose: str,
+    number: int,
+    max_ctas: int | None = None,
 ) -> Subgroup:
     """``ranks`` are the parent's, and ``number`` counts the subgroups it has on this rank."""
     name, world, every = (
@@ -46,7 +51,7 @@ def new_subgroup(
             name,
             parent.get_group_store(),
             f"{parent.group_name}_{purpose}_{digest}",
-            backend_options=unsplit_options(backend_of(parent, device)),
+            backend_options=subgroup_options(backend_of(parent, device), max_ctas),
             timeout=timeout_reader(parent, device)(),
             device_id=device if device.type != "cpu" and torch.accelerator.is_available() else None,
             group_desc=f"float8comm_{purpose}",
@@ -63,13 +68,17 @@ def new_subgroup(
     return Subgroup(group, hook)
 
 
-def unsplit_options(backend: Any) -> Any:
-    """A copy of NCCL's options. Other backends take none."""
+def subgroup_options(backend: Any, max_ctas: int | None) -> Any:
+    """Returns a copy of NCCL's options, with at most ``max_ctas``. Other backends take none."""
     options: Any = getattr(backend, "options", None)
     if not hasattr(options, "split_from"):
         return None
     options = copy.copy(options)
     options.split_from, options.split_color = None, type(options)().split_color
+    if max_ctas is not None:
+        config = options.config  # a field that is not set is negative
+        config.max_ctas = min(config.max_ctas, max_ctas) if config.max_ctas > 0 else max_ctas
+        config.min_ctas = min(config.min_ctas, config.max_ctas)
     return options
 
 

@@ -87,8 +87,13 @@ def _local_rate(nbytes: int, device: torch.device) -> float:
         node = transport.levels.node if has_two_levels else transport.everyone
 
         def steps() -> Steps[None]:
-            rows = boxes[:, : nbytes // node.size * node.size].unflatten(1, (node.size, -1))
-            yield node.all_to_all(rows[0], rows[1], call.meter, 1.0)
+            rows = boxes[:, : nbytes // (4 * node.size) * 4 * node.size]
+            if transport.tuning.backend_sums_in_node:  # an all-to-all would take memory for good
+                sums, terms = rows.view(torch.float32)[:, None]
+                yield node.reduce_scatter(sums[:, : terms.numel() // node.size], terms, call.meter)
+            else:
+                inbox, outbox = rows.unflatten(1, (node.size, -1))
+                yield node.all_to_all(inbox, outbox, call.meter, 1.0)
 
         transport.run(Signature("a test of the links", nbytes, nbytes), [steps()])
 

@@ -24,7 +24,7 @@ _VALUES, _BYTES = HIGH_PRECISION_DTYPES, (torch.uint8,)
 _DEVICE_TYPES = {"native": "cpu", "triton": "cuda"}
 _REMEDIES = {
     "native": "Install a C compiler and Python's headers, then reinstall float8comm.",
-    "triton": "Install Triton.",
+    "triton": "Install Triton, and the C compiler and Python's headers that it needs.",
 }
 
 
@@ -95,6 +95,12 @@ def decode_sum_encode(
     chosen.decode_sum_encode(layout, messages, own, own_at, factor, out, rounding)
 
 
+def pack(layout: Layout, values: Tensor, factor: float, out: Tensor) -> None:
+    """Copies ``factor`` times the values that the layout names into a row of ``out`` each."""
+    unread = values.new_empty(layout.nbytes, dtype=torch.uint8).expand(1, layout.parts, -1)
+    decode_sum(layout, unread, values, 0, factor, out)  # a sum whose only term is the values
+
+
 def prepare(like: Tensor, *, to_encode: Layout, to_decode: Layout) -> None:
     """Puts two new layouts on the device of ``like`` in one upload, where it would take two."""
     if upload := getattr(select(like), "upload", None):
@@ -161,7 +167,10 @@ def _load(forced: str, device_type: str) -> ModuleType:
     if _DEVICE_TYPES[name] != device_type and not interpreted:
         raise ValueError(f"FLOAT8COMM_KERNELS={name} cannot run on {device_type} tensors; unset it")
     try:
-        return importlib.import_module(f"{__name__}.{name}")
+        kernels = importlib.import_module(f"{__name__}.{name}")
+        if name == "triton" and not interpreted:
+            kernels.load_driver()
+        return kernels
     except ImportError as error:
         problem = f"float8comm's {name} kernels are not available ({error})."
         if forced:

@@ -17,6 +17,7 @@ TYPES = (*HIGH_PRECISION_DTYPES, *WIRE_DTYPES)
 TYPE_IDS = {dtype: index for index, dtype in enumerate(TYPES)}
 
 SKIP = -1  # among a layout's rows: a part whose message is neither read nor written
+_MOST_PADDING = 1.015
 
 
 class Slot(NamedTuple):
@@ -108,22 +109,26 @@ class Layout:
         return Layout(_table([Slot(segment, 0, 0, 0)]), segment.numel, segment.numel)
 
     @staticmethod
+    def of_row(segment: Segment) -> "Layout":
+        """For many short messages, each one row's codes and scales, with almost no padding."""
+        scales_at = ceil_div(segment.code_bytes, 4) * 4
+        nbytes = scales_at + 4 * segment.scale_count
+        if aligned(nbytes) <= _MOST_PADDING * nbytes:  # a GPU stores aligned rows faster
+            nbytes = aligned(nbytes)
+        return Layout(_table([Slot(segment, 0, 0, scales_at)]), segment.numel, nbytes)
+
+    @staticmethod
     def of_runs(
-        like: Segment,
-        starts: np.ndarray,
-        numels: np.ndarray,
-        groups: np.ndarray,
-        numel: int,
-        smallest: int,
+        like: Segment, starts: np.ndarray, numels: np.ndarray, groups: np.ndarray, numel: int
     ) -> tuple["Layout", np.ndarray]:
         """A segment for each run of the values, in the type and rounding of ``like``.
 
-        Also returns the bytes of each, which are at least ``smallest``.
+        Also returns the bytes of each.
         """
         per_byte, scale_counts = 2 if like.dtype == INT4 else 1, ceil_div(numels, groups)
         whole, rest = (scale_counts, 0 * numels) if like.rotate else np.divmod(numels, groups)
         code_bytes = whole * ceil_div(groups, per_byte) + ceil_div(rest, per_byte)
-        sizes = np.maximum(aligned(code_bytes) + aligned(4 * scale_counts), smallest)
+        sizes = aligned(code_bytes) + aligned(4 * scale_counts)
         table = np.zeros(len(numels), SLOT)
         table["type"], table["rotate"] = TYPE_IDS[like.dtype], like.rotate
         table["stochastic"], table["offset"] = like.stochastic, starts

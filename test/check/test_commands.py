@@ -15,8 +15,13 @@ from support import assert_between
 
 import float8comm.__main__ as command
 from float8comm.check import links, machine
-from float8comm.check.cost_model import FP8_SHARE, Cluster, compressed_seconds, plain_seconds
 from float8comm.codec import native
+from float8comm.distributed.algorithms.cost_model import (
+    FP8_SHARE,
+    Cluster,
+    compressed_seconds,
+    plain_seconds,
+)
 
 
 def test_the_check_command_measures_and_projects():
@@ -60,7 +65,7 @@ def test_small_messages_cost_hops_and_launches():
     assert plain_seconds(slow_hops, "all_gather", 1e6) == pytest.approx(63 + 44.8)
     assert compressed_seconds(slow_hops, "all_gather", 1e6) == pytest.approx(63 + 0.7)
     assert plain_seconds(slow_host, "all_reduce", 1e6) == pytest.approx(1)
-    assert compressed_seconds(slow_host, "all_reduce", 1e6) == pytest.approx(10)
+    assert compressed_seconds(slow_host, "all_reduce", 1e6) == pytest.approx(9)
 
 
 @parameterized.expand(

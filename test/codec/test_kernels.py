@@ -192,3 +192,17 @@ def test_missing_kernels_warn_once(name, device_type):
         assert [codec._load("", device_type) for _ in range(2)] == [reference] * 2
     codec._load.cache_clear()
     assert len(caught) == 1 and "slower" in str(caught[0].message)
+
+
+def test_triton_without_a_c_compiler_gives_way_to_the_reference(monkeypatch, tmp_path):
+    triton = pytest.importorskip("triton")
+    from triton.backends.nvidia.driver import CudaDriver
+
+    monkeypatch.setattr(sys.modules["triton.runtime.driver"], "_create_driver", CudaDriver)
+    for name in "PATH", "TRITON_CACHE_DIR", "TRITON_LIBCUDA_PATH":
+        monkeypatch.setenv(name, str(tmp_path))
+    for name in "_default", "_active":
+        monkeypatch.setattr(triton.runtime.driver, name, None)
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.warns(RuntimeWarning, match="Failed to find C compiler.*reference"):
+        assert codec._load.__wrapped__("", "cuda") is reference

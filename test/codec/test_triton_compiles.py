@@ -165,20 +165,18 @@ def test_real_shards_stay_vectorised(shapes, ranks):
         for chunk in plans.by_parts("gather", geometry, tuple(weights), ranks).chunks:
             codec.encode(chunk.dense, parts[1:2, chunk.span])
             codec.decode(chunk.everyone, messages(chunk.everyone), parts[:, chunk.span])
-        for chunk in plans.by_parts("reduce", geometry, tuple(gradients), ranks).chunks:
+        for chunk in plans.for_reduce_scatter(geometry, tuple(gradients)).chunks:
             values, (sent, kept) = parts[:, chunk.span], chunk.terms
             if chunk.has_two_levels:
-                others, own = chunk.in_node(BF16)
-                codec.encode(others, values)
-                sums = torch.empty(own.parts, own.numel)
-                codec.decode_sum(own, messages(own, 8), values, 1, 1.0, sums)
-                values = sums
+                packed = torch.empty(ranks, chunk.dense.numel, dtype=BF16)
+                codec.pack(chunk.packing, values, 1.0, packed)
+                values = packed[: sent.parts]
             codec.encode(sent, values)
             out = torch.empty(1, parts.size(1), dtype=BF16)[:, chunk.span]
             codec.decode_sum(kept, messages(kept, sent.parts), values, 0, 1.0, out)
 
-    large = [found for found in launches if found.grid[0] > 12]  # not a tile for each bias
-    tiles = [sum(found.grid[0] * found.grid[1] for found in some) for some in (large, launches)]
+    large = [found for found in launches if found.arguments["tiles"] > 12]  # not only biases
+    tiles = [sum(found.grid[0] for found in some) for some in (large, launches)]
     assert tiles[0] > 0.95 * tiles[1]
     for found in {id(found.kernel): found for found in large}.values():
         loads, stores = found.accesses("ld"), found.accesses("st")

@@ -16,8 +16,9 @@ from kernel_cases import (
     weight_cases,
 )
 from parameterized import parameterized
-from support import FLOATS, each, randn
+from support import FLOATS, assert_equal, each, randn
 
+from float8comm.codec import reference
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
 
@@ -112,6 +113,22 @@ def test_one_launch_serves_every_part_and_parameter(monkeypatch):
     out = values.new_empty((64, layout.nbytes), dtype=torch.uint8)
     kernels._hardware_converts(values.device, torch.float8_e4m3fn)
     grids = []
-    monkeypatch.setattr(kernels._Call, "compile_and_run", lambda call, _: grids.append(call.grid))
+    monkeypatch.setattr(kernels._Call, "compile_and_run", lambda _, grid, __: grids.append(grid))
     kernels.encode(layout.over(range(64)), values, out, out, kernels.PLAIN)
-    assert grids == [(9, 64, 1)]
+    assert grids == [(9 * 64, 1, 1)]
+
+
+@parameterized.expand([(256, 128), (131, 131), (20_000, 20_000)])
+def test_rows_that_carry_their_scales_share_a_launch(numel, group):
+    layout = Layout.of_row(Segment.compressed(numel, numel, group, torch.float8_e4m3fn))
+    sizes = []
+    for rows in 3, 2, 4:
+        values, results = randn(rows, numel, seed=rows).to(DEVICE), []
+        for chosen in kernels, reference:
+            messages = values.new_zeros((rows, layout.nbytes), dtype=torch.uint8)
+            chosen.encode(layout, values, messages, messages, kernels.PLAIN)
+            chosen.decode(layout, messages, messages, out := torch.empty_like(values))
+            results.append((messages, out))
+        assert_equal(*results)
+        sizes.append(len(layout.launches))
+    assert len(set(sizes)) == 1

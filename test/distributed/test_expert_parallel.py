@@ -5,7 +5,6 @@ from expert_parallel import parallelize
 from experts import MixtureOfExperts
 from llama import Llama, next_token_loss
 from ranks import DEVICE, measured, on_ranks
-from strict_backend import allowing_empty_messages
 from support import assert_between, assert_near
 from training import assert_same_gradients, tokens
 
@@ -20,8 +19,7 @@ def test_experts_on_their_own_mesh():
         parallelize(copy.deepcopy(model), False, torch.device(DEVICE)),
         parallelize(model, True, torch.device(DEVICE)),
     )
-    with allowing_empty_messages():
-        next_token_loss(expected := plain(batch), batch).backward()
+    next_token_loss(expected := plain(batch), batch).backward()
     with measured() as forward:
         logits = ours(batch)
     with measured() as backward:

@@ -25,6 +25,14 @@ _NATIVE_TYPES = {
 _converts: dict[tuple[torch.device, torch.dtype], bool] = {}
 
 
+def load_driver() -> None:
+    """Triton compiles a C module the first time that its driver is used, and that can fail."""
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it raises its own errors, the compiler's, and assertions
+        raise ImportError(f"Triton cannot load its driver: {error}") from error
+
+
 def encode(
     layout: Layout,
     values: Tensor,
@@ -79,18 +87,17 @@ def upload(device: torch.device, *uses: tuple[Layout, bool]) -> None:
 class _Call:
     """One launch, with every argument that does not change from call to call."""
 
-    def __init__(self, launch: plan.Launch, parts: int, arguments: dict[str, Any]) -> None:
-        self.grid, self.arguments = (launch.tiles, parts, 1), arguments
+    def __init__(self, launch: plan.Launch, arguments: dict[str, Any]) -> None:
+        self.tiles, self.arguments = launch.tiles, arguments
         self.options = {"num_warps": launch.kind.warps}
         self.fixed = [arguments[name] for name in transcode.arg_names if name in arguments]
-        self.maxima_shape = (parts, launch.groups) if arguments["WRITES"] == "maxima" else None
+        self.writes_maxima = arguments["WRITES"] == "maxima"
         self.compiled: Any = None
 
-    def compile_and_run(self, changing: tuple[Any, ...]) -> None:
+    def compile_and_run(self, grid: tuple[int, int, int], changing: tuple[Any, ...]) -> None:
         options = self.options | _compiler_options(self.arguments)
-        kernel = transcode[self.grid](*changing, *self.fixed, **options)
         # Later calls skip Triton's search for this kernel. Its interpreter returns none.
-        self.compiled = kernel and kernel[self.grid]
+        self.compiled = transcode[grid](*changing, *self.fixed, **options)
 
 
 class _Calls(NamedTuple):
@@ -116,7 +123,14 @@ def _run(
         with torch.cuda.device(device):
             return _run(layout, writes, operands, own_at, factor, rounding, native)
     # This has all that Triton specialises a kernel on, and all that the fixed arguments come from.
-    forms = [x is None or (x.dtype, x.shape, x.stride(), x.data_ptr() % 16) for x in operands]
+    # The number of parts only sets the grid, so an all-to-all's rows share a launch.
+    parts = operands[1 if operands[3] is None else 3].shape[0]
+    if not parts:
+        return None
+    forms = [
+        x is None or (x.dtype, x.shape[:-2], x.shape[-2] > 1, x.stride(), x.data_ptr() % 16)
+        for x in operands
+    ]
     key = writes, device, own_at, rounding.limits is None, native, *forms
     if key not in layout.launches:
         layout.launches[key] = _calls(layout, writes, operands, own_at, device, native)
@@ -128,13 +142,14 @@ def _run(
     changing = *operands, float(factor), seed, *(rounding.limits or (None,) * 3)
     maxima = None
     for call in calls:
-        if call.maxima_shape:
-            maxima = torch.zeros(call.maxima_shape, dtype=torch.int32, device=device)
-        arguments = *changing, maxima if call.arguments["maxima_pitch"] else None
+        grid, groups = (call.tiles * parts, 1, 1), call.arguments["maxima_pitch"]
+        if call.writes_maxima:
+            maxima = torch.zeros((parts, groups), dtype=torch.int32, device=device)
+        arguments = *changing, maxima if groups else None
         if call.compiled is None:
-            call.compile_and_run(arguments)
+            call.compile_and_run(grid, arguments)
         else:
-            call.compiled(*arguments, *call.fixed, stream=stream)
+            call.compiled[grid](*arguments, *call.fixed, stream=stream)
     return None
 
 
@@ -147,7 +162,7 @@ def _calls(
     native: bool | None,
 ) -> _Calls:
     values, codes, _, out, _, base = operands
-    encodes, parts = writes == "codes", len(codes if out is None else out)
+    encodes = writes == "codes"
     if (device, encodes) not in layout.launches:
         upload(device, (layout, encodes))
     tables, rows, launches = layout.launches[device, encodes]
@@ -175,7 +190,7 @@ def _calls(
     }
     has_aligned_codes = writes != "values" or _alignment(codes, ALIGNMENT) == ALIGNMENT
     calls = []
-    for launch, table in launches if parts else ():
+    for launch, table in launches:
         kind = launch.kind
         converts = _hardware_converts(device, kind.dtype) if native is None else native
         multiple = launch.source_multiple if layout.partitioned_numel else launch.start_multiple
@@ -183,6 +198,7 @@ def _calls(
         arguments |= {
             "table": table,
             "entries": len(launch.entries),
+            "tiles": launch.tiles,
             "maxima_pitch": launch.groups if encodes and kind.wide and kind.compressed else 0,
             "VALUES_ALIGNMENT": (alignment := _alignment(values, multiple)),
             "BASE_ALIGNMENT": _alignment(base, multiple),
@@ -197,8 +213,8 @@ def _calls(
             # These may be other types' bytes, and a conversion would change any that spell NaN.
             arguments["VALUES"] = arguments["PLAIN"] = "bits16"
         if arguments["maxima_pitch"]:
-            calls.append(_Call(launch, parts, arguments | {"WRITES": "maxima"}))
-        calls.append(_Call(launch, parts, arguments))
+            calls.append(_Call(launch, arguments | {"WRITES": "maxima"}))
+        calls.append(_Call(launch, arguments))
     return _Calls(tables, calls)
 
 

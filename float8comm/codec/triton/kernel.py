@@ -64,12 +64,12 @@ def _aligned(pointer, TYPE: tl.constexpr, offset, BYTES: tl.constexpr):
     return tl.multiple_of(_as_pointer(pointer, TYPE) + offset, BYTES)
 
 
-@triton.jit(do_not_specialize=["seed", "entries", "terms", "own_at", "maxima_pitch"])
+@triton.jit(do_not_specialize=["seed", "entries", "tiles", "terms", "own_at", "maxima_pitch"])
 def transcode(
     # What changes from call to call.
     values, codes, scales, out, out_scales, base, factor, seed, limits, amaxes, saturated, maxima,
     # What a plan fixes.
-    table, entries, rows, values_pitch, codes_pitch, terms, term_pitch, own_at, out_pitch,
+    table, entries, tiles, rows, values_pitch, codes_pitch, terms, term_pitch, own_at, out_pitch,
     base_pitch, maxima_pitch,
     VALUES: tl.constexpr,  # the type of the values, whether they are read or written
     READS_VALUES: tl.constexpr,
@@ -99,14 +99,15 @@ def transcode(
     NATIVE: tl.constexpr,  # the FP8 type, if the hardware converts it
 ):  # fmt: skip
     PTX: tl.constexpr = HARDWARE and not AMD
-    part = tl.program_id(1).to(tl.int64)
+    # The grid has one axis, since CUDA's others end at 65,535 and an all-to-all has more rows.
+    part, tile_in_part = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
     values_row = part
     if rows is not None:
         values_row = tl.load(rows + part)
         if values_row < 0:
             return
-    entry = _entry_of(table, entries, tl.program_id(0))
-    tile = tl.program_id(0) - tl.load(entry)
+    entry = _entry_of(table, entries, tile_in_part)
+    tile = tile_in_part - tl.load(entry)
     numel, key = tl.load(entry + 1), tl.load(entry + 2)
     row, group = tl.load(entry + 3) * UNIT, tl.load(entry + 4) * UNIT
     extent, codes_at = tl.load(entry + 5) * UNIT, tl.load(entry + 6) * UNIT

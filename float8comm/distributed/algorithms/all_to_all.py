@@ -1,4 +1,12 @@
-"""All-to-all. Its splits may change at every call, so its plan is made a column at a time."""
+"""All-to-all, whose splits may change at every call, as a mixture of experts makes them.
+
+[Note: rows that carry their own scales]
+A GPU waits while the host plans. So on the NCCL route each row, a slice of dimension 0, is a
+message of its own: its codes, then its scales. One layout then serves any splits, and they go to
+NCCL as the caller gave them. That needs scale groups that stay inside a row, and rows wide enough
+for a kernel to take one at a time. Any other all-to-all sends each rank one flat run, and makes a
+plan for its splits.
+"""
 
 from __future__ import annotations  # or each call would evaluate its inner function's
 
@@ -14,11 +22,15 @@ from torchao.quantization import PerGroup, PerRow
 
 from float8comm import codec
 from float8comm.codec.layout import Layout
-from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
+from float8comm.codec.rounding import Rounding
+from float8comm.codec.segment import Segment, ceil_div
 from float8comm.distributed.transport.base import Geometry, Signature, Steps
 from float8comm.distributed.transport.launch import Call
 from float8comm.format import WireFormat
 from float8comm.hardware import wire_dtype
+
+_NARROWEST_ROW = 128  # elements
+_UNCHECKED = Signature("all_to_all", 0, 0)  # only gloo compares signatures
 
 
 class Runs(NamedTuple):
@@ -46,6 +58,57 @@ def all_to_all(
     call: Call, format: WireFormat, sent: Runs, values: Tensor, received: Runs, out: Tensor
 ) -> None:
     """Between single rows. The run that stays on this rank is rounded like the rest."""
+    layout = None
+    if call.transport.tuning.in_lockstep and sent[1:] == received[1:]:
+        layout = _row_layout(format, values.device, sent.row_numel, sent.last_dim)
+    if layout is None:
+        _exchange_runs(call, format, sent, values, received, out)
+    else:
+        rounding = call.rounding(format.rounding == "stochastic", 0, None)
+        steps = _exchange_rows(call, layout, rounding, sent, values, received, out)
+        call.transport.run(_UNCHECKED, [steps])
+
+
+@lru_cache(maxsize=256)
+def _row_layout(
+    format: WireFormat, device: torch.device, numel: int, last_dim: tuple[int, ...] | int
+) -> Layout | None:
+    """Returns ``None`` if such rows travel in flat runs."""
+    if isinstance(last_dim, tuple) or numel < _NARROWEST_ROW:
+        return None
+    granularity = format.granularity
+    if isinstance(granularity, PerRow) or (
+        isinstance(granularity, PerGroup) and numel % granularity.group_size == 0
+    ):
+        shape = numel // last_dim, last_dim
+        return Layout.of_row(Segment.of(shape, format, torch.float32, device))
+    return None
+
+
+def _exchange_rows(
+    call: Call,
+    layout: Layout,
+    rounding: Rounding,
+    sent: Runs,
+    values: Tensor,
+    received: Runs,
+    out: Tensor,
+) -> Steps[None]:
+    outbox = codec.encode(layout, values.view(-1, layout.numel), rounding=rounding)
+    out = out.view(-1, layout.numel)
+    inbox = outbox.new_empty((out.shape[0], layout.nbytes))
+    if isinstance(sent.rows, int) or isinstance(received.rows, int):
+        staying, splits = outbox.shape[0] // call.size, ([], [])
+    else:
+        staying, splits = sent.rows[call.rank], (list(received.rows), list(sent.rows))
+    call.meter.add((outbox.shape[0] - staying) * layout.nbytes, layout.density * values.itemsize)
+    yield call.transport.exchange(inbox, outbox, *splits)
+    codec.decode(layout, inbox, out)
+
+
+def _exchange_runs(
+    call: Call, format: WireFormat, sent: Runs, values: Tensor, received: Runs, out: Tensor
+) -> None:
     transport, is_stochastic = call.transport, format.rounding == "stochastic"
 
     def exchange(planned: _Round) -> Steps[None]:
@@ -69,6 +132,7 @@ def all_to_all(
 def _plan(
     geometry: Geometry, format: WireFormat, device: torch.device, sent: Runs, received: Runs
 ) -> tuple[Signature, list[_Round]]:
+    """It works on whole columns, with no loop over the ranks."""
     rank, size, tuning = geometry.rank, geometry.size, geometry.tuning
     like = Segment(wire_dtype(format, device), 0, 0, 0, format.rotate, format.rounding != "nearest")
     # No rank knows the largest split of all, so ranks in lockstep cannot agree to cut it.
@@ -83,9 +147,7 @@ def _plan(
     def side(which: int, index: int, taken: np.ndarray) -> tuple[Layout, np.ndarray, np.ndarray]:
         whole, done = numels[which], steps[which] * index
         pieces, starts = (whole - done).clip(0, steps[which]) * taken, whole.cumsum() - whole + done
-        smallest = ALIGNMENT if tuning.in_lockstep else 0
-        runs = like, starts, pieces, groups[which], int(whole.sum()), smallest
-        return *Layout.of_runs(*runs), pieces
+        return *Layout.of_runs(like, starts, pieces, groups[which], int(whole.sum())), pieces
 
     def plan_round(index: int, taken: np.ndarray, is_local: bool = False) -> _Round:
         (encoded, sizes, pieces), (decoded, arriving, _) = (

@@ -24,6 +24,7 @@ from float8comm.distributed.algorithms.chunking import (
     partitioned,
     with_tail_apart,
 )
+from float8comm.distributed.algorithms.cost_model import packing_pays
 from float8comm.distributed.transport.base import Geometry, Signature
 
 PLANS_KEPT = 512  # of each kind
@@ -56,11 +57,31 @@ def rank_order(geometry: Geometry) -> RankOrder:
     return RankOrder(everyone, block, topology.node_of[rank], max(nodes, topology.rail_count))
 
 
+def _backend_sums_in_node(geometry: Geometry) -> bool:
+    topology = geometry.topology
+    is_exact = topology.has_two_levels and not topology.compress_intra_node
+    return is_exact and geometry.tuning.backend_sums_in_node
+
+
+def _must_pack(geometry: Geometry, part_numel: int, chunks: int) -> bool:
+    """Whether contiguous parts are copied into rail order before the backend sums them."""
+    topology, nbytes = geometry.topology, 2 * part_numel * geometry.size
+    return not topology.is_regular or packing_pays(
+        len(topology.nodes), topology.rail_count, nbytes, chunks
+    )
+
+
 class Chunk:
     """One chunk's span of the tensor, and the layouts of its steps. Each is made at first use."""
 
     def __init__(
-        self, geometry: Geometry, span: slice, shares: Segments, extents: Sequence[int] = ()
+        self,
+        geometry: Geometry,
+        span: slice,
+        shares: Segments,
+        extents: Sequence[int] = (),
+        *,
+        is_whole_rows: bool = False,
     ) -> None:
         self.span, self.order, self._geometry = span, rank_order(geometry), geometry
         self._shares, self._extents = shares, extents
@@ -69,6 +90,9 @@ class Chunk:
         self.rounds_only_sums = self.has_two_levels and not self.compresses_in_node  # of nodes
         self.is_stochastic = any(share.stochastic for share in shares)
         self.dense = Layout.packed(shares)  # for a tensor with a row for each message
+        self.backend_sums_in_node = _backend_sums_in_node(geometry)
+        is_contiguous = is_whole_rows or tuple(extents) == (self.dense.numel * geometry.size,)
+        self.needs_packing = not is_contiguous or _must_pack(geometry, self.dense.numel, chunks=1)
         self._in_node: dict[torch.dtype, tuple[Layout, Layout]] = {}
 
     @property
@@ -95,6 +119,11 @@ class Chunk:
     @cached_property
     def own_part(self) -> Layout:
         return self._over_tensor(self._shares, [self._geometry.rank])
+
+    @cached_property
+    def packing(self) -> Layout:
+        """Every part of the tensor in rail order, uncompressed."""
+        return self._over_tensor(self._uncompressed(torch.float32), self.order.everyone)
 
     def in_node(self, dtype: torch.dtype) -> tuple[Layout, Layout]:
         """The parts that this rank's neighbours sum for the node, and those that it sums."""
@@ -149,6 +178,17 @@ def by_parts(operation: str, geometry: Geometry, segments: Segments, parts: int)
     numel = sum(segment.numel for segment in segments)
     sizes = chunk_sizes(geometry.tuning, numel, parts, rank_order(geometry).hops)
     return _plan(operation, segments, (Chunk(geometry, *c) for c in chunked(segments, sizes)))
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def for_reduce_scatter(geometry: Geometry, segments: Segments) -> Plan:
+    """As ``by_parts``. But only whole rows are contiguous, so one chunk may spare the packing."""
+    numel = sum(segment.numel for segment in segments)
+    sizes = chunk_sizes(geometry.tuning, numel, geometry.size, rank_order(geometry).hops)
+    if sizes and _backend_sums_in_node(geometry) and not _must_pack(geometry, numel, len(sizes)):
+        sizes = [numel]
+    chunks = (Chunk(geometry, *c, is_whole_rows=len(sizes) == 1) for c in chunked(segments, sizes))
+    return _plan("reduce_scatter", segments, chunks)
 
 
 @lru_cache(maxsize=PLANS_KEPT)

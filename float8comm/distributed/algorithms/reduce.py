@@ -1,7 +1,8 @@
-"""Reduce-scatter and all-reduce. Sums are made in fp32, in rank order."""
+"""Reduce-scatter and all-reduce. Sums of encoded terms are made in fp32, in rank order."""
 
 from __future__ import annotations  # or each call would evaluate its inner function's
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,9 @@ from float8comm.distributed.algorithms.gather import (
     gather_buffer,
     gather_messages,
 )
-from float8comm.distributed.transport.base import Steps
+from float8comm.distributed.transport.base import Communicator, Steps
 from float8comm.distributed.transport.launch import Call
+from float8comm.distributed.transport.topology import Topology
 from float8comm.scaling.feedback import Residual
 
 _TERMS, _SUMS, _IN_NODE = range(3)  # the roundings of a reduction, each with its own noise
@@ -38,7 +40,7 @@ def reduce_scatter(
             _encode_sum(call, chunk, terms, message, factor, residuals.get(chunk))
             codec.decode(chunk.dense, message, out[:, chunk.span])
 
-    plan = plans.by_parts("reduce_scatter", call.transport.geometry, segments, call.size)
+    plan = plans.for_reduce_scatter(call.transport.geometry, segments)
     residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
@@ -139,10 +141,17 @@ def _collect_terms(
 ) -> Steps[_Terms]:
     """Brings this rank the terms of its part's sum: one for each rank, or for each node."""
     (sent, kept), ratio = chunk.terms, chunk.dense.density * values.itemsize
-    communicators = [call.transport.everyone]
-    if chunk.has_two_levels:
-        values = yield from _sum_in_node(call, chunk, values, factor, residual)
-        communicators = call.transport.levels.rails
+    (node, rails), remaining = call.transport.levels, factor
+    if chunk.backend_sums_in_node:
+        values, remaining = yield from _reduce_in_node(call, node, chunk, values, factor)
+        if residual is not None or call.context.terms is not None:
+            # Residuals and scaling limits are in the units of the result, on either transport.
+            values, remaining = values.float().mul_(remaining), 1.0
+    elif chunk.has_two_levels:
+        values = yield from _exchange_in_node(call, node, chunk, values, factor, residual)
+        remaining = 1.0
+    if residual is not None and chunk.rounds_only_sums:
+        values.add_(residual, alpha=factor)
     rounding = call.rounding(chunk.is_stochastic, _TERMS, call.context.terms)
     boxes = call.transport.new_messages(values, 2 * sent.parts, sent.nbytes)
     inbox, outbox = boxes[: sent.parts], boxes[sent.parts :]
@@ -155,22 +164,57 @@ def _collect_terms(
         else:
             residual.copy_(errors)
     steps, start = [], 0
-    for communicator in communicators:
-        rows = slice(start, start := start + communicator.size)
-        steps.append(communicator.all_to_all(inbox[rows], outbox[rows], call.meter, ratio))
+    for rail in rails:
+        rows = slice(start, start := start + rail.size)
+        steps.append(rail.all_to_all(inbox[rows], outbox[rows], call.meter, ratio))
     yield steps
-    terms = inbox[: communicators[0].size, None]
-    return _Terms(kept, terms, values, chunk.order.own, 1.0 if chunk.has_two_levels else factor)
+    return _Terms(kept, inbox[: rails[0].size, None], values, chunk.order.own, remaining)
 
 
-def _sum_in_node(
-    call: Call, chunk: plans.Chunk, values: Tensor, factor: float, residual: Tensor | None
-) -> Steps[Tensor]:
-    """Returns this node's fp32 sums of the parts on this rank's rails.
+def _reduce_in_node(
+    call: Call, node: Communicator, chunk: plans.Chunk, values: Tensor, factor: float
+) -> Steps[tuple[Tensor, float]]:
+    """Returns this node's sums of the parts on this rank's rails, and the factor that they lack.
 
-    The backend's own reduction would round each partial sum, in an order that it chooses.
+    [Note: the sum inside a node]
+    The backend's reduce-scatter makes it, in the values' dtype, as a plain run would. That needs no
+    connections of its own, can use the switch, and rounds far less than the next level does. Where
+    nodes hold consecutive ranks, each node's parts are a contiguous input for it. Otherwise the
+    parts are first packed in rail order. It is always a plain SUM, since an average would weigh
+    unequal nodes wrongly, and NCCL cannot use the switch for one.
     """
-    node, (sent, kept) = call.transport.levels.node, chunk.in_node(values.dtype)
+    topology, block = call.transport.geometry.topology, chunk.order.block
+    sums = values.new_empty((block.stop - block.start, chunk.dense.numel))
+    scale = _scale_against_overflow(factor, topology) if values.dtype == torch.float16 else 1.0
+    if chunk.needs_packing or values.dtype == torch.float16:
+        allocate = values.new_empty if topology.is_regular else values.new_zeros  # for stand-ins
+        packed = allocate((chunk.packing.parts, chunk.dense.numel))
+        codec.pack(chunk.packing, values, scale, packed)
+        yield node.reduce_scatter(sums.view(1, -1), packed.view(1, -1), call.meter)
+    else:
+        yield node.reduce_scatter(sums, values.reshape(sums.shape[0], -1), call.meter)
+    return sums, factor / scale
+
+
+def _scale_against_overflow(factor: float, topology: Topology) -> float:
+    """Returns a power of two, so exact, under which a node's sum fits wherever an average does."""
+    return 2.0 ** math.floor(math.log2(min(max(abs(factor), 1 / topology.rail_count), 1.0)))
+
+
+def _exchange_in_node(
+    call: Call,
+    node: Communicator,
+    chunk: plans.Chunk,
+    values: Tensor,
+    factor: float,
+    residual: Tensor | None,
+) -> Steps[Tensor]:
+    """Returns this node's fp32 sums of the parts on this rank's rails, times ``factor``.
+
+    This is for terms that are compressed inside the node, and for gloo, whose sends outrun its own
+    reduce-scatter.
+    """
+    sent, kept = chunk.in_node(values.dtype)
     # Apart, so that the outbox can be freed first.
     inbox = call.transport.new_messages(values, sent.parts, sent.nbytes)
     outbox = call.transport.new_messages(values, sent.parts, sent.nbytes)
@@ -182,8 +226,6 @@ def _sum_in_node(
     del outbox
     sums = values.new_empty((kept.parts, kept.numel), dtype=torch.float32)
     codec.decode_sum(kept, inbox, values, node.rank, factor, sums)
-    if residual is not None and chunk.rounds_only_sums:
-        sums.add_(residual, alpha=factor)
     return sums
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from float8comm import codec
 from float8comm.codec.blocks import EVEN, Blocks, concatenated, grid_shape
 from float8comm.codec.layout import Layout
-from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
+from float8comm.codec.segment import Segment, ceil_div
 from float8comm.distributed.algorithms import reduce
 from float8comm.distributed.algorithms.gather import gather_bytes
 from float8comm.distributed.algorithms.grid_agreement import (
@@ -132,12 +132,10 @@ class GroupComm(MetaComm):
     def exchange(
         self, sends: list[Tensor], sizes: list[int], compression_ratio: float
     ) -> list[Tensor]:
-        transport, filler = self._call.transport, sends[0].new_zeros(ALIGNMENT)
-        header = self._header(filler)
-        sends = [message if message.numel() else filler for message in sends]  # none may be empty
+        transport, header = self._call.transport, self._header(sends[0])
         sent = [len(header) + len(message) for message in sends]
-        received = [len(header) + (size or ALIGNMENT) for size in sizes]
-        inbox = filler.new_empty(sum(received))
+        received = [len(header) + size for size in sizes]
+        inbox = header.new_empty(sum(received))
         outbox = torch.cat([part for message in sends for part in (header, message)])
 
         def steps() -> Steps[None]:
@@ -181,7 +179,8 @@ class GroupComm(MetaComm):
 
         def steps() -> Steps[None]:
             ratio = layout.density * dtype.itemsize
-            yield call.transport.everyone.all_to_all(inbox, outbox, call.meter, ratio)
+            (everyone,) = call.transport.levels.rails
+            yield everyone.all_to_all(inbox, outbox, call.meter, ratio)
 
         checksum = zlib.crc32(layout.table_bytes)
         call.transport.run(

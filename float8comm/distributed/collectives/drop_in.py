@@ -298,6 +298,7 @@ def all_to_all_single(
             "after dimension 0"
         )
     if is_debugging():
+        check_same(group, "rows", {"the shape after dimension 0": tuple(row)})
         check_splits(group, *([n * row.numel() for n in side] for side in (sent, received)))
     check_own_run(rank, (sent[rank], *row), (received[rank], *row))
     form = row.numel(), row[-1] if row else 0

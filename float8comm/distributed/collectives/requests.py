@@ -101,6 +101,11 @@ def _runs(request: Request, outputs: list[Tensor], inputs: list[Tensor]) -> tupl
     sent = split_sizes("input_split_sizes", request.options[1], x.shape, ranks)
     out_row, row = out.shape[1:].numel(), x.shape[1:].numel()
     check_own_run(rank, (sent[rank] * row,), (received[rank] * out_row,))
+    # Peers may give both tensors rows, and every rank must cut its messages alike.
+    if x.ndim == 1 and out_row and not any(n % out_row for n in sent):
+        sent, row = [n // out_row for n in sent], out_row
+    elif out.ndim == 1 and row and not any(n % row for n in received):
+        received, out_row = [n // row for n in received], row
     last_dim = next((tensor.shape[-1] for tensor in (x, out) if tensor.ndim > 1), 0)
     if _is_even(request, inputs):
         return Runs(sent[0], row, last_dim), Runs(received[0], out_row, last_dim)

@@ -24,6 +24,7 @@ from float8comm.distributed.data_parallel.ddp import (
     parameters_of,
 )
 from float8comm.distributed.transport.agreement import check_same_config
+from float8comm.distributed.transport.launch import connect_early
 from float8comm.scaling.state import CompressionState
 
 PYTHON_REDUCER = (
@@ -152,6 +153,13 @@ def install_when_needed(ddp: DistributedDataParallel) -> None:
     vars(ddp)["join_hook"] = _compat.WeakMethod(_join_hook, ddp)
     if not _compat.has_forward_pre_hook(ddp, _before_forward):
         ddp.register_forward_pre_hook(_before_forward)
+
+
+def connect(ddp: DistributedDataParallel, model: nn.Module, will_reduce: bool) -> None:
+    """Takes NCCL's memory before training does. Two ranks only gather, which needs no more."""
+    parameter = next(model.parameters(), None)
+    if parameter is not None and ddp.process_group.size() > 2:
+        connect_early(ddp.process_group, parameter.device, will_reduce)
 
 
 def _before_forward(ddp: DistributedDataParallel, _: object) -> None:

@@ -15,9 +15,11 @@ from float8comm.distributed.data_parallel.fsdp_comms import (
     AllReduce,
     Comm,
     ReduceScatter,
+    compresses,
 )
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
+from float8comm.distributed.transport.launch import connect_early
 from float8comm.format import refuse_wide
 from float8comm.scaling.state import CommSpec, CompressionState, Owner, ParamInfo
 
@@ -116,6 +118,9 @@ def compress_gradients(root: nn.Module, shard: CommSpec, replicate: CommSpec) ->
     groups, names = groups_under(root), module_config.names_under(root)
     _check_gradients(groups, names, lambda _: shard, lambda _: replicate)
     _fix_gradient_comms(groups, names, shard, replicate, lambda _: False)
+    for process_group, group in {group.shard_process_group: group for group in groups}.items():
+        if process_group is not None:
+            connect_early(process_group, group.device, compresses(group.reduce_scatter))
 
 
 def prepare_for_change(root: nn.Module) -> None:

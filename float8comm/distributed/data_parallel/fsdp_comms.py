@@ -22,7 +22,7 @@ from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.weight_deltas import Due, WeightDeltas
 from float8comm.distributed.transport.agreement import check_same_config
-from float8comm.distributed.transport.launch import Call, launch
+from float8comm.distributed.transport.launch import Call, connect_early, launch
 from float8comm.format import check_compressible
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
 from float8comm.scaling.weight_copy import WeightCopy
@@ -37,6 +37,12 @@ class Comm:
         self, size: Sequence[int | torch.SymInt], *, dtype: torch.dtype, device: torch.device
     ) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
+
+
+def compresses(comm: object) -> bool:
+    """Whether a gradient's comm is ours, and has a format for some parameter that trains."""
+    params = comm.compression.params if isinstance(comm, Comm) else ()
+    return any(param.spec.format and param.parameter().requires_grad for param in params)
 
 
 class _Stage(NamedTuple):
@@ -69,7 +75,10 @@ class AllGather(Comm, _compat.AllGather):
                 self._deltas.has_missed_a_gather = True
             TrafficMeter("fsdp all_gather").add(output_tensor.nbytes - input_tensor.nbytes, 1.0)
             return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
-        check_same_config(self.compression, group)
+        if group not in self.compression.checked_groups:
+            check_same_config(self.compression, group)
+            if group.size() == self._group.shard_ranks:
+                connect_early(group, input_tensor.device, compresses(self._group.reduce_scatter))
         if (form := (input_tensor.dtype, input_tensor.nbytes)) not in self._plans:
             self._plans[form] = self._plan(input_tensor)
         stages, input_ratio = self._plans[form]

@@ -43,3 +43,4 @@ def compress_gradients(
         module_config.unmark_exact(module)
     for replica in replicas:
         ddp_setup.install_hook(replica, config if replicate else Float8CommConfig(grad_format=None))
+        ddp_setup.connect(replica, replica, replicate and config.grad_format is not None)

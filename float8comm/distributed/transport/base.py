@@ -33,7 +33,8 @@ class Tuning(NamedTuple):
     tapers: bool
     chunk_per_hop: int  # a chunk has this much for each rank of its largest communicator
     one_step_numel: int  # the most that a one-step all-reduce gathers, on more than two ranks
-    in_lockstep: bool  # whether all ranks must make the same calls, and none with an empty message
+    in_lockstep: bool  # whether all ranks must make the same calls
+    backend_sums_in_node: bool  # whether its communicators have a reduce-scatter
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +72,18 @@ class Communicator(ABC):
     def all_to_all(self, inbox: Tensor, outbox: Tensor, meter: TrafficMeter, ratio: float) -> Any:
         """Sends each rank its row. This rank's own row may or may not be copied."""
 
+    def reduce_scatter(self, sums: Tensor, terms: Tensor, meter: TrafficMeter) -> Any:
+        """Sums plain values in their own dtype, where ``Tuning.backend_sums_in_node`` is set.
+
+        Each row of ``terms`` holds a part for every rank. The same row of ``sums`` gets the sum of
+        this rank's part.
+        """
+        raise NotImplementedError
+
 
 class Levels(NamedTuple):
+    """The communicators of a reduction. A group with one level has it as its only rail."""
+
     node: Communicator
     rails: list[Communicator]  # as in ``Topology.rails_of``
 
@@ -104,14 +115,18 @@ class Transport(ABC):
     @property
     def levels(self) -> Levels:
         if self._levels is None:
-            topology = self.geometry.topology
-            node = self._communicator("node", topology.neighbours(self.rank), None)
-            rails = [
-                self._communicator("rail", topology.rail(index), topology.owners(index))
-                for index in topology.rails_of(self.rank)
-            ]
-            self._levels = Levels(node, rails)
+            self._levels = self._make_levels(self.geometry.topology)
         return self._levels
+
+    def _make_levels(self, topology: Topology) -> Levels:
+        if not topology.has_two_levels:
+            return Levels(self._communicator("node", [self.rank], None), [self.everyone])
+        node = self._communicator("node", topology.neighbours(self.rank), None)
+        rails = [
+            self._communicator("rail", topology.rail(index), topology.owners(index))
+            for index in topology.rails_of(self.rank)
+        ]
+        return Levels(node, rails)
 
     def new_messages(self, like: Tensor, count: int, nbytes: int) -> Tensor:
         """Uninitialised, and not to be kept beyond the call."""
@@ -146,4 +161,4 @@ class Transport(ABC):
 
     @abstractmethod
     def exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Any:
-        """An all-to-all of flat tensors, with the bytes for each rank. Empty lists split evenly."""
+        """An all-to-all along dimension 0, with each rank's share. Empty lists split evenly."""

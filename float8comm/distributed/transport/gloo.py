@@ -76,6 +76,7 @@ class GlooTransport(Transport):
         chunk_per_hop=0,
         one_step_numel=1 << 15,
         in_lockstep=False,
+        backend_sums_in_node=False,
     )
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:

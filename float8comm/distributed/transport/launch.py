@@ -18,6 +18,7 @@ from float8comm.distributed.transport.base import Transport
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 from float8comm.distributed.transport.state import state_of, states
+from float8comm.distributed.transport.store import settle
 from float8comm.scaling.state import CollectiveContext
 from float8comm.tracking import TrafficMeter
 
@@ -40,6 +41,26 @@ def uses_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
     return device.type == "cpu" and _compat.backend_name(group, device) == "gloo"
 
 
+def _attach(group: dist.ProcessGroup, device: torch.device) -> Transport:
+    kind = GlooTransport if uses_gloo(group, device) else NcclTransport
+    return state_of(group).transports.setdefault(device, kind(group, device))
+
+
+def connect_early(group: dist.ProcessGroup, device: torch.device, will_reduce: bool) -> None:
+    """Has NCCL allocate a reduction's buffers now, if every rank ``will_reduce``.
+
+    It would otherwise do so in the first backward, when PyTorch's cache holds most of the GPU's
+    memory. All ranks must call it. They vote so that configs that differ get their own error later.
+    """
+    if group.size() == 1 or device.type == "meta" or _compat.backend_name(group, device) == "gloo":
+        return
+    if settle(group, "wish to connect", will_reduce, all):
+        transports = state_of(group).transports
+        if device not in transports:
+            _attach(group, device)
+        transports[device].connect()
+
+
 def launch(
     operation: str,
     group: dist.ProcessGroup,
@@ -52,10 +73,7 @@ def launch(
     if _compat.PROFILER[_compat.IS_PROFILING]:
         collective = partial(_in_profiler_range, f"float8comm::{operation}", collective)
     state, device = state_of(group), outputs[0].device
-    if device not in state.transports:
-        kind = GlooTransport if uses_gloo(group, device) else NcclTransport
-        state.transports[device] = kind(group, device)
-    transport = state.transports[device]
+    transport = state.transports[device] if device in state.transports else _attach(group, device)
     call = Call(transport, TrafficMeter(operation), state.next_seed())
     if not async_op and (state.worker.is_idle or device.type != "cpu"):
         # A call may read what an earlier one writes. A graph cannot wait for a stream outside it.

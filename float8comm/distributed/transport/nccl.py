@@ -17,6 +17,7 @@ from torch import Tensor
 from float8comm import _compat
 from float8comm.distributed.transport.base import (
     Communicator,
+    Levels,
     Signature,
     Steps,
     Transport,
@@ -27,12 +28,22 @@ from float8comm.distributed.transport.topology import Topology
 from float8comm.distributed.transport.work import StreamWork, finished, has_streams
 from float8comm.tracking import TrafficMeter
 
+# [Note: the memory of an all-to-all inside a node]
+# At its first send to a peer, NCCL allocates about 15 MB for each channel to that peer, outside
+# PyTorch's allocator. NVLink has 32 channels, so on 8 GPUs that comes to 3.3 GB each, which a plain
+# reduction never pays. A reduction's all-to-alls inside a node therefore have a communicator of
+# their own, with at most this many thread blocks, and so channels.
+_EXCHANGE_CTAS = 8
+
 
 class _Group(Communicator):
     """The rows of stand-ins move too. That keeps each call even, and no message empty."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, exchanges: dist.ProcessGroup | None = None
+    ) -> None:
         self._group, self.rank, self.size = weakref.ref(group), group.rank(), group.size()
+        self._exchanges = weakref.ref(group if exchanges is None else exchanges)
 
     def all_gather(self, messages: Tensor, meter: TrafficMeter, ratio: float) -> None:
         if messages.nbytes:
@@ -43,7 +54,11 @@ class _Group(Communicator):
 
     def all_to_all(self, inbox: Tensor, outbox: Tensor, meter: TrafficMeter, ratio: float) -> None:
         meter.add(outbox.nbytes // self.size * (self.size - 1), ratio)
-        _compat.all_to_all_on_stream(self._group(), inbox, outbox, [], [])
+        _compat.all_to_all_on_stream(self._exchanges(), inbox, outbox, [], [])
+
+    def reduce_scatter(self, sums: Tensor, terms: Tensor, meter: TrafficMeter) -> None:
+        meter.add(sums.nbytes * (self.size - 1), 1.0)
+        _compat.reduce_scatters_on_stream(self._group(), sums.unbind(), terms.unbind())
 
 
 class _Alone(Communicator):
@@ -54,6 +69,9 @@ class _Alone(Communicator):
 
     def all_to_all(self, inbox: Tensor, outbox: Tensor, meter: TrafficMeter, ratio: float) -> None:
         pass
+
+    def reduce_scatter(self, sums: Tensor, terms: Tensor, meter: TrafficMeter) -> None:
+        sums.copy_(terms)
 
 
 def _enqueue(chunk: Steps[None]) -> None:
@@ -86,6 +104,7 @@ class NcclTransport(Transport):
         chunk_per_hop=1 << 21,
         one_step_numel=1 << 18,
         in_lockstep=True,
+        backend_sums_in_node=True,
     )
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -105,18 +124,46 @@ class NcclTransport(Transport):
             return self.flat_geometry.topology
         return topology
 
+    def _make_levels(self, topology: Topology) -> Levels:
+        node, rails = super()._make_levels(topology)
+        ranks = topology.neighbours(self.rank)
+        # For a single peer, another communicator would take about as much memory as it saved.
+        if len(ranks) <= 2 or not _compat.can_make_subgroups(self.group(), self.device):
+            return Levels(node, rails)
+        if not topology.has_two_levels:
+            rails = [_Group(self.group(), self._subgroup("exchange", ranks, _EXCHANGE_CTAS))]
+        elif topology.compress_intra_node:
+            exchanges = self._subgroup("exchange", ranks, _EXCHANGE_CTAS)
+            node = _Group(self._subgroup("node", ranks), exchanges)
+        return Levels(node, rails)
+
     def _communicator(
         self, level: str, ranks: list[int], owners: list[int | None] | None
     ) -> Communicator:
-        if len(ranks) == 1:
-            return _Alone()
-        # Sends inside a node get all of NVLink's channels only on a communicator of that node.
-        subgroups, key = self._state.subgroups, (self.device, tuple(ranks))
+        return _Group(self._subgroup(level, ranks)) if len(ranks) > 1 else _Alone()
+
+    def _subgroup(
+        self, purpose: str, ranks: list[int], max_ctas: int | None = None
+    ) -> dist.ProcessGroup:
+        subgroups, key = self._state.subgroups, (self.device, tuple(ranks), max_ctas)
         if key not in subgroups:
             subgroups[key] = _compat.new_subgroup(
-                self.group(), self.device, ranks, level, len(subgroups)
+                self.group(), self.device, ranks, purpose, len(subgroups), max_ctas
             )
-        return _Group(subgroups[key].group)
+        return subgroups[key].group
+
+    def connect(self) -> None:
+        """Makes a reduction's communicators and calls each, so that NCCL allocates its buffers."""
+        (node, rails), meter = self.levels, TrafficMeter(None)
+        boxes = torch.zeros((2, self.size, 16), dtype=torch.uint8, device=self.device)
+        if self.geometry.topology.compress_intra_node:
+            rails = [node, *rails]
+        else:
+            sums, terms = boxes.view(2, 1, -1).view(torch.float32)
+            node.reduce_scatter(sums[:, :1], terms[:, : node.size], meter)
+        for communicator in rails:
+            inbox, outbox = boxes[:, : communicator.size]
+            communicator.all_to_all(inbox, outbox, meter, 1.0)
 
     def start(
         self, job: Callable[[], None], inputs: Sequence[Tensor], outputs: Sequence[Tensor]

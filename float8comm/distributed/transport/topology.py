@@ -19,6 +19,10 @@ class Topology:
         self.rail_count = max(map(len, self.nodes))
         self.has_two_levels = 1 < len(self.nodes) < len(labels)
         self.compress_intra_node = compress_intra_node
+        # Whether the nodes are of one size, and each holds consecutive ranks.
+        self.is_regular = len(self.nodes) * self.rail_count == len(labels) and all(
+            node[-1] - node[0] < self.rail_count for node in self.nodes
+        )
 
     def neighbours(self, rank: int) -> list[int]:
         """The ranks on this rank's node, itself included."""

@@ -55,7 +55,9 @@ class ThreadWork(dist.Work):
         return self._done.is_set()
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        return self._future
+        # `set_exception` stores the error as a value, which C++ would read as tensors and crash.
+        # A callback that raises gives its future an error that both languages see.
+        return self._future.then(torch.futures.Future.value)
 
     def result(self) -> list[Tensor]:
         self.wait()
@@ -63,29 +65,50 @@ class ThreadWork(dist.Work):
 
 
 class StreamWork(dist.Work):
-    """A job that has been enqueued on a side stream."""
+    """A job that has been enqueued on a side stream.
+
+    [Note: lifetimes of a job's tensors]
+    The allocator hands a freed tensor's memory straight back to the stream that allocated it, which
+    may be ahead of the side stream. ``record_stream`` prevents that, but it keeps the memory out of
+    use until the GPU catches up with the host, or until a graph's capture ends. So the work holds
+    its tensors until ``wait()`` has put the caller's stream behind the job, as PyTorch's NCCL works
+    do. It records them only if that stream may never wait: when the work is dropped, read through
+    its future, or waited for on another stream.
+    """
 
     def __init__(
         self, job: Job, stream: torch.Stream, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
         super().__init__()
-        self._outputs = list(outputs)
-        self._stream = stream
-        stream.wait_stream(torch.accelerator.current_stream(stream.device))
-        for tensor in (*inputs, *outputs):
-            tensor.record_stream(stream)  # the caller may free it before the stream is done
+        self._outputs, self._held, self._stream = list(outputs), (*inputs, *outputs), stream
+        self._callers_stream = torch.accelerator.current_stream(stream.device)
+        stream.wait_stream(self._callers_stream)
         with stream:
             job()
         self._event = stream.record_event()
 
+    def __del__(self) -> None:
+        self._record_held()
+
+    def _record_held(self) -> None:
+        held, self._held = self._held, ()
+        for tensor in held:
+            tensor.record_stream(self._stream)
+
     def wait(self, timeout: timedelta | None = None) -> bool:
-        torch.accelerator.current_stream(self._stream.device).wait_event(self._event)
+        current = torch.accelerator.current_stream(self._stream.device)
+        current.wait_event(self._event)
+        if current == self._callers_stream:
+            self._held = ()
+        else:
+            self._record_held()
         return True
 
     def is_completed(self) -> bool:
         return self._event.query()
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        self._record_held()
         future: torch.futures.Future[list[Tensor]]
         future = torch.futures.Future(devices=[self._stream.device])
         with self._stream:  # the future's consumers wait for the stream that sets it

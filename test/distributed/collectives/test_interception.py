@@ -12,7 +12,6 @@ from functools import partial
 from unittest import mock
 
 import pytest
-import strict_backend
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
@@ -162,10 +161,9 @@ def test_ranks_decide_alike_in_an_uneven_all_to_all():
     for row, name in ((256,), "all_to_all"), ((), "all_to_all (exact)"):
         x = own(sum(sent), *row)
         expected, out = (x.new_empty(sum(received), *row) for _ in range(2))
-        with strict_backend.allowing_empty_messages():
-            dist.all_to_all_single(expected, x, received, sent)
-            with float8comm.track() as traffic, compress_collectives(None, min_bytes=1024):
-                dist.all_to_all_single(out, x, received, sent)
+        dist.all_to_all_single(expected, x, received, sent)
+        with float8comm.track() as traffic, compress_collectives(None, min_bytes=1024):
+            dist.all_to_all_single(out, x, received, sent)
         assert_near(out, expected)
         assert calls_of(traffic) == {name: 1}
 

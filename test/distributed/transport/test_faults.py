@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
 from ranks import measured, on_own_ranks, on_ranks
-from support import assert_equal, assert_near, each, gather
+from support import assert_equal, assert_near, each, gather, slow_except
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
@@ -75,6 +76,10 @@ def test_the_debug_setting_checks_each_call():
                 lambda: dist8.all_to_all_single(x, x.clone(), [4, 4], [4 - rank, 4 + rank]),
                 "the splits",
             ),
+            (
+                lambda: dist8.all_to_all_single(*torch.ones(2, 2 << rank, 4 >> rank)),
+                "the shape after dimension 0",
+            ),
         ]:
             with measured() as sent, pytest.raises(ValueError, match=f"disagree on {message}"):
                 call()
@@ -89,6 +94,11 @@ def test_the_debug_setting_checks_each_call():
                 dist8.irecv(x, 0, format=format).wait()
 
 
+def step_in_the_context(model):
+    with dist8.compress_collectives(None, min_bytes=0):
+        step(model)
+
+
 def lose_a_rank(call, fate):
     x = torch.ones(1 << 23)
     models = {"fsdp": shard, "ddp": DDP}
@@ -99,7 +109,12 @@ def lose_a_rank(call, fate):
         "future": lambda: dist8.all_reduce(x, async_op=True).get_future().wait(),
         "receive": lambda: dist8.irecv(x, 1).wait(),
     }
+    if call == "ddp in the context":  # its reducer reads our future in C++
+        model = DDP(Llama(64, 1))
+        calls[call] = partial(step_in_the_context, model)
     run = calls.get(call, lambda: step(model))
+    if call == "ddp in the context":
+        run()  # DDP's second step agrees on its buckets
     if call != "receive":
         run()
     dist.barrier()
@@ -115,15 +130,19 @@ def lose_a_rank(call, fate):
     assert time.monotonic() - started < 2 * GROUP_TIMEOUT  # one timeout, not one for each chunk
 
 
-@parameterized.expand(
-    [
-        (call, fate)
-        for call in ("blocking", "asynchronous", "future", "receive", "fsdp", "ddp")
-        for fate in (signal.SIGKILL, signal.SIGSTOP)
-    ]
-)
-def test_a_rank_that_dies_or_stalls(call, fate):
-    assert on_own_ranks(lose_a_rank, call, fate, survivors=1, timeout=GROUP_TIMEOUT) == [0]
+CALLS = ["blocking", "asynchronous", "future", "receive", "fsdp", "ddp", "ddp in the context"]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_rank_that_dies(call):
+    codes = on_own_ranks(lose_a_rank, call, signal.SIGKILL, survivors=1, timeout=GROUP_TIMEOUT)
+    assert codes == [0]
+
+
+@pytest.mark.parametrize("call", slow_except(CALLS, "ddp in the context"))
+def test_a_rank_that_stalls(call):
+    codes = on_own_ranks(lose_a_rank, call, signal.SIGSTOP, survivors=1, timeout=GROUP_TIMEOUT)
+    assert codes == [0]
 
 
 def stall_after_a_new_timeout(call):
@@ -144,16 +163,13 @@ def stall_after_a_new_timeout(call):
     time.sleep(1)  # so that the others time out too, and do not see this one leave
 
 
-@parameterized.expand(
-    [
-        *((call, "gloo") for call in ("first", "repeated", "receive", "send")),
-        ("two levels", "strict"),
-    ]
+@pytest.mark.parametrize(
+    "call", slow_except(["first", "repeated", "receive", "send", "two levels"], "two levels")
 )
-def test_a_timeout_that_is_set_later(call, backend):
-    assert on_own_ranks(stall_after_a_new_timeout, call, size=4, survivors=1, backend=backend) == [
-        0
-    ]
+def test_a_timeout_that_is_set_later(call):
+    backend = "strict" if call == "two levels" else "gloo"
+    codes = on_own_ranks(stall_after_a_new_timeout, call, size=4, survivors=1, backend=backend)
+    assert codes == [0]
 
 
 def start_in_different_orders(kind):

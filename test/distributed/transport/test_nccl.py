@@ -3,12 +3,14 @@
 import sys
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from itertools import count
 
 import host
 import pytest
 import torch
 import torch.distributed as dist
+import wiretap
 from host import fake_cluster
 from parameterized import parameterized
 from ranks import in_new_process
@@ -16,16 +18,30 @@ from support import each
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import float8comm.distributed as dist8
-from float8comm import AutoScaling, PerRow, WireFormat, _compat, codec, track
+from float8comm import (
+    AutoScaling,
+    Float8CommConfig,
+    PerRow,
+    WireFormat,
+    _compat,
+    codec,
+    quantize_,
+    track,
+)
 from float8comm.codec.segment import Segment
 from float8comm.distributed import algorithms
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
+from float8comm.distributed.transport.base import Geometry
 from float8comm.distributed.transport.launch import launch
+from float8comm.distributed.transport.nccl import NcclTransport
 from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.topology import Topology
 from float8comm.scaling.state import CommSpec, CompressionState, Contents, ParamInfo
 
 # A CPU build cannot index even a fake CUDA tensor. The fake backend takes NCCL's route either way.
@@ -108,6 +124,30 @@ def test_the_host_makes_as_few_calls_on_any_number_of_ranks():
     for name in "all_gather", "reduce_scatter", "all_reduce", "all_to_all":
         assert one_node[name] <= 150 and some[name] <= 250, name
         assert many[name] <= min(1.2 * some[name], 250), name
+    for calls in one_node, some, many:
+        assert calls["new splits"] <= min(1.2 * calls["same splits"], 150)
+
+
+@parameterized.expand([(False, 0.6), (True, 2.6)])
+def test_the_sum_in_a_node_takes_few_launches_and_little_traffic(packs, most):
+    row = in_new_process(host.codec_traffic, packs)
+    assert 0.2 < row["kernels' memory traffic / S"] <= most
+    assert row["kernels"] + row["NCCL calls"] < 24
+
+
+@parameterized.expand(
+    [
+        ([rank // 8 for rank in range(64)], 1 << 23, 1, False),
+        ([rank // 8 for rank in range(64)], host.LLAMA_8B_BLOCK, 4, True),  # so that chunks overlap
+        ([rank % 8 for rank in range(64)], 1 << 23, 1, True),  # for the order of the ranks
+        ([rank // 8 for rank in range(4096)], 1 << 23, 1, True),  # 512 tensors would slow the host
+    ]
+)
+def test_a_reduce_scatter_packs_only_where_that_pays(nodes, numel, count, packs):
+    geometry = Geometry(1, len(nodes), Topology(nodes), NcclTransport.tuning)
+    part = Segment.of([numel // len(nodes)], WireFormat(), torch.bfloat16, torch.device("cpu"))
+    chunks = plans.for_reduce_scatter(geometry, (part,)).chunks
+    assert [chunk.needs_packing for chunk in chunks] == [packs] * count
 
 
 @parameterized.expand(each(8, 512))
@@ -115,20 +155,20 @@ def test_an_fsdp_step_makes_few_more_calls_than_a_plain_one(ranks):
     assert in_new_process(host.fsdp_calls, ranks)["ratio"] <= 1.35
 
 
-def new_splits(ranks):
+def new_splits(ranks, width):
     """The lines that an all-to-all with new splits runs, and its uploads to a GPU."""
     from triton_driver import launching_on
 
     from float8comm.codec.triton import plan
 
-    x, numbers, lines, uploads = torch.zeros(4 * ranks, 256).bfloat16(), count(), count(), []
+    x, numbers, lines, uploads = torch.zeros(4 * ranks, width).bfloat16(), count(), count(), []
     real = plan.Tables.__init__
     plan.Tables.__init__ = lambda self, *args: real(self, *args) or uploads.append(self)
 
     def call():
         moved = next(numbers)
-        splits = [4 - moved, 4, 4 + moved, *[4] * (ranks - 3)]
-        dist8.all_to_all_single(torch.empty_like(x), x, splits, splits)
+        splits = [4 - moved, *[4] * (ranks - 1)]
+        dist8.all_to_all_single(torch.empty_like(x[moved:]), x[moved:], splits, splits)
 
     def trace(frame, *_):
         if host.is_in_fake_backend(frame):
@@ -144,9 +184,17 @@ def new_splits(ranks):
     return next(lines), len(launches), [sum(t.nbytes for t in tables.tensors) for tables in uploads]
 
 
-def test_new_splits_take_no_loop_over_ranks_and_one_upload():
+def test_new_splits_of_wide_rows_take_no_plan_and_no_upload():
     pytest.importorskip("triton")
-    (few_lines, *_), (lines, launches, uploads) = (in_new_process(new_splits, n) for n in (16, 512))
+    few, many = (in_new_process(new_splits, ranks, 256) for ranks in (16, 512))
+    assert many == few and many[1:] == (2, [])
+
+
+def test_new_splits_of_narrow_rows_take_no_loop_over_ranks_and_one_upload():
+    pytest.importorskip("triton")
+    (few_lines, *_), (lines, launches, uploads) = (
+        in_new_process(new_splits, n, 96) for n in (16, 512)
+    )
     assert lines <= few_lines + 20 and launches == 2
     assert len(uploads) == 1 and uploads[0] <= 512 * 256
 
@@ -165,7 +213,7 @@ def subgroups_of_a_mesh():
         state = state_of(mesh.get_group(0))
         names = [subgroup.group.group_desc for subgroup in state.subgroups.values()]
         assert len(dist.distributed_c10d._world.pg_names) == listed
-        return [size for size, _ in recorded.seen], names, [ranks for _, ranks in state.subgroups]
+        return [size for size, _ in recorded.seen], names, [key[1] for key in state.subgroups]
 
 
 def test_a_mesh_dimension_gets_its_own_levels_once():
@@ -192,7 +240,9 @@ def test_a_subgroup_takes_a_copy_of_nccls_options():
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
 
     Parent.options.config.min_ctas, Parent.options.split_color = 7, 3
-    options = _compat.unsplit_options(Parent)
+    bounded = _compat.subgroup_options(Parent, 4).config
+    assert (bounded.min_ctas, bounded.max_ctas) == (4, 4) and Parent.options.config.max_ctas < 0
+    options = _compat.subgroup_options(Parent, None)
     options._timeout = timedelta(seconds=3)
     assert options.is_high_priority_stream and options.config.min_ctas == 7
     assert options.split_from is None and options.split_color < 0
@@ -257,3 +307,56 @@ def steps_with_state(nodes):
 @parameterized.expand(each(1, 2))
 def test_scaling_and_error_feedback_read_nothing_from_the_device(nodes):
     in_new_process(steps_with_state, nodes)
+
+
+def with_null_works():
+    """Since 2.15, NCCL's blocking calls return no work."""
+    calls = []
+
+    def returning_nothing(name):
+        return lambda *_: calls.append(name)
+
+    with fake_cluster(16), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_compat.groups, "_all_gather", returning_nothing("all_gather"))
+        patch.setattr(_compat.groups, "_reduce_scatters", returning_nothing("reduce_scatter"))
+        for name in "alltoall_base", "broadcast":
+            patch.setattr(dist.ProcessGroup, name, returning_nothing(name))
+        dist8.all_reduce(x := torch.zeros(1 << 16))
+        dist8.broadcast(x, 0, async_op=True).wait()
+    return calls
+
+
+def test_a_backend_may_return_no_work():
+    expected = ["reduce_scatter", "alltoall_base", "all_gather", "all_gather", "broadcast"]
+    assert in_new_process(with_null_works) == expected
+
+
+def calls_before_backward(kind, per_node, options):
+    """The name and group of each call with float8comm's own subgroups, and those groups' bounds."""
+    model, config = torch.nn.Linear(256, 256), Float8CommConfig(**options)
+    with fake_cluster(16, per_node), wiretap.recording() as calls:
+        wrap = fully_shard if "fsdp" in kind else partial(DDP, init_sync=False)
+        if "gradients" in kind:
+            dist8.compress_gradients(model := wrap(model), config)
+        else:
+            quantize_(model, config)
+            model = wrap(model)
+        loss = model(torch.ones(256)).sum()
+        made = dict(subgroups := state_of(dist.group.WORLD).subgroups)
+        found = {(c.name, c.group.group_desc) for c in calls if "all_gather" not in c.name}
+        loss.backward()
+        assert subgroups == made
+    return {pair for pair in found if "float8comm" in pair[1]}, [key[2] for key in made]
+
+
+@parameterized.expand(each("fsdp", "ddp", "fsdp gradients", "ddp gradients"))
+def test_nccl_takes_its_memory_before_the_first_backward(kind):
+    one_node = in_new_process(calls_before_backward, kind, 16, {})
+    assert one_node == ({("all_to_all", "float8comm_exchange")}, [8])
+    calls, bounds = in_new_process(calls_before_backward, kind, 8, {})
+    assert calls == {("reduce_scatter", "float8comm_node"), ("all_to_all", "float8comm_rail")}
+    assert bounds == [None, None]
+
+
+def test_exact_gradients_take_none_of_nccls_memory():
+    assert in_new_process(calls_before_backward, "fsdp", 16, {"grad_format": None}) == (set(), [])

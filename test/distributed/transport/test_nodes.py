@@ -1,10 +1,12 @@
 """How nodes are found, and the communicators that each level gets."""
 
+import ctypes
 import os
 import socket
 from datetime import timedelta
 from pathlib import Path
 
+import pynvml
 import pytest
 import torch
 import torch.distributed as dist
@@ -32,6 +34,32 @@ def test_nccl_and_gloo_tell_nodes_apart_in_their_own_ways(monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no NVIDIA driver")
 def test_no_driver_means_no_fabric():
     assert hardware.fabric_of("GPU-0") is None
+
+
+@pytest.mark.parametrize(
+    ("state", "cluster", "expected"),
+    [
+        (pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, bytes(range(16)), f"{bytes(range(16)).hex()}/7"),
+        (pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, bytes(16), None),  # as an H100 on its own host
+        (pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS, bytes(range(16)), None),
+        (pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED, bytes(16), None),
+    ],
+)
+def test_a_fabric_is_read_through_the_installed_nvml_bindings(
+    monkeypatch, state, cluster, expected
+):
+    def driver(name):
+        def get_fabric(_, pointer):
+            fabric = pointer._obj
+            fabric.state, fabric.cliqueId = state, 7
+            ctypes.memmove(ctypes.addressof(fabric) + type(fabric).clusterUuid.offset, cluster, 16)
+            return pynvml.NVML_SUCCESS
+
+        return get_fabric if "Fabric" in name else lambda *_: pynvml.NVML_SUCCESS
+
+    monkeypatch.setattr(pynvml, "_LoadNvmlLibrary", lambda: None)
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", driver)
+    assert hardware.fabric_of("GPU-0") == expected
 
 
 def one_launcher_for_each_rank():

@@ -4,8 +4,10 @@ The real algorithms run with streams that only keep vector clocks. An access to 
 ordered after every conflicting one.
 """
 
+import gc
+import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import ClassVar
 
 import pytest
@@ -13,11 +15,14 @@ import torch
 import torch.distributed as dist
 import wiretap
 from host import fake_cluster
+from llama import Llama, next_token_loss
 from parameterized import parameterized
 from ranks import SMALL_CHUNKS, in_new_process
+from tensor_parallel import parallelize
+from torch.distributed.device_mesh import init_device_mesh
 
 import float8comm.distributed as dist8
-from float8comm import codec
+from float8comm import codec, track
 from float8comm.distributed.transport import nccl
 
 
@@ -110,12 +115,15 @@ def run_collectives(ending, dropped_wait):
             (lambda **options: dist8.reduce_scatter_tensor(part, whole, **options), [whole, part]),
             (lambda **options: dist8.all_gather_into_tensor(whole, part, **options), [whole, part]),
         ]:
-            recorded.clear()
             touch(whole, True), touch(part, True)
             work = call(async_op=ending != "blocking")
             if work is not None:
-                assert set(recorded) == {tensor.data_ptr() for tensor in tensors}
+                assert not recorded
                 work.wait() if ending == "wait" else dist.barrier() if ending == "barrier" else None
+            del work
+            is_dropped = ending in ("barrier", "nothing")
+            assert set(recorded) == {tensor.data_ptr() for tensor in tensors if is_dropped}
+            recorded.clear()
         touch(whole, True), touch(part, True)
     return len(Stream.used)
 
@@ -123,6 +131,44 @@ def run_collectives(ending, dropped_wait):
 @parameterized.expand([("blocking", 2), ("wait", 3), ("barrier", 3)])
 def test_chunks_overlap_on_two_streams_without_a_race(ending, streams):
     assert in_new_process(run_collectives, ending, None) == streams
+
+
+def lifetime_of_an_input(ending):
+    """Whether it is alive, and whether it has been recorded: in flight, and after the ending."""
+    with fake_cluster(4, 2), simulated_streams() as recorded, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.futures, "Future", lambda devices: torch._C.Future([]))
+        part = torch.zeros(1 << 16)
+        address, is_alive = part.data_ptr(), weakref.ref(part)
+        work = dist8.all_gather_into_tensor(torch.zeros(4, 1 << 16), part, async_op=True)
+        del part
+        accesses.clear()
+        states = [(is_alive() is not None, address in recorded)]
+        with Stream() if ending == "wait on another stream" else nullcontext():
+            work.get_future() if ending == "future" else work.wait()
+        return [*states, (is_alive() is not None, address in recorded)]
+
+
+@parameterized.expand([("wait", False), ("future", True), ("wait on another stream", True)])
+def test_a_work_holds_its_tensors_until_it_is_waited_for(ending, is_recorded):
+    assert in_new_process(lifetime_of_an_input, ending) == [(True, False), (False, is_recorded)]
+
+
+def tensor_parallel_step(kind):
+    with fake_cluster(4, 4), simulated_streams() as recorded, track() as traffic:
+        mesh, batch = init_device_mesh("cpu", (4,)), torch.zeros(2, 64, dtype=torch.int64)
+        model = parallelize(Llama(128, 1), mesh, kind == "styles", sequence=True)
+        with dist8.compress_collectives(mesh, min_bytes=0) if kind == "context" else nullcontext():
+            next_token_loss(model(batch), batch).backward()
+        streams = len(Stream.used)
+        del model
+        gc.collect()
+    assert {"all_gather", "reduce_scatter"} <= set(traffic.operations)
+    return len(recorded), streams
+
+
+@parameterized.expand([("styles", 1), ("context", 2)])
+def test_a_tensor_parallel_step_records_nothing(kind, streams):
+    assert in_new_process(tensor_parallel_step, kind) == (0, streams)
 
 
 def blocking_call_after_one_in_flight():

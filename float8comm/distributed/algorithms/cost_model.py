@@ -13,6 +13,7 @@ from float8comm.distributed.transport.nccl import NcclTransport
 FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
 INT4_SHARE = (1 / 2 + 4 / 128) / 2
 _PEER_RATE = 40e9  # bytes a second to one peer on another node: NCCL gives its sends two channels
+_ENTRY_COST = 0.1  # of a launch, for each further tensor of a coalesced call; assumed
 
 
 class Cluster(NamedTuple):
@@ -46,7 +47,7 @@ class _Phase(NamedTuple):
     codec: float
     network_latency: float
     local_latency: float
-    launches: int
+    launches: float
 
 
 def plain_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
@@ -57,17 +58,41 @@ def plain_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
 
 
 def compressed_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
-    names = ["reduce_scatter", "all_gather"] if collective == "all_reduce" else [collective]
-    total = _Phase(*map(sum, zip(*(_phase(cluster, name, nbytes) for name in names), strict=True)))
-    return _overlapped(cluster, total, _chunk_count(cluster, collective, nbytes), len(names))
+    chunks = _chunk_count(cluster, collective, nbytes)
+    if collective == "reduce_scatter":
+        return _reduce_scatter_seconds(cluster, nbytes, chunks, FP8_SHARE)
+    if collective != "all_reduce":
+        return _overlapped(cluster, _phase(cluster, collective, nbytes), chunks, 1)
+    packs = packing_pays(cluster.nodes, cluster.ranks_per_node, nbytes / chunks, 1)
+    phases = [
+        _phase(cluster, name, nbytes, packs=packs) for name in ("reduce_scatter", "all_gather")
+    ]
+    return _overlapped(cluster, _Phase(*map(sum, zip(*phases, strict=True))), chunks, 2)
+
+
+def packing_pays(nodes: int, ranks_per_node: int, nbytes: float, chunks: int) -> bool:
+    """Whether a reduce-scatter is faster in so many packed chunks than summed where it lies.
+
+    Packing copies the input, but lets one chunk cross the network while the next is summed, and
+    gives NCCL one tensor instead of one for each node. All ranks must decide alike, so this assumes
+    H100s with 400 Gbit/s each. A slower network would only favour packing.
+    """
+    cluster = Cluster(nodes, ranks_per_node, 50e9 * ranks_per_node, local=370e9, codec=1500e9)
+    packed, in_place = (_phase(cluster, "reduce_scatter", nbytes, packs=p) for p in (True, False))
+    return _overlapped(cluster, packed, chunks, 1) < _overlapped(cluster, in_place, 1, 1)
+
+
+def _reduce_scatter_seconds(cluster: Cluster, nbytes: float, chunks: int, share: float) -> float:
+    packs = packing_pays(cluster.nodes, cluster.ranks_per_node, nbytes, chunks)
+    if cluster.has_two_levels and not cluster.on_gloo and not packs:
+        chunks = 1
+    return _overlapped(cluster, _phase(cluster, "reduce_scatter", nbytes, share, packs), chunks, 1)
 
 
 def four_bit_seconds(cluster: Cluster, nbytes: float) -> float:
     """A layer's two gathers and its reduce-scatter, under the "4bit" recipe."""
     chunks = _chunk_count(cluster, "all_gather", nbytes)
-    forward, reduce = (
-        _phase(cluster, name, nbytes, INT4_SHARE) for name in ("all_gather", "reduce_scatter")
-    )
+    forward = _phase(cluster, "all_gather", nbytes, INT4_SHARE)
     # The copy is read and written, and with two levels the node gathers it uncompressed.
     sharers = cluster.ranks_per_node if cluster.has_two_levels else 1
     inside, copying = nbytes * (sharers - 1) / sharers / cluster.local, nbytes / cluster.codec
@@ -76,7 +101,8 @@ def four_bit_seconds(cluster: Cluster, nbytes: float) -> float:
         backward = backward._replace(local_latency=forward.local_latency, launches=3)
         forward = forward._replace(local=inside, launches=5)
     forward = forward._replace(codec=forward.codec + backward.codec)
-    return sum(_overlapped(cluster, phase, chunks, 1) for phase in (forward, backward, reduce))
+    gathers = sum(_overlapped(cluster, phase, chunks, 1) for phase in (forward, backward))
+    return gathers + _reduce_scatter_seconds(cluster, nbytes, chunks, INT4_SHARE)
 
 
 def _overlapped(cluster: Cluster, total: _Phase, chunks: int, steps: int) -> float:
@@ -125,18 +151,25 @@ def _moving(cluster: Cluster, collective: str, nbytes: float) -> tuple[float, fl
     return (nodes > 1) * leaving / network, (per_node > 1) * inside / cluster.local
 
 
-def _phase(cluster: Cluster, collective: str, nbytes: float, share: float = FP8_SHARE) -> _Phase:
+def _phase(
+    cluster: Cluster, collective: str, nbytes: float, share: float = FP8_SHARE, packs: bool = True
+) -> _Phase:
     nodes, ranks, per_node = cluster.nodes, cluster.ranks, cluster.ranks_per_node
     if collective not in ("all_gather", "reduce_scatter"):
         moving = _moving(cluster, collective, nbytes * share)
         return _Phase(*moving, 2 * nbytes / cluster.codec, *_ring_latency(cluster, collective), 3)
     leaving, inside = nbytes * share * (nodes - 1) / nodes, nbytes * (per_node - 1) / per_node
     network = cluster.network
+    launches: float
     if collective == "all_gather":
         inside, coded, launches = inside * share, 1 + 1 / ranks, 3 + cluster.has_two_levels
-    elif cluster.has_two_levels:
+    elif cluster.has_two_levels and cluster.on_gloo:
         # Packing and summing inside the node; then fp32 sums encoded, and summed across nodes.
         coded, launches = 2.0 + 4 / per_node, 6
+    elif cluster.has_two_levels:
+        # A copy moves 4 bytes for each element, where encoding it moves 3.
+        coded = 4 / 3 * packs + (2 - 1 / nodes) / per_node
+        launches = 5 if packs else 4 + _ENTRY_COST * (nodes - 1)
     else:
         inside, coded, launches = inside * share, 2 - 1 / ranks, 3
     if collective == "reduce_scatter" and not cluster.on_gloo:
