@@ -87,9 +87,9 @@ bench: $(DEV)
 
 $(VENV)/.base: pyproject.toml requirements/$(TORCH).txt $(KERNELS)
 	python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet -r requirements/$(TORCH).txt -e .
+	$(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TORCH).txt -e .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(PYTHON) -m pip install --quiet -r requirements/$(TORCH).txt -r requirements/dev.txt
+	$(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TORCH).txt -r requirements/dev.txt
 	touch $@

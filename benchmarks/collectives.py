@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import harness
 import torch
 import torch.distributed as dist
+from host import dispatch
 from report import Plot, Table, report
 
 import float8comm.distributed as dist8
@@ -22,12 +23,15 @@ def normal(nbytes: int) -> torch.Tensor:
 
 def both(name: str, nbytes: int) -> dict[str, object]:
     formats = {"bf16": None, "fp8": WireFormat()}
+    if name == "new splits":
+        tokens = normal(nbytes).view(-1, 2048)
+        return {side: dispatch(tokens, format, new_splits=True) for side, format in formats.items()}
     return {side: collective(name, normal(nbytes), format) for side, format in formats.items()}
 
 
 def speed(gbit: float, repeats: int) -> list[Row]:
     rows = []
-    for name in COLLECTIVES:
+    for name in (*COLLECTIVES, "new splits"):
         calls = both(name, 16 * MIB * (2 if name == "all_gather" else 1))
         times = alternate(calls, repeats)
         sent = {side: harness.bytes_out_of(call) for side, call in calls.items()}

@@ -4,10 +4,11 @@ import statistics
 import sys
 import timeit
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import harness
 import torch
-from host import count_calls, fake_cluster
+from host import count_calls, dispatch, fake_cluster
 from report import Plot, Table, report
 from torch import Tensor
 from torchao.quantization import Float8Tensor
@@ -112,8 +113,10 @@ def host_costs(device: torch.device, repeats: int) -> list[Row]:
     whole, rows = torch.zeros(8 << 20, dtype=torch.bfloat16, device=device), []
     for ranks in 8, 512:
         with fake_cluster(ranks):
-            for name in COLLECTIVES[:4]:
-                plain, ours = (collective(name, whole, format) for format in (None, WireFormat()))
+            makers = {name: partial(collective, name, whole) for name in COLLECTIVES[:4]}
+            makers["new splits"] = partial(dispatch, whole.view(-1, 256), new_splits=True)
+            for name, make in makers.items():
+                plain, ours = make(None), make(WireFormat())
                 row = {"ranks": ranks, "collective": name, "calls": count_calls(ours)}
                 with torch.profiler.profile() as profile:
                     ours()

@@ -104,6 +104,16 @@ def _serve(
     dist.destroy_process_group()
 
 
+def choose_gpu(rank: int, ranks: int) -> torch.device:
+    """For ranks on one host, before they join NCCL. They share GPUs if there are too few."""
+    torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    if ranks > torch.cuda.device_count():
+        # NCCL allows that if it takes them for different hosts. They talk over loopback.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(NCCL_NVLS_ENABLE="0", NCCL_MNNVL_ENABLE="0")
+    return device
+
+
 def multiply_bf16_in_fp32_if_slow() -> None:
     """Without AVX-512, bf16 products are so slow that no step would depend on the network."""
 

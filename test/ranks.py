@@ -20,6 +20,7 @@ from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
+import harness
 import pytest
 import strict_backend
 import torch
@@ -134,13 +135,8 @@ def join_world(rank, size, port, timeout, backend="gloo"):
 def prepare_backend(backend, rank, size):
     if backend == strict_backend.NAME:
         strict_backend.register()
-    if backend != "nccl":
-        return
-    torch.cuda.set_device(rank % torch.cuda.device_count())
-    if size > torch.cuda.device_count():
-        # NCCL lets ranks share a GPU if it takes them for different hosts. They talk over loopback.
-        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-        os.environ.update(NCCL_NVLS_ENABLE="0", NCCL_MNNVL_ENABLE="0")
+    elif backend == "nccl":
+        harness.choose_gpu(rank, size)
 
 
 def on_own_ranks(body, *args, size=2, survivors=None, timeout=60, backend="gloo"):

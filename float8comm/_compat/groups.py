@@ -36,17 +36,34 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return names.get(device.type) or backend.name()
 
 
+def _options_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    try:
+        return backend_of(group, device).options
+    except (AttributeError, RuntimeError):  # a backend need not have any
+        return None
+
+
 def timeout_reader(group: dist.ProcessGroup, device: torch.device) -> Callable[[], timedelta]:
     """Reads the group's time-out, which its user may change at any time."""
-    try:
-        options = backend_of(group, device).options
-    except (AttributeError, RuntimeError):  # a backend need not have any
-        options = None
+    options = _options_of(group, device)
     return lambda: getattr(options, "_timeout", dist.default_pg_timeout)
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return max(timeout_reader(group, device)() for device in group._device_types)
+
+
+def membership(group: dist.ProcessGroup) -> str | None:
+    """Returns a text that each ``reconfigure`` changes, if the group can be reconfigured."""
+    for device in group._device_types:
+        if getattr(_options_of(group, device), "enable_reconfigure", False):
+            backend = backend_of(group, device)
+            return backend.get_reconfigure_handle() if backend.supports_reconfigure else None
+    return None
+
+
+def is_reconfigurable(group: dist.ProcessGroup) -> bool:
+    return membership(group) is not None
 
 
 def _in_stream_order(options: Any) -> Any:

@@ -12,7 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from float8comm._compat.groups import backend_name, backend_of, default_group, timeout_reader
+from float8comm._compat.groups import (
+    backend_name,
+    backend_of,
+    default_group,
+    is_reconfigurable,
+    timeout_reader,
+)
 
 _FIRST_FREE_BACKEND_TYPE = 32
 
@@ -23,7 +29,9 @@ class Subgroup(NamedTuple):
 
 
 def can_make_subgroups(parent: dist.ProcessGroup, device: torch.device) -> bool:
-    return parent in c10d._world.pg_map and backend_name(parent, device) != "mpi"
+    """A parent that adopted one could no longer be reconfigured."""
+    is_listed = parent in c10d._world.pg_map
+    return is_listed and backend_name(parent, device) != "mpi" and not is_reconfigurable(parent)
 
 
 def new_subgroup(

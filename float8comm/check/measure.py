@@ -42,22 +42,28 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def collective(name: str, whole: Tensor, format: WireFormat | None) -> Callable[[], object]:
-    """A call whose larger side, input or output, is ``whole``. No format means PyTorch's own."""
+def collective(
+    name: str, whole: Tensor, format: WireFormat | None, group: dist.ProcessGroup | None = None
+) -> Callable[[], object]:
+    """A call whose larger side, input or output, is ``whole``. No format means PyTorch's own.
+
+    A ``group`` must have every rank.
+    """
+    how: dict[str, Any] = {"format": format, "group": group}
     rank, last = dist.get_rank(), dist.get_world_size() - 1
     part = whole[: len(whole) // (last + 1)].clone()
     out = torch.zeros_like(whole) if name in ("all_gather", "all_to_all") else whole
 
     def send_or_receive() -> None:
         if rank in (0, last):
-            (dist8.recv if rank else dist8.send)(whole, last - rank, format=format)
+            (dist8.recv if rank else dist8.send)(whole, last - rank, **how)
 
     calls: dict[str, Callable[[], object]] = {
-        "all_gather": lambda: dist8.all_gather_into_tensor(out, part, format=format),
-        "reduce_scatter": lambda: dist8.reduce_scatter_tensor(part, whole, format=format),
-        "all_reduce": lambda: dist8.all_reduce(whole, format=format),
-        "all_to_all": lambda: dist8.all_to_all_single(out, whole, format=format),
-        "broadcast": lambda: dist8.broadcast(whole, 0, format=format),
+        "all_gather": lambda: dist8.all_gather_into_tensor(out, part, **how),
+        "reduce_scatter": lambda: dist8.reduce_scatter_tensor(part, whole, **how),
+        "all_reduce": lambda: dist8.all_reduce(whole, **how),
+        "all_to_all": lambda: dist8.all_to_all_single(out, whole, **how),
+        "broadcast": lambda: dist8.broadcast(whole, 0, **how),
         "send/recv": send_or_receive,
     }
     return calls[name]

@@ -97,8 +97,11 @@ def decode_sum_encode(
 
 def pack(layout: Layout, values: Tensor, factor: float, out: Tensor) -> None:
     """Copies ``factor`` times the values that the layout names into a row of ``out`` each."""
-    unread = values.new_empty(layout.nbytes, dtype=torch.uint8).expand(1, layout.parts, -1)
-    decode_sum(layout, unread, values, 0, factor, out)  # a sum whose only term is the values
+    parts = _check_values(layout, values)
+    _check("packed values", out, (parts, layout.numel), _VALUES)
+    # A sum whose only term is the values. The kernels skip the message that they stand in for.
+    unread = out.new_empty_strided((1, parts, layout.nbytes), (0, 0, 1), dtype=torch.uint8)
+    select(values, out).decode_sum(layout, unread, values, 0, factor, out)
 
 
 def prepare(like: Tensor, *, to_encode: Layout, to_decode: Layout) -> None:

@@ -1,10 +1,12 @@
 import re
 
+import beside_nccl
 import gpu
 import torch
+import wiretap
 from commands import output_of
 from parameterized import parameterized
-from ranks import in_new_process
+from ranks import in_new_process, on_ranks
 
 
 @parameterized.expand(
@@ -40,8 +42,26 @@ def test_the_gpu_benchmark_as_far_as_a_cpu_goes():
     rows = gpu.measure(torch.randn(64, 256).bfloat16(), 1)
     assert sum("target" in row for row in rows) == 10
     rows = in_new_process(gpu.host_costs, torch.device("cpu"), 1)
-    assert [row["NCCL calls"] for row in rows] == [1, 1, 2, 1, 2, 2, 4, 1]
+    assert [row["NCCL calls"] for row in rows] == [1, 1, 2, 1, 1, 2, 2, 4, 1, 1]
+
+
+@on_ranks(4, backend="strict")
+def test_the_nccl_benchmark_as_far_as_a_cpu_goes():
+    whole, held = torch.randn(1 << 20).bfloat16(), []
+    with wiretap.recording() as calls:
+
+        def groups_used():
+            held[:] = {call.group for call in calls}
+            return len(held) * 1e6
+
+        found, split = beside_nccl.memory(whole, groups_used)
+    assert (found["PyTorch, MB"], found["float8comm, MB"]) == (1, 1)
+    assert (split["nodes"], split["PyTorch, MB"], split["float8comm, MB"]) == ("2, simulated", 1, 2)
+    rows = beside_nccl.times(whole, 1)
+    assert len(rows) == 7 and all(row["speed-up"] > 0 for row in rows)
 
 
 def test_the_demo_on_two_nodes():
-    assert "On strict" in output_of("test/two_node_demo.py", ranks=4, PYTHONPATH="examples")
+    assert "On strict" in output_of(
+        "test/two_node_demo.py", ranks=4, PYTHONPATH="examples:benchmarks"
+    )

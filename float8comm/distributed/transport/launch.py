@@ -54,7 +54,7 @@ def connect_early(group: dist.ProcessGroup, device: torch.device, will_reduce: b
     """
     if group.size() == 1 or device.type == "meta" or _compat.backend_name(group, device) == "gloo":
         return
-    if settle(group, "wish to connect", will_reduce, all):
+    if not _compat.is_reconfigurable(group) and settle(group, "wish to connect", will_reduce, all):
         transports = state_of(group).transports
         if device not in transports:
             _attach(group, device)

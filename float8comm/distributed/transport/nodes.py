@@ -33,11 +33,14 @@ def set_topology(
             node. It costs one more rounding.
 
     Raises:
-        ValueError: ``nodes`` does not have one label for each rank.
+        ValueError: ``nodes`` does not have one label for each rank, or the group can be
+            reconfigured.
     """
     group = _compat.default_group() if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         return  # this rank is not in the group
+    if nodes is not None and _compat.is_reconfigurable(group):
+        raise ValueError("a group made with enable_reconfigure cannot be divided into nodes")
     if nodes is not None and (
         not isinstance(nodes, Sequence)
         or len(nodes) != group.size()
@@ -56,6 +59,8 @@ def set_topology(
 
 
 def topology_of(group: dist.ProcessGroup, device: torch.device) -> Topology:
+    if _compat.is_reconfigurable(group):  # its members need not share a store, or stay the same
+        return Topology([0] * group.size())
     owner = group if state_of(group).override else _compat.default_group()
     override = state_of(owner).override or TopologyOverride()
     labels: Sequence[Hashable] | None = override.labels

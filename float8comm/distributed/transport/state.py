@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from float8comm import _compat
 from float8comm.distributed.transport.work import Worker
 
 
@@ -20,7 +21,8 @@ class TopologyOverride(NamedTuple):
 class GroupState:
     """Nothing in here may hold the group itself, except weakly."""
 
-    def __init__(self) -> None:
+    def __init__(self, membership: str | None) -> None:
+        self.membership = membership
         self.calls = 0
         self.transports: dict[torch.device, Any] = {}
         self.override: TopologyOverride | None = None
@@ -50,6 +52,10 @@ states: WeakKeyDictionary[dist.ProcessGroup, GroupState] = WeakKeyDictionary()
 
 def state_of(group: dist.ProcessGroup) -> GroupState:
     try:
-        return states[group]
+        state = states[group]
     except KeyError:
-        return states.setdefault(group, GroupState())
+        return states.setdefault(group, GroupState(_compat.membership(group)))
+    if state.membership and state.membership != (membership := _compat.membership(group)):
+        # The group was reconfigured. Ranks and counts start afresh, as they do in a new process.
+        state = states[group] = GroupState(membership)
+    return state

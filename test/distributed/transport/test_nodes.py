@@ -15,7 +15,8 @@ from ranks import BACKEND, on_own_ranks, on_ranks, topology
 from support import assert_near
 
 import float8comm.distributed as dist8
-from float8comm import hardware
+from float8comm import hardware, track
+from float8comm.distributed.transport import launch
 from float8comm.distributed.transport.nodes import discover_nodes, node_label
 from float8comm.distributed.transport.state import state_of
 
@@ -114,3 +115,30 @@ def test_subgroups_are_made_by_members_alone_and_follow_their_parent():
             group.set_timeout(timedelta(seconds=55))
             assert {each._timeout.seconds for each in options} == {55}
     dist.destroy_process_group(group)
+
+
+def with_changing_members(route):
+    rank, store = dist.get_rank(), dist.PrefixStore("members", dist.group.WORLD.get_group_store())
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=4, enable_reconfigure=True)
+    launch.uses_gloo = lambda *_: route == "gloo"
+    os.environ["GROUP_RANK"] = str(rank // 2)
+    for number, members in enumerate([[0, 1, 2, 3], [3, 1, 0], [2, 0, 1, 3]]):
+        if rank not in members:
+            continue
+        store.set(f"{number}/{rank}", dist._get_reconfigure_handle())
+        handles = [store.get(f"{number}/{member}").decode() for member in members]
+        dist._reconfigure(number + 1, handles).wait()
+        x = torch.full((3 << 15,), float(rank))
+        with track() as traffic:
+            dist8.all_reduce(x, dist.ReduceOp.AVG)
+        assert_near(x, torch.full_like(x, sum(members) / len(members)), 1e-6)
+        assert traffic.bytes_sent < 0.4 * x.nbytes
+    with pytest.raises(ValueError, match="enable_reconfigure"):
+        dist8.set_topology(nodes=[0, 0, 1, 1])
+
+
+@pytest.mark.skipif(not hasattr(dist.ProcessGroup, "reconfigure"), reason="needs PyTorch 2.14")
+@pytest.mark.parametrize("route", ["gloo", "nccl"])
+def test_a_group_can_be_reconfigured_between_calls(route):
+    assert on_own_ranks(with_changing_members, route, size=4) == [0] * 4

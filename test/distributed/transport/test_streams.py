@@ -159,16 +159,16 @@ def tensor_parallel_step(kind):
         model = parallelize(Llama(128, 1), mesh, kind == "styles", sequence=True)
         with dist8.compress_collectives(mesh, min_bytes=0) if kind == "context" else nullcontext():
             next_token_loss(model(batch), batch).backward()
-        streams = len(Stream.used)
+        on_side_stream = bool(Stream.used - {Stream.entered[0]})
         del model
         gc.collect()
     assert {"all_gather", "reduce_scatter"} <= set(traffic.operations)
-    return len(recorded), streams
+    return len(recorded), on_side_stream
 
 
-@parameterized.expand([("styles", 1), ("context", 2)])
-def test_a_tensor_parallel_step_records_nothing(kind, streams):
-    assert in_new_process(tensor_parallel_step, kind) == (0, streams)
+@parameterized.expand([("styles", False), ("context", True)])
+def test_a_tensor_parallel_step_records_nothing(kind, on_side_stream):
+    assert in_new_process(tensor_parallel_step, kind) == (0, on_side_stream)
 
 
 def blocking_call_after_one_in_flight():
