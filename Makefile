@@ -12,20 +12,45 @@ DEV := $(VENV)/.dev
 endif
 KERNELS := setup.py $(wildcard float8comm/codec/csrc/*)
 
-# These also run on the NCCL route: on the strict backend, and in gpu-check on NCCL itself.
-ROUTE_TESTS := $(addprefix test/distributed/,algorithms collectives pipeline test_tensor_parallel.py \
-	data_parallel/test_fsdp.py data_parallel/test_ddp.py data_parallel/test_weight_deltas.py \
-	data_parallel/test_attaching.py test_expert_parallel.py test_gather_weights.py) \
-	test/scaling test/dispatch/test_subclass_collectives.py test/test_stored_weights.py
-GPU_TESTS := test/distributed/transport/test_on_a_gpu.py test/distributed/transport/test_nodes.py \
-	test/codec/test_triton_kernels.py
-RECIPE ?= fp8
-KERNEL_SECONDS ?= 150
-TEST_SECONDS ?= 1200
-IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
+# The tests that the NCCL route can change, in the parts of gpu-check.
+ROUTE_collectives := $(addprefix test/distributed/,algorithms collectives) \
+	test/dispatch/test_subclass_collectives.py
+ROUTE_data-parallel := $(addprefix test/distributed/data_parallel/,test_fsdp.py test_ddp.py \
+	test_attaching.py)
+ROUTE_state := test/scaling test/distributed/data_parallel/test_weight_deltas.py \
+	test/test_stored_weights.py
+ROUTE_model-parallel := $(addprefix test/distributed/,pipeline test_tensor_parallel.py \
+	test_expert_parallel.py test_gather_weights.py)
+ROUTE_transport := $(addprefix test/distributed/transport/,test_on_a_gpu.py test_nodes.py)
+ROUTE_PARTS := transport collectives data-parallel state model-parallel
+ROUTE_TESTS := $(foreach part,$(ROUTE_PARTS),$(ROUTE_$(part)))
+# Of those, these add only an order of calls to what the rest show, so `make test` skips them there.
+SAME_ON_ANY_ROUTE := $(ROUTE_transport) test/dispatch/test_subclass_collectives.py \
+	test/distributed/data_parallel/test_attaching.py test/test_stored_weights.py \
+	test/distributed/test_gather_weights.py
+# These use none of PyTorch's private parts that the rest do not.
+SAME_ON_ANY_TORCH := test/accuracy test/check test/codec/test_kernels.py test/test_docs.py \
+	test/test_format.py test/test_layout.py test/distributed/transport/test_strict_backend.py
+# These keep one core busy, so they run beside those that have several ranks.
+ONE_PROCESS := test/codec test/dispatch/test_writes.py test/test_tensor.py test/test_layout.py \
+	$(addprefix test/distributed/transport/,test_nccl.py test_streams.py)
 
-.PHONY: demo demo-nodes test test-ranks test-codec test-matrix test-slow test-frameworks \
-	lint gpu-check accuracy bench
+MARKS := not slow
+STRICT_TESTS := $(filter-out $(SAME_ON_ANY_ROUTE),$(ROUTE_TESTS))
+ifneq ($(TORCH),default)
+LEFT_OUT := $(SAME_ON_ANY_TORCH)
+STRICT_TESTS := test/distributed/algorithms test/distributed/data_parallel/test_ddp.py
+endif
+PYTEST = $(PYTHON) -m pytest -m '$(MARKS)' $(addprefix --ignore ,$(LEFT_OUT))
+RECIPE ?= fp8
+PART_SECONDS ?= 480
+IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
+# Python compiles what the tests import, once. That is far quicker than pip compiling everything.
+PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TORCH).txt
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo demo-nodes test test-ranks test-one-process test-matrix test-slow test-frameworks \
+	lint gpu-check has-gpu accuracy bench
 
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
@@ -33,29 +58,34 @@ demo: $(BASE)
 		examples/train_fsdp2.py --recipe $(RECIPE)
 
 demo-nodes: $(DEV)
-	OMP_NUM_THREADS=1 $(IN_PLACE):examples $(PYTHON) -m torch.distributed.run --standalone \
+	OMP_NUM_THREADS=1 $(IN_PLACE):examples:benchmarks $(PYTHON) -m torch.distributed.run --standalone \
 		--nproc-per-node 4 test/two_node_demo.py
 
-# The codec's tests keep one core busy, so they run beside the others.
 test: $(DEV)
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-ranks test-codec
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-ranks test-one-process
 
 test-ranks: $(DEV)
-	$(PYTHON) -m pytest -m 'not slow' --ignore test/slow --ignore test/codec
-	RANKS_BACKEND=strict $(PYTHON) -m pytest $(ROUTE_TESTS)
+	$(PYTEST) --ignore test/slow $(addprefix --ignore ,$(ONE_PROCESS))
+	RANKS_BACKEND=strict $(PYTEST) $(STRICT_TESTS)
 
-test-codec: $(DEV)
-	$(PYTHON) -m pytest -m 'not slow' test/codec
-	TRITON_INTERPRET=1 $(PYTHON) -m pytest -m 'not slow' test/codec/test_triton_kernels.py
+test-one-process: $(DEV)
+	$(PYTEST) $(filter-out $(LEFT_OUT),$(ONE_PROCESS))
+	TRITON_INTERPRET=1 $(PYTEST) test/codec/test_triton_kernels.py
 
 test-matrix:
 	$(MAKE) test TORCH=oldest VENV=.venv-oldest
 	$(MAKE) test TORCH=newest VENV=.venv-newest
 
+download-%:
+	$(MAKE) .venv-$*/.torch TORCH=$* VENV=.venv-$*
+
+# All that `make test` and `make test-matrix` leave out.
 test-slow: $(DEV)
 	$(PYTHON) -m pytest test/slow --ignore test/slow/frameworks
-	$(PYTHON) -m pytest -m slow --ignore test/slow
-	TRITON_INTERPRET=1 $(PYTHON) -m pytest -m slow test/codec/test_triton_kernels.py
+	$(MAKE) test MARKS=slow
+	RANKS_BACKEND=strict $(PYTHON) -m pytest $(SAME_ON_ANY_ROUTE)
+	for torch in oldest newest; do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch MARKS= LEFT_OUT= \
+		STRICT_TESTS='$(ROUTE_TESTS)' || exit; done
 	$(MAKE) test-frameworks TORCH=frameworks VENV=.venv-frameworks
 
 test-frameworks: $(DEV)
@@ -66,11 +96,28 @@ lint: $(DEV)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-gpu-check: $(DEV)
+# Since PyTorch 2.15 there are two NCCL backends.
+gpu-check: has-gpu
+	$(MAKE) gpu-check-kernels; status=$$?; for backend in 0 1; do \
+		TORCH_DIST_USE_NCCL2=$$backend $(MAKE) --keep-going gpu-check-speed \
+		$(addprefix gpu-check-,$(ROUTE_PARTS)) || status=1; done; exit $$status
+
+ON_NCCL = NCCL_LAUNCH_ORDER_IMPLICIT=1 RANKS_BACKEND=nccl $(IN_PLACE) timeout $(PART_SECONDS)
+
+gpu-check-kernels: has-gpu
+	$(ON_NCCL) sh -c '$(PYTHON) benchmarks/gpu.py; status=$$?; \
+		$(PYTHON) -m pytest test/codec/test_triton_kernels.py && exit $$status'
+
+gpu-check-speed: has-gpu
+	$(ON_NCCL) $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
+		$$($(PYTHON) -c 'import torch; n = torch.cuda.device_count(); print(n if n > 1 else 4)') \
+		benchmarks/beside_nccl.py
+
+$(addprefix gpu-check-,$(ROUTE_PARTS)): gpu-check-%: has-gpu
+	$(ON_NCCL) $(PYTHON) -m pytest $(ROUTE_$*)
+
+has-gpu: $(DEV)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a GPU")'
-	$(IN_PLACE) timeout $(KERNEL_SECONDS) $(PYTHON) benchmarks/gpu.py; kernels=$$?; \
-		RANKS_BACKEND=nccl timeout $(TEST_SECONDS) $(PYTHON) -m pytest $(GPU_TESTS) $(ROUTE_TESTS) \
-		&& exit $$kernels
 
 accuracy: $(DEV)
 	$(PYTHON) -m pytest test/accuracy
@@ -85,11 +132,15 @@ bench: $(DEV)
 	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \
 		--data-type fp16 bf16 e4m3fn e5m2 int8 int4
 
-$(VENV)/.base: pyproject.toml requirements/$(TORCH).txt $(KERNELS)
+$(VENV)/.torch: requirements/$(TORCH).txt
 	python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TORCH).txt -e .
+	$(PIP_INSTALL)
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.base
-	$(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TORCH).txt -r requirements/dev.txt
+$(VENV)/.base: $(VENV)/.torch pyproject.toml $(KERNELS)
+	$(PIP_INSTALL) -e .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base requirements/dev.txt
+	$(PIP_INSTALL) -r requirements/dev.txt
 	touch $@

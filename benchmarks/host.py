@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count as counter
-from traceback import walk_stack
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -42,7 +41,9 @@ def fake_cluster(ranks: int, per_node: int = 8) -> Iterator[None]:
 
 def is_in_fake_backend(frame: Any) -> bool:
     """Since 2.16 it is Python that loops over ranks. NCCL, which it stands for, is not."""
-    return any(f.f_code.co_filename.endswith("_backends/fake.py") for f, _ in walk_stack(frame))
+    while frame and not frame.f_code.co_filename.endswith("_backends/fake.py"):
+        frame = frame.f_back
+    return frame is not None
 
 
 def count_calls(call: Callable[[], object], warm_ups: int = 2) -> int:

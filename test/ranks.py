@@ -6,6 +6,7 @@ route, here with chunks so small that most calls have several.
 
 import atexit
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -125,11 +126,19 @@ def new_store():
 
 def join_world(rank, size, port, timeout, backend="gloo"):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if Path("/proc").exists() else "lo0")
-    torch.set_num_threads(1)
+    _be_frugal()
     prepare_backend(backend, rank, size)
     limit = timedelta(seconds=timeout)
     store = dist.TCPStore("127.0.0.1", port, timeout=limit)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+
+
+def _be_frugal():
+    """Many ranks share few cores."""
+    torch.set_num_threads(1)
+    gc.freeze()  # or each full collection would walk, and so copy, all that the server imported
+    if sys.platform == "linux":  # gloo's threads then wait their turn instead of interrupting
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def prepare_backend(backend, rank, size):
@@ -174,7 +183,7 @@ def wait_in_store(name):
 
 
 def in_new_process(function, *args):
-    with context.Pool(1) as pool:
+    with context.Pool(1, _be_frugal) as pool:
         return pool.apply_async(function, args).get(TIMEOUT)
 
 

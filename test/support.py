@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat
 
@@ -16,10 +18,24 @@ def each(*values):
     return [(value,) for value in values]
 
 
-def slow_except(cases, *quick):
-    """For ``parametrize``: leaves all but the quick cases to ``make test-slow``."""
-    assert all(case in cases for case in quick)
-    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+def expand(quick, *, slow):
+    """As ``parameterized.expand``, with further cases that only ``make test-slow`` runs."""
+    marked = [pytest.param(case, marks=pytest.mark.slow) for case in slow]
+
+    def decorate(body):
+        @pytest.mark.parametrize("case", [*map(pytest.param, quick), *marked])
+        def test(case):
+            body(*case)
+
+        return test
+
+    return decorate
+
+
+def for_examples(count, check, *strategies):
+    """Calls ``check`` on so many of hypothesis's examples, which are the same in every run."""
+    options = settings(deadline=None, derandomize=True, max_examples=count, database=None)
+    options(given(st.tuples(*strategies))(lambda drawn: check(*drawn)))()
 
 
 def randn(*shape, seed, dtype=torch.float32):

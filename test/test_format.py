@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from llama import Llama
 from parameterized import parameterized
 from ranks import assert_same_on_all_ranks, measured, on_ranks, topology
-from support import assert_between, assert_equal, assert_near, each, error, randn
+from support import assert_between, assert_equal, assert_near, each, error, expand, randn
 from tensor_parallel import parallelize
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import ScheduleGPipe
@@ -60,7 +60,7 @@ def test_every_collective(format, share, limit):
     assert_near(summed, total, 1.42 * limit)
 
 
-@parameterized.expand(FORMATS)
+@expand(FORMATS[3:4], slow=FORMATS[:3] + FORMATS[4:])
 @on_ranks(2)
 def test_every_kind_of_parallelism(format, share, limit):
     rank, model = dist.get_rank(), Llama(128, 2).bfloat16()
@@ -115,7 +115,7 @@ def test_noise_differs_by_call_and_rank_and_leaves_the_users_stream_alone():
     assert_equal(torch.get_rng_state(), before)
 
 
-@parameterized.expand(each(shard, DDP))
+@expand(each(DDP), slow=each(shard))
 @on_ranks(2)
 def test_stochastic_gradients_are_unbiased_and_repeat_from_a_seed(wrap):
     base, format = Llama(32, 1), WireFormat(torch.int4, rounding="stochastic")

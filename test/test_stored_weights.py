@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from parameterized import parameterized
 from ranks import DEVICE, measured, on_ranks, shared_directory
-from support import assert_between, assert_equal, assert_near, each, randn, rounded
+from support import assert_between, assert_equal, assert_near, each, expand, randn, rounded
 from torch import nn
 from torch.distributed.checkpoint.staging import BlockingAsyncStager, DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import (
@@ -61,7 +61,7 @@ def values_of(state):
     return {name: (t.dequantize() if is_stored(t) else t).clone() for name, t in whole.items()}
 
 
-@parameterized.expand(each(PerRow(), BLOCKS))
+@expand(each(PerRow()), slow=each(BLOCKS))
 @on_ranks(3, gloo_only="an asynchronous checkpoint needs a CPU backend")
 def test_asynchronous_checkpoints(granularity):
     expected = values_of(stored_model(0, None, granularity).state_dict())

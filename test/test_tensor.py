@@ -4,7 +4,6 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from parameterized import parameterized
 from support import (
@@ -14,6 +13,8 @@ from support import (
     assert_equal,
     assert_near,
     each,
+    expand,
+    for_examples,
     randn,
     rounded,
 )
@@ -114,9 +115,13 @@ VIEWS = [
 ]
 
 
-@settings(deadline=None, derandomize=True, max_examples=400, database=None)
-@given(st.sampled_from(GRANULARITIES), st.lists(st.sampled_from(range(len(VIEWS))), max_size=5))
-def test_views_do_not_round_again(granularity, steps):
+@expand(each(80), slow=each(400))
+def test_views_do_not_round_again(examples):
+    steps = st.lists(st.sampled_from(range(len(VIEWS))), max_size=5)
+    for_examples(examples, check_views, st.sampled_from(GRANULARITIES), steps)
+
+
+def check_views(granularity, steps):
     t = from_hp(randn(4, 6, 40, seed=6), WireFormat(None, granularity))
     plain = t.dequantize()
     for step in steps:

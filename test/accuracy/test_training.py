@@ -3,17 +3,15 @@
 from functools import cache, partial
 from itertools import product
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import trainer
 from experts import MixtureOfExperts
 from llama import Llama
-from parameterized import parameterized
 from pipeline_parallel import pipelined
 from ranks import on_ranks
-from support import error
+from support import error, expand
 from tensor_parallel import parallelize
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -108,24 +106,23 @@ def check(kind, recipe):
         assert abs(ours.loss / plain.loss - 1) <= most_loss < poor.loss / plain.loss - 1
 
 
-def cases(kinds, recipes):
-    return parameterized.expand([*product(kinds, recipes)])
+def cases(kinds, recipes, quick=()):
+    return expand(quick, slow=[case for case in product(kinds, recipes) if case not in quick])
 
 
-@cases(["fsdp2", "ddp"], RECIPES)
+@cases(["fsdp2", "ddp"], RECIPES, quick=[("fsdp2", "fp8")])
 @on_ranks(2)
 def test_data_parallelism(kind, recipe):
     check(kind, recipe)
 
 
 @cases(["hsdp"], RECIPES)
-@pytest.mark.slow
 @on_ranks(4)
 def test_hybrid_sharding(kind, recipe):
     check(kind, recipe)
 
 
-@cases(["tensor", "pipeline", "expert"], ["fp8", "accurate"])
+@cases(["tensor", "pipeline", "expert"], ["fp8", "accurate"], quick=[("pipeline", "fp8")])
 @on_ranks(2)
 def test_activations(kind, recipe):
     check(kind, recipe)

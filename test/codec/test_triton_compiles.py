@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernel_cases import CODE_TYPES
 from parameterized import parameterized
-from support import each
+from support import each, expand
 
 from float8comm import PerRow, WireFormat, codec
 from float8comm.codec.layout import Layout
@@ -65,6 +65,7 @@ def assert_no_fused_multiply_add(launch):
 
 
 @parameterized.expand(each(*(name for name in TARGETS if name != "sm90")))
+@pytest.mark.slow
 def test_compiles(name):
     with launching_on(name) as launches:
         # Summing and encoding has the code of the other three, but for the last store of values.
@@ -76,6 +77,12 @@ def test_compiles(name):
         assert each_launch.kernel.asm["cubin" if name.startswith("sm") else "hsaco"]
         if name.startswith("sm"):
             assert_no_fused_multiply_add(each_launch)
+
+
+def test_the_default_format_compiles_for_amd():
+    with launching_on("gfx942") as launches:
+        launch(segment(torch.float8_e4m3fnuz), ["sum and encode"])
+    assert [bool(found.kernel.asm["hsaco"]) for found in launches] == [True]
 
 
 def test_blocks_and_differences_compile():
@@ -96,6 +103,7 @@ def test_blocks_and_differences_compile():
         assert_no_fused_multiply_add(each_launch)
 
 
+@pytest.mark.slow
 def test_sm100_fuses_nothing_in_a_sum():
     """Its assembler may do so whatever the PTX says."""
     with launching_on("sm100") as launches:
@@ -108,9 +116,10 @@ def test_sm100_fuses_nothing_in_a_sum():
     assert [bool(re.search(r"\bFFMA", one.cuobjdump("-sass"))) for one in launches] == [False] * 3
 
 
-def test_sm90_has_wide_loads_and_no_spills():
+@expand(each(lambda: launch(segment(E4M3))), slow=each(variety))
+def test_sm90_has_wide_loads_and_no_spills(launch_kernels):
     with launching_on("sm90") as launches:
-        variety()
+        launch_kernels()
     for each_launch in launches:
         usage, loads = each_launch.cuobjdump("-res-usage"), each_launch.accesses("ld")
         assert re.search(r"STACK:0 .*LOCAL:0 ", usage), (usage, each_launch)

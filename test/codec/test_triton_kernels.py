@@ -5,7 +5,6 @@ import os
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
 from kernel_cases import (
     CODE_TYPES,
     cases,
@@ -16,7 +15,7 @@ from kernel_cases import (
     weight_cases,
 )
 from parameterized import parameterized
-from support import FLOATS, assert_equal, each, randn
+from support import assert_equal, each, expand, for_examples, randn
 
 from float8comm.codec import reference
 from float8comm.codec.layout import Layout
@@ -47,17 +46,21 @@ def quick_xor():
         yield
 
 
-# On a GPU each example compiles several kernels.
-@settings(deadline=None, derandomize=True, max_examples=80 if IS_INTERPRETED else 12, database=None)
-@given(cases())
-def test_matches_the_reference(case):
-    check(kernels, *case, device=DEVICE)
+def counts(quick, whole, on_gpu):
+    """On a GPU each example compiles several kernels."""
+    return expand(each(quick if IS_INTERPRETED else on_gpu), slow=each(whole) * IS_INTERPRETED)
 
 
-@settings(deadline=None, derandomize=True, max_examples=5 if IS_INTERPRETED else 8, database=None)
-@given(weight_cases())
-def test_blocks_and_differences(case):
-    check_weights(kernels, *case, device=DEVICE)
+@counts(25, 80, on_gpu=12)
+def test_matches_the_reference(examples):
+    for_examples(examples, lambda case: check(kernels, *case, device=DEVICE), cases())
+
+
+@counts(2, 5, on_gpu=8)
+def test_blocks_and_differences(examples):
+    for_examples(
+        examples, lambda case: check_weights(kernels, *case, device=DEVICE), weight_cases()
+    )
 
 
 def test_uncompressed_segments_keep_their_bits():
@@ -94,7 +97,7 @@ def test_aligned_rows_with_a_short_last_group(code_type):
     check(kernels, Layout.packed(segments), randn(3, 6 * 208, seed=0), device=DEVICE)
 
 
-@parameterized.expand(each(*FLOATS))
+@expand(each(torch.bfloat16), slow=each(torch.float32, torch.float16))
 def test_values_at_every_misalignment(dtype):
     shapes = [(1600, 1600, 128), (3200, 1600, 1600), (3 * 208, 208, 128), (4112, 4112, 4112)]
     segments = [Segment.compressed(*shape, torch.float8_e4m3fn) for shape in shapes]
@@ -118,7 +121,7 @@ def test_one_launch_serves_every_part_and_parameter(monkeypatch):
     assert grids == [(9 * 64, 1, 1)]
 
 
-@parameterized.expand([(256, 128), (131, 131), (20_000, 20_000)])
+@expand([(256, 128), (131, 131)], slow=[(20_000, 20_000)])
 def test_rows_that_carry_their_scales_share_a_launch(numel, group):
     layout = Layout.of_row(Segment.compressed(numel, numel, group, torch.float8_e4m3fn))
     sizes = []

@@ -19,7 +19,16 @@ from ranks import (
     topology,
     wait_in_store,
 )
-from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, gather, randn
+from support import (
+    GRANULARITIES,
+    assert_between,
+    assert_equal,
+    assert_near,
+    each,
+    expand,
+    gather,
+    randn,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -186,7 +195,7 @@ def test_dtensor_on_one_dimension(granularity):
         check_redistributions(init_device_mesh(DEVICE, (3,)), shape, granularity)
 
 
-@parameterized.expand(each(*GRANULARITIES))
+@expand(each(PerRow()), slow=each(PerTensor(), PerGroup(16)))
 @on_ranks(4)
 def test_dtensor_on_two_dimensions(granularity):
     mesh = init_device_mesh(DEVICE, (2, 2))

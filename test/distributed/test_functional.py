@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from parameterized import parameterized
 from ranks import DEVICE, measured, on_ranks
-from support import assert_between, assert_equal, assert_near, each, gather, randn
+from support import assert_between, assert_equal, assert_near, each, expand, gather, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -75,7 +75,7 @@ def test_both_directions_are_compressed(name):
     check_form(lambda x: form(Float8CommTensor.from_hp(x), group) * 1, whole, 256)
 
 
-@parameterized.expand(each(*FORMS))
+@expand(each(*FORMS)[:1], slow=each(*FORMS)[1:])
 @on_ranks(2)
 def test_compiled_with_dynamic_shapes(name):
     form, whole = FORMS[name]
@@ -92,6 +92,7 @@ def test_compiled_with_dynamic_shapes(name):
         assert counter.frame_count == 1
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_inductor():
     mesh = init_device_mesh(DEVICE, (2,))
@@ -106,7 +107,7 @@ def test_inductor():
     check_form(torch.compile(function, fullgraph=True), whole, 256)
 
 
-@parameterized.expand(each(PerTensor(), PerRow(), PerGroup(128)))
+@expand(each(PerRow()), slow=each(PerTensor(), PerGroup(128)))
 @on_ranks(2)
 def test_compiled_subclass_and_dtensor(granularity):
     mesh, format = init_device_mesh(DEVICE, (2,)), WireFormat(None, granularity)
@@ -162,11 +163,16 @@ def check_redistributions(mesh, shape):
                 assert_near(x.grad.full_tensor(), weights, limit)
 
 
-@on_ranks(3, 4)
-def test_every_redistribution():
-    mesh = init_device_mesh(DEVICE, (3,) if dist.get_world_size() == 3 else (2, 2))
-    for shape in (7, 50), (2, 33):
-        check_redistributions(mesh, shape)
+@parameterized.expand(each((7, 50), (2, 33)))
+@on_ranks(3)
+def test_every_redistribution(shape):
+    check_redistributions(init_device_mesh(DEVICE, (3,)), shape)
+
+
+@expand(each((7, 50)), slow=each((2, 33)))
+@on_ranks(4)
+def test_every_redistribution_on_two_dimensions(shape):
+    check_redistributions(init_device_mesh(DEVICE, (2, 2)), shape)
 
 
 @parameterized.expand(each(None, "static", "dynamic"))

@@ -6,7 +6,7 @@ import torch
 from llama import Llama, next_token_loss
 from parameterized import parameterized
 from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks
-from support import assert_between, assert_near, each, randn
+from support import assert_between, assert_near, each, expand, randn
 from tensor_parallel import parallelize
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -23,7 +23,7 @@ def assert_halved(sent, plain_bytes):
     assert_between(sent.wire / plain_bytes, 0.5, 0.53)
 
 
-@parameterized.expand([(s, c) for s in (False, True) for c in (False, True)])
+@expand([(False, False), (True, False)], slow=[(False, True), (True, True)])
 @on_ranks(2)
 def test_llama(sequence, compiled):
     mesh, plain, batch = (
@@ -88,7 +88,7 @@ def test_gather_in_fp8_and_reduce_in_bf16():
     assert_same_gradients(ours, plain)
 
 
-@parameterized.expand(each(False, True))
+@expand(each(True), slow=each(False))
 @on_ranks(4)
 def test_with_fsdp_replicated_norms_stay_identical(sequence):
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "tensor"))

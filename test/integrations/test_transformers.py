@@ -32,6 +32,7 @@ def _resumes():
     assert_between(sent.bytes_sent / sent.bytes_uncompressed, 0.25, 0.27)
 
 
+@pytest.mark.slow
 def test_a_resumed_trainer_with_error_feedback_equals_an_unbroken_one():
     trainers.launch(_resumes)
 

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from llama import Llama
 from parameterized import parameterized
 from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, shared_directory, topology
-from support import assert_between, assert_equal, assert_near, each, error, randn
+from support import assert_between, assert_equal, assert_near, each, error, expand, randn
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -151,7 +151,10 @@ def test_auto_scaling(wrap):
     assert len(result.unique()) <= 255  # the sum is FP8 under one scale
 
 
-@parameterized.expand([(w, r) for w in (fully_shard, DDP, hybrid) for r in (True, torch.int8)])
+@expand(
+    [(fully_shard, True), (DDP, torch.int8)],
+    slow=[(fully_shard, torch.int8), (DDP, True), (hybrid, True), (hybrid, torch.int8)],
+)
 @on_ranks(4)
 def test_error_feedback_loses_nothing_over_time(wrap, residual):
     own, mean = own_and_mean()
@@ -320,12 +323,13 @@ def trainee(way, config):
     return model, torch.optim.SGD(model.parameters(), 0.5)
 
 
-@parameterized.expand(
-    [
-        *((way, EVERYTHING) for way in WAYS),
+@expand(
+    [("fsdp", EVERYTHING), ("ddp", EVERYTHING)],
+    slow=[
+        ("hook", EVERYTHING),
         ("fsdp", Float8CommConfig()),
         ("fsdp", Float8CommConfig(grad_scaling=DelayedScaling(), error_feedback=torch.int8)),
-    ]
+    ],
 )
 @on_ranks(2)
 def test_a_resumed_run_equals_an_unbroken_one(way, config):

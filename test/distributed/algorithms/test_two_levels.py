@@ -10,7 +10,7 @@ import wiretap
 from llama import Llama, next_token_loss
 from parameterized import parameterized
 from ranks import DEVICE, assert_same_on_all_ranks, on_ranks, shared_directory, topology
-from support import assert_between, assert_equal, assert_near, each, randn
+from support import assert_between, assert_equal, assert_near, each, expand, randn
 from tensor_parallel import parallelize
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
@@ -57,7 +57,7 @@ def test_fsdp():
     assert_same_gradients(ours, plain)
 
 
-@parameterized.expand(each((2, 4), (4, 2)))
+@expand(each((2, 4)), slow=each((4, 2)))
 @on_ranks(8)
 def test_hsdp(shape):
     mesh = init_device_mesh(DEVICE, shape, mesh_dim_names=("replicate", "shard"))

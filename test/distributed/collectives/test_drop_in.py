@@ -24,6 +24,7 @@ from support import (
     assert_equal,
     assert_near,
     each,
+    expand,
     randn,
     rounded,
     rounded_flat,
@@ -384,7 +385,7 @@ def test_a_receive_knows_its_source():
     assert_near(outputs[:, 0].sort().values, torch.tensor([10.0, 20, 21]), 1e-6)
 
 
-@parameterized.expand(each("aot_eager", "inductor"))
+@expand(each("aot_eager"), slow=each("inductor"))
 @on_ranks(2)
 def test_inside_a_compiled_function(backend):
     pair = dist.new_group([0, 1])

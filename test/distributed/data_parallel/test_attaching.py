@@ -10,7 +10,7 @@ import torch
 from llama import Llama, next_token_loss
 from parameterized import parameterized
 from ranks import DEVICE, measured, on_ranks
-from support import assert_between, assert_equal, each, randn
+from support import assert_between, assert_equal, each, expand, randn
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -75,14 +75,9 @@ def share(traffic):
     return traffic.bytes_sent / traffic.bytes_uncompressed
 
 
-@parameterized.expand(
-    [
-        ("fsdp", {}),
-        ("fsdp", {"fp8_matmul": True}),
-        ("hsdp", STATEFUL),
-        ("ddp", {}),
-        ("ddp", STATEFUL),
-    ]
+@expand(
+    [("fsdp", {}), ("hsdp", STATEFUL), ("ddp", STATEFUL)],
+    slow=[("fsdp", {"fp8_matmul": True}), ("ddp", {})],
 )
 @on_ranks(4)
 def test_late_equals_early_and_can_be_turned_off(kind, options):

@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from llama import Llama, next_token_loss
 from parameterized import parameterized
 from ranks import DEVICE, measured, on_ranks, shared_directory
-from support import assert_equal, assert_near, each
+from support import assert_equal, assert_near, each, expand
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -63,7 +63,7 @@ def test_activation_checkpointing(wrap, config):
     check([wrap(model) for model in models])
 
 
-@parameterized.expand(WAYS)
+@expand(WAYS[:1], slow=WAYS[1:])
 @on_ranks(2)
 def test_compiled_blocks(wrap, config):
     torch.compiler.reset()
@@ -78,7 +78,7 @@ def test_compiled_blocks(wrap, config):
             step(ours, optimizer)
 
 
-@parameterized.expand(each("inside", "outside", "hook"))
+@expand(each("outside"), slow=each("inside", "hook"))
 @on_ranks(2)
 def test_a_whole_compiled_model_under_ddp(where):
     torch.compiler.reset()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
 from ranks import measured, on_own_ranks, on_ranks
-from support import assert_equal, assert_near, each, gather, slow_except
+from support import assert_equal, assert_near, each, expand, gather
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
@@ -139,7 +139,7 @@ def test_a_rank_that_dies(call):
     assert codes == [0]
 
 
-@pytest.mark.parametrize("call", slow_except(CALLS, "ddp in the context"))
+@expand(each("ddp in the context"), slow=each(*(c for c in CALLS if c != "ddp in the context")))
 def test_a_rank_that_stalls(call):
     codes = on_own_ranks(lose_a_rank, call, signal.SIGSTOP, survivors=1, timeout=GROUP_TIMEOUT)
     assert codes == [0]
@@ -163,9 +163,7 @@ def stall_after_a_new_timeout(call):
     time.sleep(1)  # so that the others time out too, and do not see this one leave
 
 
-@pytest.mark.parametrize(
-    "call", slow_except(["first", "repeated", "receive", "send", "two levels"], "two levels")
-)
+@expand(each("two levels"), slow=each("first", "repeated", "receive", "send"))
 def test_a_timeout_that_is_set_later(call):
     backend = "strict" if call == "two levels" else "gloo"
     codes = on_own_ranks(stall_after_a_new_timeout, call, size=4, survivors=1, backend=backend)

@@ -14,7 +14,7 @@ import wiretap
 from host import fake_cluster
 from parameterized import parameterized
 from ranks import in_new_process
-from support import each
+from support import each, expand
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.distributed.device_mesh import init_device_mesh
@@ -278,12 +278,9 @@ def every_collective(nodes, format):
             assert 0 < row.bytes_sent <= 0.53 * row.bytes_uncompressed
 
 
-@parameterized.expand(
-    [
-        (1, WireFormat()),
-        (2, WireFormat()),
-        (2, WireFormat(torch.int4, rounding="stochastic", rotate=True)),
-    ]
+@expand(
+    [(2, WireFormat())],
+    slow=[(1, WireFormat()), (2, WireFormat(torch.int4, rounding="stochastic", rotate=True))],
 )
 def test_no_collective_reads_from_the_device(nodes, format):
     in_new_process(every_collective, nodes, format)
