@@ -49,7 +49,7 @@ IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
 PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TORCH).txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-nodes test test-ranks test-one-process test-matrix test-slow test-frameworks \
+.PHONY: demo demo-nodes test test-gloo test-kernels-and-route test-matrix test-slow test-frameworks \
 	lint gpu-check has-gpu accuracy bench
 
 demo: $(BASE)
@@ -62,15 +62,15 @@ demo-nodes: $(DEV)
 		--nproc-per-node 4 test/two_node_demo.py
 
 test: $(DEV)
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-ranks test-one-process
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-gloo test-kernels-and-route
 
-test-ranks: $(DEV)
+test-gloo: $(DEV)
 	$(PYTEST) --ignore test/slow $(addprefix --ignore ,$(ONE_PROCESS))
-	RANKS_BACKEND=strict $(PYTEST) $(STRICT_TESTS)
 
-test-one-process: $(DEV)
+test-kernels-and-route: $(DEV)
 	$(PYTEST) $(filter-out $(LEFT_OUT),$(ONE_PROCESS))
 	TRITON_INTERPRET=1 $(PYTEST) test/codec/test_triton_kernels.py
+	RANKS_BACKEND=strict $(PYTEST) $(STRICT_TESTS)
 
 test-matrix:
 	$(MAKE) test TORCH=oldest VENV=.venv-oldest

@@ -27,10 +27,10 @@ def chunk_sizes(tuning: Tuning, numel: int, parts: int = 1, hops: int = 1) -> li
     if not tuning.tapers or numel < 4 * edge:
         limit = chunk_limit(tuning, numel, parts, hops)
         return [limit] * ceil_div(numel, limit)
-    middle = chunk_sizes(
-        tuning._replace(tapers=False, chunks_in_flight=1), numel - 2 * edge, parts, hops
-    )
-    return [edge, *middle, edge]
+    # A long chunk takes longer to code than a short one to travel, so long parts taper in steps.
+    edges = [edge // 2, 3 * edge] if numel >= 2 * max(tuning.largest_chunk, 4 * edge) else [edge]
+    untapered = tuning._replace(tapers=False, chunks_in_flight=1)
+    return edges + chunk_sizes(untapered, numel - 2 * sum(edges), parts, hops) + edges[::-1]
 
 
 def chunked(segments: Iterable[Segment], sizes: Sequence[int]) -> Iterator[tuple[slice, Segments]]:

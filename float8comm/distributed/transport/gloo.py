@@ -105,6 +105,9 @@ class GlooTransport(Transport):
         ranks agree on it.
         """
         self._runs += 1
+        chunks, most = list(chunks), self.tuning.chunks_in_flight
+        # A long call starts slowly, since gloo's own thread needs a core for the first transfers.
+        in_flight = 2 if len(chunks) > most else most
         group, timeout, waiting = self.group(), self._timeout(), iter(chunks)
         # A call with nothing to move still has a first round, for its signature.
         due = [next(waiting, None) or _no_steps()]
@@ -119,7 +122,8 @@ class GlooTransport(Transport):
             if steps:
                 rounds.append((list(steps), self.post(group, exchange)))
             admitted, due = next(waiting, None), []
-            if admitted is None or len(rounds) == self.tuning.chunks_in_flight:
+            if admitted is None or len(rounds) == in_flight:
+                in_flight = min(in_flight + 1, most)
                 if headers:
                     self._check(signature, headers, rounds, timeout)
                 due, works = rounds.popleft() if rounds else ([], [])
