@@ -105,7 +105,7 @@ gpu-check: has-gpu
 ON_NCCL = NCCL_LAUNCH_ORDER_IMPLICIT=1 RANKS_BACKEND=nccl $(IN_PLACE) timeout $(PART_SECONDS)
 
 gpu-check-kernels: has-gpu
-	$(ON_NCCL) sh -c '$(PYTHON) benchmarks/gpu.py; status=$$?; \
+	$(ON_NCCL) sh -c 'timeout $$(($(PART_SECONDS) / 2)) $(PYTHON) benchmarks/gpu.py; status=$$?; \
 		$(PYTHON) -m pytest test/codec/test_triton_kernels.py && exit $$status'
 
 gpu-check-speed: has-gpu
@@ -114,7 +114,7 @@ gpu-check-speed: has-gpu
 		benchmarks/beside_nccl.py
 
 $(addprefix gpu-check-,$(ROUTE_PARTS)): gpu-check-%: has-gpu
-	$(ON_NCCL) $(PYTHON) -m pytest $(ROUTE_$*)
+	$(ON_NCCL) $(PYTEST) $(ROUTE_$*)
 
 has-gpu: $(DEV)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a GPU")'

@@ -105,6 +105,7 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
     if isinstance(parent, DistributedDataParallel):
         if found := module_config.comm_configs_under(new):
             ddp_setup.install_when_needed(parent)
+        if found and not list(parent.children()):  # all ranks are in its constructor
             configs = module_config.configs_in(found)
             ddp_setup.connect(parent, new, any(config.grad_format for config in configs))
     elif (old := _compat.child_named(parent, name)) is not None and _WATCH in vars(old):

@@ -76,6 +76,9 @@ _GATHER = _in_stream_order(torch._C._distributed_c10d.AllgatherOptions())
 _EXCHANGE = _in_stream_order(dist.AllToAllOptions())
 _SUM = _in_stream_order(dist.ReduceScatterOptions())
 _all_gather = getattr(dist.ProcessGroup, "all_gather_single", dist.ProcessGroup._allgather_base)
+_reduce_scatter = getattr(
+    dist.ProcessGroup, "reduce_scatter_single", dist.ProcessGroup._reduce_scatter_base
+)
 _reduce_scatters = getattr(dist.ProcessGroup, "reduce_scatter_single_coalesced", None) or (
     dist.ProcessGroup.reduce_scatter_tensor_coalesced
 )
@@ -90,8 +93,13 @@ def reduce_scatters_on_stream(
     group: Any, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> None:
     """Sums each input over the group and scatters it into its output, all in one call."""
-    if (work := _reduce_scatters(group, outputs, inputs, _SUM)) is not None:
-        work.wait()
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # 2.11's checking wrapper cannot coalesce
+        works = [_reduce_scatter(group, *pair, _SUM) for pair in zip(outputs, inputs, strict=True)]
+    else:
+        works = [_reduce_scatters(group, outputs, inputs, _SUM)]
+    for work in works:
+        if work is not None:
+            work.wait()
 
 
 def all_to_all_on_stream(

@@ -45,7 +45,10 @@ class Layout:
         rows: for each message, its row of the values. ``None`` pairs them in order.
         partitioned_numel: if not 0, the values are one flat tensor of this size. Row ``r`` is then
             the ``r``-th run of each slot's piece, with zeros where the piece has run out.
+        has_many_parts: whether a call takes thousands, so that a short one should get a small tile.
     """
+
+    has_many_parts = False
 
     def __init__(
         self,
@@ -115,7 +118,9 @@ class Layout:
         nbytes = scales_at + 4 * segment.scale_count
         if aligned(nbytes) <= _MOST_PADDING * nbytes:  # a GPU stores aligned rows faster
             nbytes = aligned(nbytes)
-        return Layout(_table([Slot(segment, 0, 0, scales_at)]), segment.numel, nbytes)
+        layout = Layout(_table([Slot(segment, 0, 0, scales_at)]), segment.numel, nbytes)
+        layout.has_many_parts = True
+        return layout
 
     @staticmethod
     def of_runs(

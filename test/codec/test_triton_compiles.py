@@ -85,6 +85,15 @@ def test_the_default_format_compiles_for_amd():
     assert [bool(found.kernel.asm["hsaco"]) for found in launches] == [True]
 
 
+@parameterized.expand([(256, 1), (1024, 2), (4096, 4)])
+def test_a_row_of_an_all_to_all_gets_a_tile_that_fits(numel, warps):
+    layout = Layout.of_row(Segment.compressed(numel, numel, 128, E4M3))
+    with launching_on("sm90") as launches:
+        codec.encode(layout, torch.empty(64, numel, dtype=BF16))
+    assert [found.kernel.metadata.num_warps for found in launches] == [warps]
+    assert numel < 512 or max(launches[0].accesses("st")) == 16
+
+
 def test_blocks_and_differences_compile():
     blocked = Segment.blocked(256 * 1024, 1024, (128, 128), E4M3)
     with launching_on("sm90") as launches:

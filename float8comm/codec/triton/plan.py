@@ -10,7 +10,8 @@ from float8comm.codec.layout import TYPES, Layout
 from float8comm.codec.segment import ALIGNMENT, ceil_div
 from float8comm.format import INT4, largest_code
 
-_TILE = 2048  # elements: 16 for each thread of 4 warps, or 16 bytes of codes
+_WARP = 512  # elements: 16 for each thread, or 16 bytes of codes
+_TILE = 4 * _WARP
 _WIDEST_TILE = 16384  # a row that is longer is read twice
 
 _MANTISSA_AND_BIAS = {
@@ -37,6 +38,7 @@ class Kind(NamedTuple):
     ragged: bool
     unit: int
     height: int
+    tile: int
 
     @property
     def dtype(self) -> torch.dtype:
@@ -44,7 +46,9 @@ class Kind(NamedTuple):
 
     @property
     def groups(self) -> int:
-        return 1 << (self.height - 1).bit_length() if self.height else max(_TILE // self.width, 1)
+        return (
+            1 << (self.height - 1).bit_length() if self.height else max(self.tile // self.width, 1)
+        )
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -74,7 +78,7 @@ class Kind(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return min(max(self.groups * self.width // 512, 4), 16)
+        return min(max(self.groups * self.width, self.tile) // _WARP, 16)
 
 
 class Launch(NamedTuple):
@@ -105,12 +109,18 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
         table["row"] < table["numel"],
         np.where(is_aligned, ALIGNMENT, 1),
         table["height"],
+        np.full(len(table), _tile(layout)),
     )
     kinds, which = np.unique(np.stack(columns, 1), axis=0, return_inverse=True)
     return [
         _launch(Kind(*kind), table[which.ravel() == index], group[which.ravel() == index])
         for index, kind in enumerate(kinds.tolist())
     ]
+
+
+def _tile(layout: Layout) -> int:
+    fitting = max(1 << (layout.numel - 1).bit_length(), _WARP)
+    return min(fitting, _TILE) if layout.has_many_parts else _TILE
 
 
 def _launch(kind: Kind, slots: np.ndarray, group: np.ndarray) -> Launch:

@@ -97,6 +97,7 @@ def _exchange_rows(
     outbox = codec.encode(layout, values.view(-1, layout.numel), rounding=rounding)
     out = out.view(-1, layout.numel)
     inbox = outbox.new_empty((out.shape[0], layout.nbytes))
+    splits: tuple[list[int], list[int]]
     if isinstance(sent.rows, int) or isinstance(received.rows, int):
         staying, splits = outbox.shape[0] // call.size, ([], [])
     else:

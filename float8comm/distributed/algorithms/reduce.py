@@ -186,7 +186,7 @@ def _reduce_in_node(
     topology, block = call.transport.geometry.topology, chunk.order.block
     sums = values.new_empty((block.stop - block.start, chunk.dense.numel))
     scale = _scale_against_overflow(factor, topology) if values.dtype == torch.float16 else 1.0
-    if chunk.needs_packing or values.dtype == torch.float16:
+    if chunk.needs_packing or scale != 1.0:
         allocate = values.new_empty if topology.is_regular else values.new_zeros  # for stand-ins
         packed = allocate((chunk.packing.parts, chunk.dense.numel))
         codec.pack(chunk.packing, values, scale, packed)

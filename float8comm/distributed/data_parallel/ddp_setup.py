@@ -157,7 +157,8 @@ def install_when_needed(ddp: DistributedDataParallel) -> None:
 
 def connect(ddp: DistributedDataParallel, model: nn.Module, will_reduce: bool) -> None:
     """Takes NCCL's memory before training does. Two ranks only gather, which needs no more."""
-    parameter = next(model.parameters(), None)
+    ignored = _compat.ddp_ignored_names(model)  # which may be on another device
+    parameter = next((p for name, p in model.named_parameters() if name not in ignored), None)
     if parameter is not None and ddp.process_group.size() > 2:
         connect_early(ddp.process_group, parameter.device, will_reduce)
 

@@ -16,6 +16,8 @@ def compress_gradients(
 ) -> None:
     """Sends the gradients of a model under ``fully_shard`` or DDP in ``config.grad_format``.
 
+    Call it on every rank. On NCCL the ranks wait for each other, and connect their communicators.
+
     Args:
         model: a module that is, or contains, one wrapped by either.
         config: ``Float8CommConfig()`` if ``None``.
@@ -43,4 +45,4 @@ def compress_gradients(
         module_config.unmark_exact(module)
     for replica in replicas:
         ddp_setup.install_hook(replica, config if replicate else Float8CommConfig(grad_format=None))
-        ddp_setup.connect(replica, replica, replicate and config.grad_format is not None)
+        ddp_setup.connect(replica, replica.module, replicate and config.grad_format is not None)

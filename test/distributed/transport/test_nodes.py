@@ -1,5 +1,6 @@
 """How nodes are found, and the communicators that each level gets."""
 
+import copy
 import ctypes
 import os
 import socket
@@ -15,7 +16,7 @@ from ranks import BACKEND, on_own_ranks, on_ranks, topology
 from support import assert_near
 
 import float8comm.distributed as dist8
-from float8comm import hardware, track
+from float8comm import Float8CommConfig, hardware, quantize_, track
 from float8comm.distributed.transport import launch
 from float8comm.distributed.transport.nodes import discover_nodes, node_label
 from float8comm.distributed.transport.state import state_of
@@ -142,3 +143,27 @@ def with_changing_members(route):
 @pytest.mark.parametrize("route", ["gloo", "nccl"])
 def test_a_group_can_be_reconfigured_between_calls(route):
     assert on_own_ranks(with_changing_members, route, size=4) == [0] * 4
+
+
+def with_pytorchs_checks():
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    launch.uses_gloo = lambda *_: False
+    dist8.set_topology(group := dist.new_group(), nodes=[0, 0, 1, 1])
+    dist8.reduce_scatter_tensor(part := torch.zeros(1 << 12), torch.ones(4 << 12), group=group)
+    assert_near(part, torch.full_like(part, 4), 1e-6)
+
+
+def test_a_sum_in_a_node_passes_pytorchs_detailed_checks():
+    assert on_own_ranks(with_pytorchs_checks, size=4) == [0] * 4
+
+
+def swap_on_one_rank():
+    quantize_(model := torch.nn.Linear(8, 8), Float8CommConfig())
+    ddp = torch.nn.parallel.DistributedDataParallel(model)
+    if dist.get_rank() == 0:
+        ddp.module = copy.deepcopy(model)
+    dist.barrier()
+
+
+def test_only_ddps_constructor_waits_to_connect():
+    assert on_own_ranks(swap_on_one_rank, size=3, timeout=20, backend="strict") == [0] * 3
