@@ -47,15 +47,15 @@ def test_the_gpu_benchmark_as_far_as_a_cpu_goes():
 
 @on_ranks(4, backend="strict")
 def test_the_nccl_benchmark_as_far_as_a_cpu_goes():
-    whole, held = torch.randn(1 << 20).bfloat16(), []
+    whole = torch.randn(1 << 20).bfloat16()
     with wiretap.recording() as calls:
 
         def groups_used():
-            held[:] = {call.group for call in calls}
-            return len(held) * 1e6
+            """As if each took 1 MB."""
+            return len({call.group for call in calls}) * 1e6
 
         found, split = beside_nccl.memory(whole, groups_used)
-    assert (found["PyTorch, MB"], found["float8comm, MB"]) == (1, 1)
+    assert (found["PyTorch, MB"], found["float8comm, MB"]) == (1, 2)  # with one for exchanges
     assert (split["nodes"], split["PyTorch, MB"], split["float8comm, MB"]) == ("2, simulated", 1, 2)
     rows = beside_nccl.times(whole, 1)
     assert len(rows) == 7 and all(row["speed-up"] > 0 for row in rows)
