@@ -11,6 +11,8 @@ from float8comm.format import INT4, Granularity, WireFormat, check_format, is_st
 from float8comm.scaling.policies import AutoScaling, DelayedScaling
 from float8comm.scaling.state import CommSpec
 
+MIN_BYTES = 1 << 20
+
 _DEFAULT_WEIGHT_FORMAT = WireFormat(granularity=PerRow())
 _DEFAULT_GRAD_FORMAT = WireFormat()
 _ROTATED_INT8 = WireFormat(torch.int8, rotate=True)
@@ -34,7 +36,7 @@ _NEEDED_BY = {
 
 @dataclass(kw_only=True)
 class Float8CommConfig(AOBaseConfig):
-    """How a model's weights and gradients travel between ranks.
+    """How a model's weights, gradients and activations travel between ranks.
 
     Args:
         weight_format: for FSDP2's all-gather of the chosen weights. ``None`` leaves them
@@ -56,6 +58,10 @@ class Float8CommConfig(AOBaseConfig):
         weight_deltas: under FSDP2, send only each weight's change since it was last gathered, in
             ``weight_format``, and no weights between nodes in backward. Each node keeps a copy of
             the weights, shared out among its ranks. By default this takes every parameter.
+        activation_format: for the collectives that the model's submodules issue in forward and
+            backward, as under tensor, sequence, context or expert parallelism. The output head and
+            all that follows it stay exact. ``None`` leaves activations uncompressed.
+        activation_min_bytes: smaller collectives of activations stay exact.
         seed: for stochastic rounding, which leaves PyTorch's random streams alone.
 
     Raises:
@@ -73,6 +79,8 @@ class Float8CommConfig(AOBaseConfig):
     grad_scaling: DelayedScaling | AutoScaling | None = None
     error_feedback: bool | torch.dtype = False
     weight_deltas: bool = False
+    activation_format: WireFormat | None = None
+    activation_min_bytes: int = MIN_BYTES
     seed: int = 0
 
     @staticmethod
@@ -93,6 +101,8 @@ class Float8CommConfig(AOBaseConfig):
     def __post_init__(self) -> None:
         check_format("weight_format", self.weight_format, is_for_weights=True)
         check_format("grad_format", self.grad_format)
+        check_format("activation_format", self.activation_format)
+        check_min_bytes("activation_min_bytes", self.activation_min_bytes)
         for format, options in _NEEDED_BY.items():
             for option in options:
                 if getattr(self, option) not in (None, False) and getattr(self, format) is None:
@@ -142,6 +152,13 @@ class Float8CommConfig(AOBaseConfig):
             raise ValueError(
                 f"fp8_matmul cannot multiply by {format}; use e4m3, PerRow or PerTensor"
             )
+
+
+def check_min_bytes(name: str, min_bytes: object) -> None:
+    if type(min_bytes) is not int:
+        raise TypeError(f"{name}={min_bytes!r} must be an integer")
+    if min_bytes < 0:
+        raise ValueError(f"{name}={min_bytes} must not be negative")
 
 
 def _check_type(name: str, value: object, *kinds: type) -> None:

@@ -133,6 +133,8 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         _warn_if_exporting()
         _audit_every_model()
         return
+    if _compat.is_in_backward():  # a repeated forward must be what the first was
+        return
     if (replica := _compat.ddp_behind(module, start=True)) is not None:
         ddp_setup.install_comms(replica)  # replicate()'s own hook may come after this one
     is_sharded = _compat.is_managed_by_fsdp(module) and _check_installed(module)

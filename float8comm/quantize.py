@@ -13,7 +13,7 @@ from torch import nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
-from float8comm import _compat, hardware, module_hooks, stored_weights
+from float8comm import _compat, activations, hardware, module_hooks, stored_weights
 from float8comm.config import Float8CommConfig, config_or_default
 from float8comm.distributed.data_parallel import ddp_setup, fsdp, module_config, selection
 from float8comm.distributed.data_parallel.audit import Audit
@@ -33,18 +33,20 @@ class _Choice(NamedTuple):
 
 def quantize_(
     model: nn.Module,
-    config: Float8CommConfig | FqnToConfig,
+    config: Float8CommConfig | FqnToConfig | str,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
 ) -> None:
     """Makes a model's weights and gradients travel compressed under ``fully_shard`` or DDP.
 
-    Call it before or after wrapping the model. It changes only what travels: parameters and
-    checkpoints stay exact, unless the config has ``store_frozen``. A later call overrides an
-    earlier one, from the next forward.
+    With an ``activation_format``, so do its activations under tensor, sequence, context and expert
+    parallelism. Call it before or after wrapping the model. It changes only what travels:
+    parameters and checkpoints stay exact, unless the config has ``store_frozen``. A later call
+    overrides an earlier one, from the next forward.
 
     Args:
         model: changed in place, and left as it was if there is an error.
-        config: a ``Float8CommConfig``, or torchao's ``FqnToConfig`` of them.
+        config: a ``Float8CommConfig``, a recipe's name such as ``"accurate"``, or torchao's
+            ``FqnToConfig`` of configs.
         filter_fn: given a module and its name, whether to take its weights. By default: linear
             layers, convolutions and stacked experts, but not embeddings, weights tied to them,
             output heads, routers or LoRA adapters; with ``weight_deltas``, every parameter. The
@@ -52,12 +54,15 @@ def quantize_(
 
     Raises:
         TypeError: an argument has the wrong type, or a chosen weight is not fp32, bf16 or fp16.
-        ValueError: ``store_frozen`` comes after ``fully_shard``, a weight cannot be stored or has
-            an all-gather of its own, or the wrapper has another custom comm or hook.
+        ValueError: the recipe is unknown, ``store_frozen`` comes after ``fully_shard``, a weight
+            cannot be stored or has an all-gather of its own, or the wrapper has another custom comm
+            or hook.
         UnsupportedHardwareError: a weight's device has no FP8, and ``emulate`` is off.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if isinstance(config, str):
+        config = Float8CommConfig.from_recipe_name(config)
     choices: list[_Choice]
     if isinstance(config, FqnToConfig):
         choices, gradients = _choose_by_name(model, config, filter_fn), None
@@ -86,7 +91,9 @@ def quantize_(
         for replica in replicas:
             ddp_setup.check_can_compress(replica, compressed)
 
-    if not named and (gradients is None or gradients.weight_format):
+    if not named and (
+        gradients is None or (gradients.weight_format and not gradients.activation_format)
+    ):
         warnings.warn(
             f"quantize_ found no weights to compress in this {type(model).__name__}; "
             "check the names or the filter_fn that choose them",
@@ -100,6 +107,8 @@ def quantize_(
         if comm_config := module_config.comm_config_of(module):
             comm_config.prefix = prefix
     module_hooks.watch_forward(model, changes.audit)
+    if gradients is not None:
+        activations.attach(model, gradients)
     ddp_setup.reread_configs()
     for replica in replicas:
         ddp_setup.install_when_needed(replica)
@@ -129,6 +138,7 @@ def dequantize_(module: nn.Module) -> None:
     for root in roots:
         fsdp.prepare_for_change(root)
     stored_weights.restore(module)
+    activations.detach(module)
     for part in parts:
         module_hooks.detach(part)
     module_config.mark_exact(filter(_has_parameters, parts))
@@ -167,6 +177,11 @@ def _choose(
 def _choices_in(
     module: nn.Module, config: Float8CommConfig, parameter_name: str | None
 ) -> list[_Choice]:
+    if config.activation_format:
+        raise ValueError(
+            "activation_format applies to a whole model, not to one layer at a time; pass the "
+            "config itself to float8comm.quantize_"
+        )
     if parameter_name is not None:
         return [_Choice(module, parameter_name, config)]
     return [_Choice(*weight, config) for weight in selection.own_weights(module)]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
 
 from float8comm import _compat
 
@@ -23,25 +23,33 @@ class _Switch:
 state = _Switch()
 
 
-@contextmanager
-def disabled() -> Iterator[None]:
+class _Disabled(ContextDecorator):
+    """Like ``torch.no_grad``, it can be entered again, even while it is open."""
+
+    def __init__(self) -> None:
+        self._states_before: list[tuple[bool, bool]] = []
+
+    def __enter__(self) -> None:
+        self._states_before.append((state.is_off, state.is_entered_in_backward))
+        if not state.is_off and not _compat.is_in_backward():
+            state.off_since = _compat.next_node_number()
+        state.is_off, state.is_entered_in_backward = True, _compat.is_in_backward()
+
+    def __exit__(self, *_: object) -> None:
+        state.is_off, state.is_entered_in_backward = self._states_before.pop()
+        is_outermost = not state.is_off and not _compat.is_in_backward()
+        if is_outermost and (made := range(state.off_since, _compat.next_node_number())):
+            state.exact_nodes.append(made)
+
+
+def disabled() -> _Disabled:
     """Inside it weights, gradients and activations travel exact, and no scaling state moves.
 
     Enter it alike on every rank, outside any compiled function. Stored weights stay as they are.
     It may be entered or left between a forward and its backward, which sees the weights and the
     recomputed activations that its forward saw.
     """
-    before = state.is_off, state.is_entered_in_backward
-    is_outermost = not state.is_off and not _compat.is_in_backward()
-    state.is_off, state.is_entered_in_backward = True, _compat.is_in_backward()
-    if is_outermost:
-        state.off_since = _compat.next_node_number()
-    try:
-        yield
-    finally:
-        state.is_off, state.is_entered_in_backward = before
-        if is_outermost and (made := range(state.off_since, _compat.next_node_number())):
-            state.exact_nodes.append(made)
+    return _Disabled()
 
 
 def was_off_in_forward() -> bool:

@@ -1,8 +1,10 @@
 """Sees every call that reaches a backend, on any thread, and counts the bytes that NCCL sends."""
 
+import warnings
 from collections import Counter
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -97,28 +99,30 @@ _OPERATORS = {
 }
 
 _listeners = []
-_libraries = []
-
-
-def _key(name):
-    """An operator has one kernel for each key, and float8comm takes a barrier's usual one."""
-    return torch.DispatchKey.AutogradCPU if name == "barrier" else torch.DispatchKey.BackendSelect
 
 
 def listen(listener):
-    if not _listeners:
-        _libraries.append(library := torch.library.Library("c10d", "IMPL"))
-        for name in _OPERATORS:
-            library.impl(name, partial(_kernel, name), _key(name).name, with_keyset=True)
+    _install()
     _listeners.append(listener)
 
 
-def _kernel(name, keys, *args):
+@cache
+def _install():
+    """Around the backends' own kernels, so that it sees what float8comm's overrides let through."""
+    library = torch.library.Library("c10d", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of overriding a kernel
+        for name, key in product(_OPERATORS, ["CPU", "CUDA"]):
+            kernel = partial(_kernel, name, torch.library.get_kernel(f"c10d::{name}", key))
+            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+    return library
+
+
+def _kernel(name, stock, keys, *args):
     position, describe = _OPERATORS[name]
-    call = describe(dist.ProcessGroup.unbox(args[position]), args)
     for listener in list(_listeners):
-        listener(call)
-    return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_key(name)), *args)
+        listener(describe(dist.ProcessGroup.unbox(args[position]), args))
+    return stock.call_boxed(keys, *args)
 
 
 @contextmanager
@@ -129,8 +133,6 @@ def recording():
         yield calls
     finally:
         _listeners.remove(calls.append)
-        if not _listeners:
-            _libraries.pop()._destroy()
 
 
 def bytes_by_destination(calls):

@@ -4,10 +4,9 @@ A process group that could wrap another, for all who hold that other, would repl
 """
 
 import sys
-from collections import deque
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -15,14 +14,19 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
+from float8comm._compat.callers import calls_a_group
 from float8comm._compat.groups import boxed_finished_work
 
 # The one key that no mode or guard leaves out. Subclasses and fake tensors have had their turn.
 _KEY = torch.DispatchKey.BackendSelect
-_FRONT_END = ("torch.distributed.distributed_c10d", "torch.distributed.c10d_logger")
-# Another thread may have picked a kernel and be waiting for the GIL when that kernel is removed.
-# PyTorch would free it under that thread, so the latest few outlive their registration.
-_recent_kernels: deque[list[object]] = deque(maxlen=256)
+
+# [Note: overrides that stay]
+# Readers of PyTorch's dispatch table take no lock, so any change to it can fail a collective that
+# another thread is starting, as a background save does. So an override is installed once, at first
+# need, and from then on passes through whatever does not concern it.
+_libraries: list[torch.library.Library] = []
+
+_registers_works = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input
 
 Transfer = tuple[list[Tensor], list[Tensor]]  # outputs and inputs: a whole, or one for each rank
 
@@ -78,21 +82,31 @@ class Request(NamedTuple):
     options: Sequence[Any]  # starts with the reduce op, the root, or both lists of splits
     async_op: bool
     caller: FrameType | None  # the innermost Python frame; none on a thread of C++
+    returns_to_python: bool  # whether it has a work, which C++ will not keep for itself
 
 
 Start = Callable[[], dist.Work | None]
-# Gives, for each transfer, what starts it in PyTorch's place or else None. It may give no list.
-Handler = Callable[[Request], list[Start | None] | None]
 
 
-def intercept(handler: Handler, join: Callable[[list[dist.Work]], dist.Work]) -> Callable[[], None]:
-    """Shows ``handler`` each collective that float8comm did not issue. Returns what ends that."""
-    library = torch.library.Library("c10d", "IMPL")
+class Interceptor(Protocol):
+    def is_watching(self) -> bool:
+        """Whether it wants to see the call that this thread is making."""
+
+    def plan(self, request: Request) -> list[Start | None]:
+        """Returns, for each transfer, what starts it in PyTorch's place, or else ``None``."""
+
+    def after_exact(self, request: Request, work: dist.Work) -> None:
+        """Follows a call that PyTorch has started, and whose work goes to Python."""
+
+    def join(self, request: Request, works: list[dist.Work]) -> tuple[dist.Work, bool]:
+        """Returns one work for these, and whether the interceptor keeps it alive."""
+
+
+def intercept(interceptor: Interceptor) -> None:
+    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
     for name, operator in _OPERATORS.items():
-        kernel = _kernel(operator, _next_kernel(name), handler, join)
+        kernel = _kernel(operator, _next_kernel(name), interceptor)
         library.impl(name, kernel, _KEY.name, with_keyset=True, allow_override=True)
-    _recent_kernels.append([torch.library.get_kernel(f"c10d::{name}", _KEY) for name in _OPERATORS])
-    return library._destroy
 
 
 def _next_kernel(name: str) -> Callable[..., Any]:
@@ -104,47 +118,43 @@ def _next_kernel(name: str) -> Callable[..., Any]:
 
 
 def _kernel(
-    operator: Operator,
-    stock: Callable[..., Any],
-    handler: Handler,
-    join: Callable[[list[dist.Work]], dist.Work],
+    operator: Operator, stock: Callable[..., Any], interceptor: Interceptor
 ) -> Callable[..., Any]:
     kind, group_at, async_at, transfers_of, returns_outputs = operator
 
+    def work_in(result: Any) -> dist.Work | None:
+        boxed = result[1] if returns_outputs else result
+        return None if boxed is None else dist.Work.unbox(boxed)
+
     def kernel(keys: Any, *args: Any) -> Any:
-        caller = frame = sys._getframe().f_back
-        while frame is not None and _module_of(frame) in _FRONT_END:
-            frame = frame.f_back
-        # Our own calls have chosen their format already, even where that is none.
-        if frame is not None and _module_of(frame)[:11] == "float8comm.":
+        if not interceptor.is_watching():
             return stock(keys, *args)
         group, tensors = dist.ProcessGroup.unbox(args[group_at]), args[:group_at]
-        options = args[group_at + 1 :]
         (async_op,) = args[async_at : async_at + 1] or (True,)  # a default is not passed
-        starts = handler(Request(kind, group, transfers_of(*tensors), options, async_op, caller))
-        if starts is None:
-            return stock(keys, *args)
-        works: list[dist.Work] = []
+        caller = sys._getframe().f_back
+        how = async_op, caller, async_op and calls_a_group(caller) and not _registers_works()
+        request = Request(kind, group, transfers_of(*tensors), args[group_at + 1 :], *how)
+        starts = interceptor.plan(request)
+        if not any(starts):
+            result = stock(keys, *args)
+            if request.returns_to_python and (work := work_in(result)) is not None:
+                interceptor.after_exact(request, work)
+            return result
+        started = []
         if None in starts:
             rest = [[t for t, s in zip(side, starts, strict=True) if not s] for side in tensors]
-            result = stock(keys, *rest, *args[group_at:])
-            works.append(dist.Work.unbox(result[1] if returns_outputs else result))
-        started = (start() for start in starts if start)
-        works = [work for work in (*works, *started) if work is not None]
-        if works:
-            work = _boxed(works[0] if async_op and len(starts) == 1 else join(works), caller)
+            started.append(work_in(stock(keys, *rest, *args[group_at:])))
+        started += [start() for start in starts if start]
+        if works := [work for work in started if work is not None]:
+            boxed = _boxed(*interceptor.join(request, works))
         else:
-            work = boxed_finished_work(args[0])
-        return (args[0], work) if returns_outputs else work
+            boxed = boxed_finished_work(args[0])
+        return (args[0], boxed) if returns_outputs else boxed
 
     # Between the graphs of a compiled function, the compiler would trace this and all it calls.
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return kernel
-
-
-def _module_of(frame: FrameType) -> str:
-    return frame.f_globals["__name__"] if "__name__" in frame.f_globals else ""  # noqa: SIM401
 
 
 def is_in_backend_group(request: Request) -> bool:
@@ -164,15 +174,13 @@ class _WorkKeeper(dist.ProcessGroup):
         return self.work
 
 
-def _boxed(work: dist.Work, caller: FrameType | None) -> Any:
+def _boxed(work: dist.Work, is_kept_alive: bool) -> Any:
     """A ``Work`` written in Python loses its methods once only C++ holds it.
 
     One made from its future would hide errors. The keeper's never reports ``is_completed`` before
-    2.16, so ``torch.distributed``'s functions get the object itself, which their frame holds.
+    2.16, so a caller in Python gets the object itself.
     """
-    is_registered = torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
-    if caller is not None and _module_of(caller) in _FRONT_END and not is_registered:
-        caller.f_locals["_float8comm_work"] = work
+    if is_kept_alive:
         return work.boxed()
     keeper = _WorkKeeper(0, 1)
     keeper.work = work

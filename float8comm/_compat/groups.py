@@ -21,6 +21,11 @@ def group_named(group: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
 
 
+def is_listed(group: dist.ProcessGroup) -> bool:
+    """Whether ``torch.distributed`` made the group."""
+    return group in dist.distributed_c10d._world.pg_map
+
+
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     try:
         return group._get_backend(device)

@@ -16,6 +16,7 @@ from float8comm._compat.groups import (
     backend_name,
     backend_of,
     default_group,
+    is_listed,
     is_reconfigurable,
     timeout_reader,
 )
@@ -30,8 +31,11 @@ class Subgroup(NamedTuple):
 
 def can_make_subgroups(parent: dist.ProcessGroup, device: torch.device) -> bool:
     """A parent that adopted one could no longer be reconfigured."""
-    is_listed = parent in c10d._world.pg_map
-    return is_listed and backend_name(parent, device) != "mpi" and not is_reconfigurable(parent)
+    return (
+        is_listed(parent)
+        and backend_name(parent, device) != "mpi"
+        and not is_reconfigurable(parent)
+    )
 
 
 def new_subgroup(

@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from float8comm.codec.segment import Segment, aligned, ceil_div
 from float8comm.format import HIGH_PRECISION_DTYPES, INT4, WIRE_DTYPES
@@ -124,19 +125,30 @@ class Layout:
 
     @staticmethod
     def of_runs(
-        like: Segment, starts: np.ndarray, numels: np.ndarray, groups: np.ndarray, numel: int
+        like: Segment,
+        dtype: torch.dtype,
+        starts: np.ndarray,
+        numels: np.ndarray,
+        groups: np.ndarray,
+        numel: int,
     ) -> tuple["Layout", np.ndarray]:
         """A segment for each run of the values, in the type and rounding of ``like``.
 
-        Also returns the bytes of each.
+        A run whose group is 0 stays uncompressed, in ``dtype``. Also returns the bytes of each.
         """
-        per_byte, scale_counts = 2 if like.dtype == INT4 else 1, ceil_div(numels, groups)
-        whole, rest = (scale_counts, 0 * numels) if like.rotate else np.divmod(numels, groups)
+        is_coded, divisors = groups > 0, np.maximum(groups, 1)
+        per_byte, scale_counts = (
+            2 if like.dtype == INT4 else 1,
+            ceil_div(numels, divisors) * is_coded,
+        )
+        whole, rest = (scale_counts, 0 * numels) if like.rotate else np.divmod(numels, divisors)
         code_bytes = whole * ceil_div(groups, per_byte) + ceil_div(rest, per_byte)
+        code_bytes = np.where(is_coded, code_bytes, numels * dtype.itemsize)
         sizes = aligned(code_bytes) + aligned(4 * scale_counts)
         table = np.zeros(len(numels), SLOT)
-        table["type"], table["rotate"] = TYPE_IDS[like.dtype], like.rotate
-        table["stochastic"], table["offset"] = like.stochastic, starts
+        table["type"] = np.where(is_coded, TYPE_IDS[like.dtype], TYPE_IDS[dtype])
+        table["rotate"], table["stochastic"] = is_coded * like.rotate, is_coded * like.stochastic
+        table["offset"] = starts
         table["numel"] = table["row"] = numels
         table["group"], table["row_bytes"], table["start"] = groups, code_bytes, starts
         table["codes_at"] = sizes.cumsum() - sizes

@@ -1,6 +1,7 @@
 """Compressed forms of ``torch.distributed``'s collectives and parallel styles."""
 
 from float8comm.distributed import functional
+from float8comm.distributed.collectives.context import compress_collectives
 from float8comm.distributed.collectives.drop_in import (
     all_gather,
     all_gather_into_tensor,
@@ -11,7 +12,6 @@ from float8comm.distributed.collectives.drop_in import (
     reduce_scatter,
     reduce_scatter_tensor,
 )
-from float8comm.distributed.collectives.interception import compress_collectives
 from float8comm.distributed.collectives.point_to_point import (
     P2POp,
     batch_isend_irecv,

@@ -13,9 +13,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import nn
 
 from float8comm.checkpoint import CommState
-from float8comm.config import Float8CommConfig
+from float8comm.config import MIN_BYTES, Float8CommConfig
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.interception import MIN_BYTES
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state
 from float8comm.integrations.settings import Settings, output_heads

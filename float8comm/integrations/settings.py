@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import torch.distributed as dist
 from torch import nn
 
-from float8comm.config import Float8CommConfig, config_or_default
-from float8comm.distributed.collectives.interception import check_options, compress_collectives
+from float8comm.config import Float8CommConfig, check_min_bytes, config_or_default
+from float8comm.distributed.collectives.context import compress_collectives
 from float8comm.distributed.data_parallel import selection
-from float8comm.format import WireFormat
+from float8comm.format import WireFormat, check_format
 from float8comm.quantize import quantize_
 
 
@@ -26,7 +26,8 @@ class Settings:
     ) -> "Settings":
         if isinstance(config, str):
             config = Float8CommConfig.from_recipe_name(config)
-        check_options("activation_format", activation_format, min_bytes)
+        check_format("activation_format", activation_format)
+        check_min_bytes("min_bytes", min_bytes)
         return Settings(config_or_default(config), activation_format, min_bytes)
 
     def quantize_(self, model: nn.Module, *, is_sharded: bool) -> None:

@@ -14,9 +14,8 @@ from torchtitan.distributed.cuda_graph import cuda_graphs_supported
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import TrainingEngine
 
-from float8comm.config import Float8CommConfig
+from float8comm.config import MIN_BYTES, Float8CommConfig
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.interception import MIN_BYTES
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state
 from float8comm.integrations.settings import Settings, output_heads

@@ -17,9 +17,9 @@ from transformers import Trainer
 from float8comm import stored_weights
 from float8comm._compat import module_calls, transformers_trainer
 from float8comm.checkpoint import CommState
-from float8comm.config import Float8CommConfig
+from float8comm.config import MIN_BYTES, Float8CommConfig
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.interception import MIN_BYTES, compress_collectives
+from float8comm.distributed.collectives.context import compress_collectives
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state
 from float8comm.integrations.settings import Settings, output_heads

@@ -55,14 +55,23 @@ class _Round(NamedTuple):
 
 
 def all_to_all(
-    call: Call, format: WireFormat, sent: Runs, values: Tensor, received: Runs, out: Tensor
+    call: Call,
+    format: WireFormat,
+    sent: Runs,
+    values: Tensor,
+    received: Runs,
+    out: Tensor,
+    min_run_bytes: int,
 ) -> None:
-    """Between single rows. The run that stays on this rank is rounded like the rest."""
+    """Between single rows. The run that stays on this rank is rounded like the rest.
+
+    Runs of fewer than ``min_run_bytes`` travel uncompressed.
+    """
     layout = None
-    if call.transport.tuning.in_lockstep and sent[1:] == received[1:]:
+    if call.transport.tuning.in_lockstep and sent[1:] == received[1:] and not min_run_bytes:
         layout = _row_layout(format, values.device, sent.row_numel, sent.last_dim)
     if layout is None:
-        _exchange_runs(call, format, sent, values, received, out)
+        _exchange_runs(call, format, sent, values, received, out, min_run_bytes)
     else:
         rounding = call.rounding(format.rounding == "stochastic", 0, None)
         steps = _exchange_rows(call, layout, rounding, sent, values, received, out)
@@ -108,7 +117,13 @@ def _exchange_rows(
 
 
 def _exchange_runs(
-    call: Call, format: WireFormat, sent: Runs, values: Tensor, received: Runs, out: Tensor
+    call: Call,
+    format: WireFormat,
+    sent: Runs,
+    values: Tensor,
+    received: Runs,
+    out: Tensor,
+    min_run_bytes: int,
 ) -> None:
     transport, is_stochastic = call.transport, format.rounding == "stochastic"
 
@@ -125,13 +140,21 @@ def _exchange_runs(
             yield transport.exchange(inbox[0], outbox[0], incoming.sizes, outgoing.sizes)
         codec.decode(incoming.layout, inbox, out)
 
-    signature, rounds = _plan(transport.flat_geometry, format, values.device, sent, received)
+    signature, rounds = _plan(
+        transport.flat_geometry, format, values.device, values.dtype, sent, received, min_run_bytes
+    )
     transport.run(signature, map(exchange, rounds))
 
 
 @lru_cache(maxsize=64)  # fewer than other plans, since uneven splits seldom come back
 def _plan(
-    geometry: Geometry, format: WireFormat, device: torch.device, sent: Runs, received: Runs
+    geometry: Geometry,
+    format: WireFormat,
+    device: torch.device,
+    dtype: torch.dtype,
+    sent: Runs,
+    received: Runs,
+    min_run_bytes: int,
 ) -> tuple[Signature, list[_Round]]:
     """It works on whole columns, with no loop over the ranks."""
     rank, size, tuning = geometry.rank, geometry.size, geometry.tuning
@@ -148,7 +171,8 @@ def _plan(
     def side(which: int, index: int, taken: np.ndarray) -> tuple[Layout, np.ndarray, np.ndarray]:
         whole, done = numels[which], steps[which] * index
         pieces, starts = (whole - done).clip(0, steps[which]) * taken, whole.cumsum() - whole + done
-        return *Layout.of_runs(like, starts, pieces, groups[which], int(whole.sum())), pieces
+        scaled = groups[which] * (whole * dtype.itemsize >= min_run_bytes)
+        return *Layout.of_runs(like, dtype, starts, pieces, scaled, int(whole.sum())), pieces
 
     def plan_round(index: int, taken: np.ndarray, is_local: bool = False) -> _Round:
         (encoded, sizes, pieces), (decoded, arriving, _) = (

@@ -27,8 +27,8 @@ from float8comm.distributed.collectives.arguments import (
     split_sizes,
 )
 from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
+from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.format import WireFormat, check_format
-from float8comm.tracking import TrafficMeter
 
 Group = dist.ProcessGroup | None
 _SUM = dist.ReduceOp.SUM
@@ -67,8 +67,8 @@ def all_gather_into_tensor(
     if group is None:
         return None
     if format is None or switch.state.is_off:
-        _count("all_gather", input_tensor.nbytes * (group.size() - 1))
-        return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
+        with sending_exact("all_gather", input_tensor.nbytes * (group.size() - 1)):
+            return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
     own, out = plain("input_tensor", input_tensor), plain("output_tensor", output_tensor)
     check_whole("output_tensor", out, own, group.size())
     return staging.all_gather([out], own, group, async_op, format)
@@ -106,8 +106,8 @@ def all_gather(
     if group is None:
         return None
     if format is None or switch.state.is_off:
-        _count("all_gather", tensor.nbytes * (group.size() - 1))
-        return dist.all_gather(tensor_list, tensor, group, async_op)
+        with sending_exact("all_gather", tensor.nbytes * (group.size() - 1)):
+            return dist.all_gather(tensor_list, tensor, group, async_op)
     own = plain("tensor", tensor)
     outputs = one_for_each_rank("tensor_list", tensor_list, group.size(), own)
     return staging.all_gather(outputs, own, group, async_op, format)
@@ -151,8 +151,8 @@ def reduce_scatter_tensor(
     if group is None:
         return None
     if format is None or switch.state.is_off:
-        _count("reduce_scatter", output.nbytes * (group.size() - 1))
-        return _compat.reduce_scatter_single(output, input, op, group, async_op)
+        with sending_exact("reduce_scatter", output.nbytes * (group.size() - 1)):
+            return _compat.reduce_scatter_single(output, input, op, group, async_op)
     parts, out = plain("input", input), plain("output", output)
     check_whole("input", parts, out, group.size())
     return staging.reduce_scatter(out, [parts], op, group, async_op, format)
@@ -196,8 +196,8 @@ def reduce_scatter(
     if group is None:
         return None
     if format is None or switch.state.is_off:
-        _count("reduce_scatter", output.nbytes * (group.size() - 1))
-        return dist.reduce_scatter(output, input_list, op, group, async_op)
+        with sending_exact("reduce_scatter", output.nbytes * (group.size() - 1)):
+            return dist.reduce_scatter(output, input_list, op, group, async_op)
     out = plain("output", output)
     inputs = one_for_each_rank("input_list", input_list, group.size(), out)
     return staging.reduce_scatter(out, inputs, op, group, async_op, format)
@@ -233,8 +233,8 @@ def all_reduce(
     if group is None:
         return None
     if format is None or switch.state.is_off:
-        _count("all_reduce", 2 * tensor.nbytes * (group.size() - 1) // group.size())
-        return dist.all_reduce(tensor, op, group, async_op)
+        with sending_exact("all_reduce", 2 * tensor.nbytes * (group.size() - 1) // group.size()):
+            return dist.all_reduce(tensor, op, group, async_op)
     return staging.all_reduce(plain("tensor", tensor), None, op, group, async_op, format)
 
 
@@ -288,8 +288,8 @@ def all_to_all_single(
     sent = split_sizes("input_split_sizes", input_split_sizes, input.shape, ranks)
     received = split_sizes("output_split_sizes", output_split_sizes, output.shape, ranks)
     if format is None or switch.state.is_off:
-        _count("all_to_all", input.nbytes - input[: sent[rank]].nbytes)
-        return dist.all_to_all_single(output, input, received, sent, group, async_op)
+        with sending_exact("all_to_all", input.nbytes - input[: sent[rank]].nbytes):
+            return dist.all_to_all_single(output, input, received, sent, group, async_op)
     values, out = plain("input", input), plain("output", output)
     row = values.shape[1:]
     if out.shape[1:] != row:
@@ -336,8 +336,8 @@ def all_to_all(
         return None
     if format is None or switch.state.is_off:
         own = input_tensor_list[group.rank()].nbytes
-        _count("all_to_all", sum(tensor.nbytes for tensor in input_tensor_list) - own)
-        return dist.all_to_all(output_tensor_list, input_tensor_list, group, async_op)
+        with sending_exact("all_to_all", sum(tensor.nbytes for tensor in input_tensor_list) - own):
+            return dist.all_to_all(output_tensor_list, input_tensor_list, group, async_op)
     inputs = one_for_each_rank("input_tensor_list", input_tensor_list, group.size())
     outputs = one_for_each_rank("output_tensor_list", output_tensor_list, group.size())
     sent, received = (
@@ -390,8 +390,10 @@ def broadcast(
         return None
     root = group_rank("src", group, src, group_src)
     if format is None or switch.state.is_off:
-        _count("broadcast", tensor.nbytes * (group.rank() == root and group.size() > 1))
-        return dist.broadcast(tensor, group=group, async_op=async_op, group_src=root)
+        with sending_exact(
+            "broadcast", tensor.nbytes * (group.rank() == root and group.size() > 1)
+        ):
+            return dist.broadcast(tensor, group=group, async_op=async_op, group_src=root)
     return staging.broadcast(plain("tensor", tensor), root, group, async_op, format)
 
 
@@ -407,7 +409,3 @@ def _member_of(
         facts["shape"] = None if any_shape else tuple(getattr(part, "shape", ()))
         check_same(group, "call", facts)
     return group
-
-
-def _count(operation: str, nbytes: int) -> None:
-    TrafficMeter(operation).add(nbytes, 1.0)

@@ -1,178 +1,198 @@
-"""``compress_collectives``: PyTorch's own collectives travel compressed, whoever calls them."""
+"""Decides which of PyTorch's own collectives travel compressed.
+
+It serves both ``compress_collectives``, which gives groups a rule, and ``activation_format``, which
+gives modules one. Where both apply, the context decides.
+"""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
 
+import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch import Tensor
 
-from float8comm import _compat, switch
-from float8comm._compat import c10d_operators, module_calls
+from float8comm import _compat, hardware, switch
+from float8comm._compat import c10d_operators, callers
 from float8comm._compat.c10d_operators import Request, Start
-from float8comm.distributed.collectives import exclusion, requests
-from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
+from float8comm._compat.callers import Caller
+from float8comm.distributed.collectives import ordering, regions, requests
 from float8comm.distributed.collectives.requests import Rule
-from float8comm.distributed.transport.agreement import check_same, is_debugging
-from float8comm.format import WireFormat, check_format
+from float8comm.distributed.transport import agreement, own_calls
+from float8comm.distributed.transport.state import state_of
 from float8comm.tracking import TrafficMeter
 
-MIN_BYTES = 1 << 20
-
-Groups = dist.ProcessGroup | DeviceMesh | Sequence[dist.ProcessGroup | DeviceMesh] | None
-_Rules = dict[dist.ProcessGroup, Rule | None]
+Rules = dict[dist.ProcessGroup, Rule | None]
 
 
-class _Contexts:
-    """Those that are open. Process-wide, not per thread: backward runs on autograd's threads."""
+class _Work(dist.Work):
+    """Joins the works of a call's transfers, which were started one by one."""
+
+    def __init__(self, works: list[dist.Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        is_done = all([work.wait(timeout or timedelta()) for work in self._works])  # noqa: C419
+        ordering.forget(self)
+        return is_done
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        *others, last = (work.get_future() for work in self._works)
+        if not others:
+            return last
+        # On the last one's, which is ours and ends last, so that it knows the tensors' device.
+        return last.then(lambda _: [out for future in (*others, last) for out in future.wait()])
+
+    def result(self) -> list[Tensor]:
+        return [out for work in self._works for out in work.result()]
+
+
+class _Engine:
+    """Its rules are process-wide, not per thread, since backward runs on autograd's threads."""
 
     def __init__(self) -> None:
-        self.rules: _Rules = {}  # of the innermost context that names each group
-        self._open: dict[object, _Rules] = {}
+        self.rules: Rules = {}  # of the innermost context that names each group
+        self._contexts: dict[object, Rules] = {}
         self._lock = threading.Lock()
-        self._stop_intercepting: Callable[[], None] | None = None
+        self._is_installed = self._has_modules = False
+
+    def watch_modules(self) -> None:
+        if not self._has_modules:
+            self._install()
+            self._has_modules = True
+
+    def _install(self) -> None:
+        with self._lock:
+            if not self._is_installed:
+                c10d_operators.intercept(self)
+                self._is_installed = True
 
     @contextmanager
-    def holding(self, rules: _Rules) -> Iterator[None]:
+    def following(self, rules: Rules) -> Iterator[None]:
+        self._install()
+        self._set(token := object(), rules)
         try:
-            with self._lock:
-                self._open[token := object()] = rules
-                self._update()
             yield
         finally:
-            with self._lock:
-                del self._open[token]
-                self._update()
+            self._set(token, None)
+            if ordering.unfinished and not hardware.is_capturing(torch.device("cuda")):
+                ordering.forget_finished()
 
-    def _update(self) -> None:
-        self.rules = {group: rule for rules in self._open.values() for group, rule in rules.items()}
-        if self._open and self._stop_intercepting is None:
-            self._stop_intercepting = c10d_operators.intercept(_handle, requests.JoinedWork)
-        elif not self._open and self._stop_intercepting is not None:
-            self._stop_intercepting()
-            self._stop_intercepting = None
+    def _set(self, token: object, rules: Rules | None) -> None:
+        with self._lock:
+            if rules is None:
+                del self._contexts[token]
+            else:
+                self._contexts[token] = rules
+            self.rules = {g: rule for each in self._contexts.values() for g, rule in each.items()}
 
+    def is_watching(self) -> bool:
+        if own_calls.depth.value:
+            return False
+        if self._contexts or ordering.unfinished:
+            return True
+        return self._has_modules and regions.current() is not None
 
-_contexts = _Contexts()
+    def plan(self, request: Request) -> list[Start | None]:
+        """Returns, for each transfer, what starts it in PyTorch's place, or else ``None``."""
+        region, rules = regions.current(), self.rules
+        rule = rules.get(request.group, region.rule if region else None)
+        if rule or request.group in rules:
+            _announce(request, rule)
+        starts: list[Start | None] = [None] * len(request.transfers)
+        if rule and not (region and region.is_excluded):
+            for index, transfer in enumerate(request.transfers):
+                if requests.is_eligible(request, transfer, rule.min_bytes) and _may_round(request):
+                    starts[index] = requests.prepare(request, transfer, rule)
+        if ordering.unfinished and not _is_captured(request):
+            ordering.wait_for_conflicts(request, {start is not None for start in starts})
+        exact = [pair[0] for pair in zip(request.transfers, starts, strict=True) if not pair[1]]
+        if exact and (self._contexts or region):
+            nbytes = sum([requests.exact_bytes(request, transfer) for transfer in exact])
+            TrafficMeter(f"{request.kind} (exact)").add(nbytes, 1.0)
+        return starts
 
+    def after_exact(self, request: Request, work: dist.Work) -> None:
+        is_held_back = c10d_operators.is_in_backend_group(request)
+        if (self._contexts or self._has_modules) and not is_held_back and not _is_captured(request):
+            ordering.remember(request, work, is_compressed=False)
 
-def compress_collectives(
-    group: Groups,
-    *,
-    format: WireFormat | None = DEFAULT_FORMAT,
-    min_bytes: int = MIN_BYTES,
-    exclude: Iterable[nn.Module] = (),
-) -> AbstractContextManager[None]:
-    """Inside it, PyTorch's all-reduce, all-gather, reduce-scatter and all-to-all are compressed.
-
-    That holds whoever calls them: plain, functional, DTensor or compiled, on any thread. Enter it
-    alike on every rank, around both forward and backward, and save checkpoints outside it.
-
-    These stay exact, and ``track()`` lists them so: other groups, tensors that are not fp32, bf16
-    or fp16, rows of fewer than 64 elements, reductions other than SUM and AVG, and broadcasts.
-    Sends, receives and float8comm's own calls are left alone.
-
-    Args:
-        group: a process group, a mesh for all its groups, or a list of those. ``None`` is the
-            default group. Where contexts nest, the innermost that names a group decides for it.
-        format: how the tensors travel. ``None`` keeps these groups exact inside an outer context.
-        min_bytes: a collective whose whole tensor is smaller stays exact. An all-to-all with split
-            sizes or lists is compressed at any size, since no rank knows the others' sizes.
-        exclude: modules whose forward and backward stay exact, on every group. Each breaks the
-            graph of a compiled model.
-
-    Raises:
-        TypeError: an argument has the wrong type.
-        ValueError: there is no group, ``min_bytes`` is negative, or the format is ``PerBlock``.
-
-    Example::
-
-        with compress_collectives(mesh["tp"], exclude=[model.lm_head]):
-            model(batch).loss.backward()
-    """
-    check_options("format", format, min_bytes)
-    rule = None if format is None else Rule(format, min_bytes)
-    return _compressing(dict.fromkeys(_groups_in(group), rule), _modules_in(exclude))
+    def join(self, request: Request, works: list[dist.Work]) -> tuple[dist.Work, bool]:
+        """Returns the call's work, and whether it is kept alive here."""
+        work, is_kept = _Work(works), request.returns_to_python and not _is_captured(request)
+        if is_kept:
+            ordering.remember(request, work, is_compressed=True)
+        return work, is_kept
 
 
-def check_options(format_name: str, format: WireFormat | None, min_bytes: int) -> None:
-    check_format(format_name, format)
-    if type(min_bytes) is not int:
-        raise TypeError(f"min_bytes={min_bytes!r} must be an integer")
-    if min_bytes < 0:
-        raise ValueError(f"min_bytes={min_bytes} must not be negative")
+engine = _Engine()
 
 
 def compressed_group_names() -> set[str]:
-    """Of the groups to which an open ``compress_collectives`` gives a format."""
-    return {group.group_name for group, rule in _contexts.rules.items() if rule is not None}
+    """Returns the names of the groups to which an open ``compress_collectives`` gives a format."""
+    return {group.group_name for group, rule in engine.rules.items() if rule is not None}
 
 
-@contextmanager
-def _compressing(rules: _Rules, excluded: list[nn.Module]) -> Iterator[None]:
-    if is_debugging():
-        for group, rule in rules.items():
-            facts = {"format and min_bytes": rule, "exclude": [type(m).__name__ for m in excluded]}
-            check_same(group, "compress_collectives", facts)  # type: ignore[arg-type]
-    with exclusion.excluding(excluded), _contexts.holding(rules):
-        yield
+def _announce(request: Request, rule: Rule | None) -> None:
+    """Has the ranks compare a rule at its first use. A background save's bytes are no use of it."""
+    state = state_of(request.group)
+    if state.last_rule != rule and any(
+        x.is_floating_point() for _, inputs in request.transfers for x in inputs
+    ):
+        state.last_rule = rule
+        text = f"format={rule.format}, min_bytes={rule.min_bytes}" if rule else "format=None"
+        agreement.announce(request.group, text)
 
 
-def _groups_in(given: object) -> list[dist.ProcessGroup]:
-    if isinstance(given, list | tuple):
-        if not given:
-            raise ValueError("group is an empty list, so nothing would be compressed")
-        return [group for entry in given for group in _groups_in(entry)]
-    if given is None:
-        return [_compat.default_group()]
-    if isinstance(given, DeviceMesh):
-        return [] if given.get_coordinate() is None else given.get_all_groups()
-    if isinstance(given, dist.ProcessGroup):
-        return [given]
-    if isinstance(given, int) and given == dist.GroupMember.NON_GROUP_MEMBER:
-        return []
-    raise TypeError(
-        f"group must be a ProcessGroup, a DeviceMesh or a list of them, got {type(given).__name__}"
-    )
-
-
-def _modules_in(exclude: object) -> list[nn.Module]:
-    if isinstance(exclude, nn.Module | str) or not isinstance(exclude, Iterable):
-        raise TypeError(
-            f"exclude must be a list of modules, as in [model.head], got {type(exclude).__name__}"
+def _may_round(request: Request) -> bool:
+    """Whether a call that could be compressed should be, given who has made it and when."""
+    if _is_switched_off() or c10d_operators.is_in_backend_group(request):
+        return False
+    found, is_flat = callers.callers(request.caller), request.transfers[0][1][0].ndim == 1
+    if found & (Caller.STATE | Caller.STATISTICS):
+        return False
+    is_bucket = is_flat and request.kind == "all_reduce" and callers.is_in_gradient_hook()
+    if is_bucket or found & Caller.DATA_PARALLEL:
+        if request.group in engine.rules:
+            _warn_of_data_parallelism()
+        return False
+    if found & Caller.CUDA_GRAPH_TREES:
+        raise RuntimeError(
+            "PyTorch's collectives cannot be compressed inside Inductor's CUDA graphs, whose pool "
+            'would take our cached tables; in place of mode="reduce-overhead" or "max-autotune", '
+            'compile with the default mode or "max-autotune-no-cudagraphs"'
         )
-    modules = []
-    for entry in exclude:
-        if not isinstance(entry, nn.Module):
-            raise TypeError(f"exclude must hold modules, got {entry!r}")
-        is_never_called = isinstance(entry, nn.ModuleList | nn.ModuleDict)
-        modules += _modules_in(entry.children()) if is_never_called else [entry]
-    return modules
+    if request.kind == "all_to_all" and is_flat and _compat.is_in_backward():
+        # Ring attention hands on a running sum, which every hop would round again. A compiled
+        # backward does not show whether its all-to-all is such a hop.
+        is_hop = found & Caller.PERMUTATION or callers.is_in_compiled_backward()
+        return not is_hop or callers.is_recomputing()
+    return True
 
 
-def _handle(request: Request) -> list[Start | None] | None:
-    rule = _contexts.rules.get(request.group)
-    starts: list[Start | None] = []
-    exact_bytes = 0
-    for transfer in request.transfers:
-        if (
-            rule is not None
-            and requests.is_eligible(request, transfer, rule.min_bytes)
-            and not exclusion.is_excluded()
-            and not _is_switched_off()
-            and not c10d_operators.is_in_backend_group(request)
-        ):
-            starts += [requests.prepare(request, transfer, rule.format)]
-        else:
-            starts += [None]
-            exact_bytes += requests.exact_bytes(request, transfer)
-    if None in starts:
-        TrafficMeter(f"{request.kind} (exact)").add(exact_bytes, 1.0)
-    return starts if any(starts) else None
+@cache
+def _warn_of_data_parallelism() -> None:
+    warnings.warn(
+        "compress_collectives leaves FSDP's and DDP's traffic exact, since their flat buffers mix "
+        "parameters of very different sizes; call quantize_ on the model to compress it",
+        stacklevel=2,
+    )
 
 
 def _is_switched_off() -> bool:
     """A forward that activation checkpointing repeats must give what it gave the first time."""
     is_off, was_off = switch.state.is_off, switch.was_off_in_forward()
-    return was_off if was_off != is_off and module_calls.is_recomputing() else is_off
+    return was_off if was_off != is_off and callers.is_recomputing() else is_off
+
+
+def _is_captured(request: Request) -> bool:
+    """While a CUDA graph is captured, no work may be asked whether it has completed."""
+    outputs = request.transfers[0][0] if request.transfers else []
+    return bool(outputs) and hardware.is_capturing(outputs[0].device)

@@ -4,7 +4,6 @@ Every rank must decide alike, so only facts that all ranks share may count.
 """
 
 from collections.abc import Sequence
-from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
@@ -65,26 +64,38 @@ def _has_parts(whole: list[Tensor], part: Tensor, parts: int) -> bool:
 def _is_eligible_exchange(request: Request, transfer: Transfer, min_bytes: int, ranks: int) -> bool:
     outputs, inputs = transfer
     if _is_even(request, inputs):
-        rows = inputs[0].shape or (1,)
-        return inputs[0].nbytes >= min_bytes and rows[-1] >= NARROWEST_ROW
-    # No rank knows the others' sizes. Dimension 0 counts tokens, so it cannot be a row.
+        is_wide = (inputs[0].shape or (1,))[-1] >= NARROWEST_ROW
+        return inputs[0].nbytes // (1 if is_wide else ranks) >= min_bytes and inputs[0].ndim > 0
+    return len(outputs) == len(inputs) in (1, ranks)  # no rank knows the others' sizes
+
+
+def _smallest_run(request: Request, transfer: Transfer, min_bytes: int) -> int:
+    """Returns the bytes under which a run of an all-to-all stays exact.
+
+    Wide rows are tokens. Flat or narrow ones may be attention's heads or a router's probabilities,
+    and only their size tells which. Both ends of a run know that, though no rank knows every run's.
+    """
+    outputs, inputs = transfer
+    # Dimension 0 counts tokens, so it cannot be a row.
     widths = [tensor.shape[-1] for tensor in (*outputs, *inputs) if tensor.ndim > 1]
-    return max(widths, default=0) >= NARROWEST_ROW and len(outputs) == len(inputs) in (1, ranks)
+    is_wide = max(widths, default=0) >= NARROWEST_ROW
+    return 0 if is_wide or _is_even(request, inputs) else min_bytes
 
 
 def _is_even(request: Request, inputs: list[Tensor]) -> bool:
     return not inputs[1:] and request.options[:2] == ([], [])
 
 
-def prepare(request: Request, transfer: Transfer, format: WireFormat) -> Start:
+def prepare(request: Request, transfer: Transfer, rule: Rule) -> Start:
     # As in PyTorch's own collectives, the writes count for neither autograd nor version checks.
     outputs, inputs = ([tensor.data for tensor in side] for side in transfer)
-    how = request.group, request.async_op, format
+    how = request.group, request.async_op, rule.format
     if request.kind == "all_gather":
         return partial(staging.all_gather, outputs, inputs[0], *how)
     if request.kind == "all_to_all":
         sent, received = _runs(request, outputs, inputs)
-        return partial(staging.all_to_all, outputs, inputs, sent, received, *how)
+        smallest = _smallest_run(request, transfer, rule.min_bytes)
+        return partial(staging.all_to_all, outputs, inputs, sent, received, *how, smallest)
     op = _OPS[request.options[0].op()]
     if request.kind == "reduce_scatter":
         return partial(staging.reduce_scatter, outputs[0], inputs, op, *how)
@@ -135,22 +146,3 @@ def exact_bytes(request: Request, transfer: Transfer) -> int:
     if kind == "all_to_all" and nbytes and ranks > 1 and (rows := request.options[1])[rank:]:
         return nbytes - nbytes * rows[rank] // (inputs[0].shape or (1,))[0]
     return nbytes - nbytes // ranks
-
-
-class JoinedWork(dist.Work):
-    """Of a coalesced call, whose transfers were started one by one."""
-
-    def __init__(self, works: list[dist.Work]) -> None:
-        super().__init__()
-        self._works = works
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        return all([work.wait(timeout or timedelta()) for work in self._works])  # noqa: C419
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
-
-    def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        *others, last = (work.get_future() for work in self._works)
-        # On the last one's, which is ours and ends last, so that it knows the tensors' device.
-        return last.then(lambda _: [out for future in (*others, last) for out in future.wait()])

@@ -78,9 +78,10 @@ def all_to_all(
     group: dist.ProcessGroup,
     async_op: bool,
     format: WireFormat,
+    min_run_bytes: int = 0,
 ) -> dist.Work | None:
     def run(call: Call, values: Tensor, out: Tensor) -> None:
-        algorithms.all_to_all(call, format, sent, values, received, out)
+        algorithms.all_to_all(call, format, sent, values, received, out, min_run_bytes)
 
     return _launch("all_to_all", group, run, inputs, outputs, async_op)
 

@@ -19,14 +19,12 @@ from float8comm.distributed.transport.state import states
 
 _NOTHING_COMPRESSED = (
     "this model has run a step in a distributed job, and quantize_ compressed none of it; wrap it "
-    "in fully_shard or DistributedDataParallel, use Float8CommPipelineStage for a pipeline, or run "
-    "forward and backward inside float8comm.distributed.compress_collectives(group)"
+    "in fully_shard or DistributedDataParallel, use Float8CommPipelineStage for a pipeline, or "
+    "give the config an activation_format for tensor, context or expert parallelism"
 )
 _LEFT_EXACT = (
-    "{} is a DTensor whose traffic quantize_ cannot reach, as under tensor or expert parallelism "
-    "or SimpleFSDP, so that travels in full precision; run forward and backward inside "
-    "float8comm.distributed.compress_collectives(mesh), or use Float8CommColwiseParallel and "
-    "Float8CommRowwiseParallel"
+    "{} is a DTensor, as under tensor or expert parallelism or SimpleFSDP, and that traffic is "
+    "in full precision; to compress it, pass Float8CommConfig(activation_format=WireFormat())"
 )
 
 
@@ -90,6 +88,8 @@ class Audit:
         if self.is_done:
             return
         used = {name for name, n in _calls_by_group().items() if n != self._calls.get(name, 0)}
+        if any(c.activation_format for c in module_config.configs_in(self._comm_configs())):
+            used |= set(self._split_over)  # whose small messages may all have stayed exact
         # torchtitan keeps weights on one mesh, and sends activations over another's like group.
         reached = {_ranks_of(name) for name in used & self._in_context}
         used |= self._in_context

@@ -19,9 +19,9 @@ from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
 from float8comm.distributed.transport.agreement import check_same_config
+from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.format import check_compressible
 from float8comm.scaling.state import CommSpec, CompressionState, Contents, ParamInfo
-from float8comm.tracking import TrafficMeter
 
 _OPERATION = "ddp all_reduce"
 _models: WeakKeyDictionary[DistributedDataParallel, Callable[[], Any]] = WeakKeyDictionary()
@@ -191,9 +191,9 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         )
     else:
         nbytes = 0 if values.is_sparse else values.nbytes
-        TrafficMeter(_OPERATION).add(2 * nbytes * (ranks - 1) // ranks, 1.0)
-        # DDP's own division, to the bit.
-        work = dist.all_reduce(values.mul_(1 / ranks), group=group, async_op=True)
+        with sending_exact(_OPERATION, 2 * nbytes * (ranks - 1) // ranks):
+            # DDP's own division, to the bit.
+            work = dist.all_reduce(values.mul_(1 / ranks), group=group, async_op=True)
     assert work is not None
     return work.get_future().then(lambda future: future.value()[0])
 

@@ -23,10 +23,10 @@ from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.weight_deltas import Due, WeightDeltas
 from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import Call, connect_early, launch
+from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.format import check_compressible
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
 from float8comm.scaling.weight_copy import WeightCopy
-from float8comm.tracking import TrafficMeter
 
 
 class Comm:
@@ -73,8 +73,8 @@ class AllGather(Comm, _compat.AllGather):
         if self._mode.is_exact or (self._deltas and group.size() != self._group.shard_ranks):
             if self._deltas and self._mode.is_exact:
                 self._deltas.has_missed_a_gather = True
-            TrafficMeter("fsdp all_gather").add(output_tensor.nbytes - input_tensor.nbytes, 1.0)
-            return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
+            with sending_exact("fsdp all_gather", output_tensor.nbytes - input_tensor.nbytes):
+                return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
         if group not in self.compression.checked_groups:
             check_same_config(self.compression, group)
             if group.size() == self._group.shard_ranks:
@@ -198,8 +198,10 @@ class ReduceScatter(_GradientComm, _compat.ReduceScatter):
     ) -> dist.Work | None:
         name, ranks, numel = "fsdp reduce_scatter", group.size(), output_tensor.numel()
         if (contents := self._compressed_contents(group, output_tensor)) is None:
-            TrafficMeter(name).add(output_tensor.nbytes * (ranks - 1), 1.0)
-            return _compat.reduce_scatter_single(output_tensor, input_tensor, op, group, async_op)
+            with sending_exact(name, output_tensor.nbytes * (ranks - 1)):
+                return _compat.reduce_scatter_single(
+                    output_tensor, input_tensor, op, group, async_op
+                )
         parts, out, factor = (
             input_tensor.view(ranks, numel),
             output_tensor[None],
@@ -219,8 +221,8 @@ class AllReduce(_GradientComm):
     ) -> dist.Work | None:
         name, ranks = "fsdp all_reduce", group.size()
         if ranks == 1 or (contents := self._compressed_contents(group, tensor)) is None:
-            TrafficMeter(name).add(2 * tensor.nbytes * (ranks - 1) // ranks, 1.0)
-            return dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
+            with sending_exact(name, 2 * tensor.nbytes * (ranks - 1) // ranks):
+                return dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
         return all_reduce_gradients(
             name, self.compression, contents, tensor, group, _factor(op, ranks), async_op
         )

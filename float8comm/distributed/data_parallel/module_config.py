@@ -72,6 +72,13 @@ def prefixes(module: nn.Module, prefix: str = "") -> Iterator[tuple[nn.Module, s
         yield from prefixes(child, prefix if is_wrapper else f"{prefix}{name}.")
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Returns the module inside DDP's, the compiler's and checkpointing's wrappers."""
+    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
+    inner = [child for name, child in module.named_children() if is_ddp or name in _WRAPPERS]
+    return unwrapped(inner[0]) if inner else module
+
+
 def names_under(root: nn.Module) -> dict[nn.Module, str]:
     """Prefixes that ``FqnToConfig`` would match, even where ``root`` is a part of the model."""
     return {m: getattr(comm_config_of(m), "prefix", None) or prefix for m, prefix in prefixes(root)}

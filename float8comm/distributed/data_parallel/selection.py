@@ -28,7 +28,7 @@ def default_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """Each chosen weight, as its module and its name there."""
     modules = dict(model.named_modules())
     spared = {
-        id(parameter) for module in _spared_modules(modules) for parameter in module.parameters()
+        id(parameter) for module in _spared_modules(model) for parameter in module.parameters()
     }
     for path, module in modules.items():
         for name, parameter in module.named_parameters(recurse=False):
@@ -71,24 +71,43 @@ def is_conv1d(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
-def _spared_modules(modules: dict[str, nn.Module]) -> Iterator[nn.Module]:
+def output_heads(model: nn.Module, may_be_named: Callable[[nn.Module], bool]) -> set[nn.Module]:
+    """Returns the layers that turn a model's last activations into logits or scores.
+
+    ``may_be_named`` says whether a module counts as one for its name alone.
+    """
+    modules = dict(model.named_modules())
     vocabularies = {m.num_embeddings for m in modules.values() if isinstance(m, _EMBEDDINGS)}
     linears = [module for module in modules.values() if isinstance(module, nn.Linear)]
-    if linears and linears[-1].out_features in vocabularies:
-        yield linears[-1]
+    heads: set[nn.Module] = {last for last in linears[-1:] if last.out_features in vocabularies}
+    for path, module in modules.items():
+        if (
+            path.rpartition(".")[2] in _HEAD_NAMES
+            and not is_in_a_block(path)
+            and may_be_named(module)
+        ):
+            heads.add(module)
+        if hasattr(module, "get_output_embeddings") and (head := module.get_output_embeddings()):  # type: ignore[operator]
+            heads.add(head)
+    return heads
+
+
+def is_in_a_block(path: str) -> bool:
+    return any(part.isdigit() for part in path.split("."))
+
+
+def _spared_modules(model: nn.Module) -> Iterator[nn.Module]:
+    modules = dict(model.named_modules())
+    yield from output_heads(model, _is_matrix_layer)
     for path, module in modules.items():
         parent, _, name = path.rpartition(".")
-        in_a_block = any(part.isdigit() for part in path.split("."))
         if (
             isinstance(module, _EMBEDDINGS)
-            or (name in _HEAD_NAMES and not in_a_block and _is_matrix_layer(module))
             or name == "router"
             or (name in _GATE_NAMES and _has_experts(modules[parent]))
             or name.startswith("lora_")
         ):
             yield module
-        if hasattr(module, "get_output_embeddings") and (head := module.get_output_embeddings()):  # type: ignore[operator]
-            yield head
 
 
 def _has_experts(module: nn.Module) -> bool:

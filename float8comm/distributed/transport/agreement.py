@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
+from weakref import ref
 
 import torch.distributed as dist
 
-from float8comm.distributed.transport.store import settle
+from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.store import has_shared_store, read, settle
 from float8comm.scaling.state import CompressionState
 
 
@@ -50,6 +52,30 @@ def check_same_config(compression: CompressionState, group: dist.ProcessGroup) -
             facts[f"{option} for {param.name}"] = value
     check_same(group, "config", facts)
     compression.checked_groups.add(group)
+
+
+def announce(group: dist.ProcessGroup, rule: str) -> None:
+    """Publishes a rule that a collective is about to follow, and waits for nobody.
+
+    The next compressed call, at which ranks meet anyway, compares it with the following rank's. If
+    some ranks would compress and others not, one that would is followed by one that would not.
+    """
+    state, rank, size = state_of(group), group.rank(), group.size()
+    if rule in state.announced or not has_shared_store(group):
+        return
+    state.announced.append(rule)
+    prefix, peer, weak = f"float8comm/rule/{len(state.announced)}", (rank + 1) % size, ref(group)
+    group.get_group_store().set(f"{prefix}/{rank}", rule)
+
+    def check() -> None:
+        (other,) = read(weak(), "format and min_bytes", [f"{prefix}/{peer}"])  # type: ignore[arg-type]
+        if other != rule:
+            raise ValueError(
+                f"ranks disagree on how to compress PyTorch's collectives: rank {rank} of the "
+                f"group has {rule} and rank {peer} has {other}; make it the same on every rank"
+            )
+
+    state.due_checks.append(check)
 
 
 def announce_send(group: dist.ProcessGroup, peer: int, tag: int, description: str) -> None:

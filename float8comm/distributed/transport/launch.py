@@ -5,8 +5,7 @@ they join the queue of the group's one worker.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from weakref import WeakValueDictionary
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from float8comm import _compat, hardware
 from float8comm.codec.rounding import PLAIN, AmaxState, Rounding, seed_from
+from float8comm.distributed.transport import own_calls
 from float8comm.distributed.transport.base import Transport
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
@@ -58,7 +58,8 @@ def connect_early(group: dist.ProcessGroup, device: torch.device, will_reduce: b
         transports = state_of(group).transports
         if device not in transports:
             _attach(group, device)
-        transports[device].connect()
+        with own_calls.own_calls():
+            transports[device].connect()
 
 
 def launch(
@@ -73,17 +74,18 @@ def launch(
     if _compat.PROFILER[_compat.IS_PROFILING]:
         collective = partial(_in_profiler_range, f"float8comm::{operation}", collective)
     state, device = state_of(group), outputs[0].device
+    if state.due_checks:
+        collective, state.due_checks = partial(_after_checks, state.due_checks, collective), []
     transport = state.transports[device] if device in state.transports else _attach(group, device)
     call = Call(transport, TrafficMeter(operation), state.next_seed())
     if not async_op and (state.worker.is_idle or device.type != "cpu"):
         # A call may read what an earlier one writes. A graph cannot wait for a stream outside it.
         if device in state.streams and not hardware.is_capturing(device):
             torch.accelerator.current_stream(device).wait_stream(state.streams[device])
-        collective(call)
+        _run(group, collective, call)
         return None
-    if state.barrier_hook is None:
-        state.barrier_hook = _barrier_hook()
-    work = transport.start(partial(_holding, group, collective, call), inputs, outputs)
+    _make_barriers_wait()
+    work = transport.start(partial(_run, group, collective, call), inputs, outputs)
     if async_op:
         return work
     work.wait()
@@ -95,18 +97,27 @@ def _in_profiler_range(name: str, collective: Callable[[Call], None], call: Call
         collective(call)
 
 
-def _holding(group: dist.ProcessGroup, collective: Callable[[Call], None], call: Call) -> None:
-    """The group must outlive a job in the background, and the transport holds it only weakly."""
+def _after_checks(
+    checks: list[Callable[[], None]], collective: Callable[[Call], None], call: Call
+) -> None:
+    for check in checks:
+        check()
     collective(call)
 
 
-_shared_hook: WeakValueDictionary[str, torch.library.Library] = WeakValueDictionary()
+def _run(group: dist.ProcessGroup, collective: Callable[[Call], None], call: Call) -> None:
+    """The group must outlive a job in the background, and the transport holds it only weakly."""
+    own_calls.depth.value += 1  # as `own_calls()` would, without its four calls
+    try:
+        collective(call)
+    finally:
+        own_calls.depth.value -= 1
 
 
-def _barrier_hook() -> torch.library.Library:
-    """It lasts as long as some group that has made an asynchronous call."""
-    hook = _shared_hook.get("barrier") or _compat.before_barriers(_finish_earlier_calls)
-    return _shared_hook.setdefault("barrier", hook)
+@cache
+def _make_barriers_wait() -> torch.library.Library:
+    """It stays for good. See [Note: overrides that stay]."""
+    return _compat.before_barriers(_finish_earlier_calls)
 
 
 def _finish_earlier_calls(group: dist.ProcessGroup) -> torch.futures.Future | None:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -33,7 +33,9 @@ class GroupState:
         self.worker = Worker()
         self.worker_store: dist.Store | None = None
         self.streams: dict[torch.device, torch.Stream] = {}  # of asynchronous calls
-        self.barrier_hook: object = None
+        self.last_rule: object = ()  # of PyTorch's own collectives
+        self.announced: list[str] = []  # each rule so far
+        self.due_checks: list[Callable[[], None]] = []  # before the next compressed call
         # Transfers on gloo so far, by peer and tag; and receives that have yet to learn theirs.
         self.sends: Counter[tuple[int, int]] = Counter()
         self.receives: Counter[tuple[int, int]] = Counter()

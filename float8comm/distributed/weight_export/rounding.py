@@ -8,6 +8,7 @@ from torch import Tensor
 
 from float8comm.codec.blocks import Blocks, block_amax, grid_shape
 from float8comm.codec.segment import ceil_div
+from float8comm.distributed.transport.own_calls import own_calls
 from float8comm.distributed.weight_export.sharding import Sharding
 from float8comm.tracking import TrafficMeter
 
@@ -50,7 +51,8 @@ def round_shard(
 def _share_largest(amax: Tensor, group: dist.ProcessGroup) -> None:
     """As integers, which sort like the floats but put NaN on top on every backend."""
     TrafficMeter("gather_weights").add(2 * amax.nbytes * (group.size() - 1) // group.size(), 1.0)
-    dist.all_reduce(amax.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
+    with own_calls():
+        dist.all_reduce(amax.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
 
 
 class _Frame:

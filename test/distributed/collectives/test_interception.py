@@ -1,9 +1,11 @@
 import copy
 import gc
+import math
 import os
 import sys
 import threading
 import time
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+import torch.distributed.checkpoint as dcp
 from parameterized import parameterized
 from ranks import (
     DEVICE,
@@ -36,19 +39,27 @@ from stock_styles import (
     everything,
     parallel_block,
 )
-from support import assert_between, assert_equal, assert_near, each, gather, randn
+from support import PER_ROW, assert_between, assert_equal, assert_near, each, gather, randn
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import float8comm
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, PerBlock, PerRow, WireFormat, _compat, quantize_
-from float8comm._compat import c10d_operators
 from float8comm.distributed import compress_collectives
+from float8comm.distributed.collectives import interception
 from float8comm.distributed.collectives.interception import compressed_group_names
 
 
@@ -132,7 +143,8 @@ def test_what_stays_exact():
 
     cases = [
         *(partial(call, dist, x[:4]) for call in SINGLE),
-        *(partial(call, dist, x.view(-1, 8)) for call in SINGLE),
+        *(partial(call, dist, x.view(-1, 8)) for call in SINGLE[:3]),
+        partial(all_to_all_single, dist, x[:200].view(-1, 8)),  # whose runs are small
         *(partial(call, dist, x.double()) for call in SINGLE),
         *(partial(call, dist, x, group=other) for call in SINGLE),
         partial(all_reduce, dist, (x * 1000).int()),
@@ -156,16 +168,35 @@ def test_what_stays_exact():
 
 @on_ranks(2)
 def test_ranks_decide_alike_in_an_uneven_all_to_all():
-    rank = dist.get_rank()
-    sent, received = [([600, 2], [600, 0]), ([0, 0], [2, 0])][rank]
-    for row, name in ((256,), "all_to_all"), ((), "all_to_all (exact)"):
-        x = own(sum(sent), *row)
-        expected, out = (x.new_empty(sum(received), *row) for _ in range(2))
-        dist.all_to_all_single(expected, x, received, sent)
-        with float8comm.track() as traffic, compress_collectives(None, min_bytes=1024):
-            dist.all_to_all_single(out, x, received, sent)
-        assert_near(out, expected)
-        assert calls_of(traffic) == {name: 1}
+    sent, received = [([600, 2], [600, 0]), ([0, 0], [2, 0])][dist.get_rank()]
+    x = own(sum(sent), 256)
+    expected, out = (x.new_empty(sum(received), 256) for _ in range(2))
+    dist.all_to_all_single(expected, x, received, sent)
+    with float8comm.track() as traffic, compress_collectives(None, min_bytes=1024):
+        dist.all_to_all_single(out, x, received, sent)
+    assert_near(out, expected)
+    assert calls_of(traffic) == {"all_to_all": 1}
+
+
+@parameterized.expand(
+    [((), WireFormat()), ((4, 32), WireFormat()), ((8,), WireFormat(torch.int8, rotate=True))]
+)
+@on_ranks(3)
+def test_each_flat_or_narrow_run_is_compressed_if_it_is_large(row, format):
+    # Rank 2 has only small or empty runs, and rank 0 has both kinds.
+    rank, large = dist.get_rank(), (1 << 17) // math.prod(row)
+    rows = torch.tensor([[5, large, 3], [large + 1, 0, 0], [7, 0, 0]])
+    sent, received = rows[rank].tolist(), rows[:, rank].tolist()
+    x = own(sum(sent), *row)
+    expected, out = (x.new_empty(sum(received), *row) for _ in range(2))
+    dist.all_to_all_single(expected, x, received, sent)
+    with measured() as traffic, compress_collectives(None, format=format, min_bytes=1 << 16):
+        dist.all_to_all_single(out, x, received, sent)
+    for found, exact in zip(out.split(received), expected.split(received), strict=True):
+        assert_near(found, exact)
+        assert torch.equal(found, exact) == (len(found) < large)
+    if rank < 2:
+        assert_between(traffic.wire / x.nbytes, 0.5, 0.54)
 
 
 @on_ranks(2)
@@ -222,7 +253,8 @@ def test_an_error_in_the_background_reaches_the_caller():
 @on_ranks(2)
 def test_nesting_threads_and_leaving():
     x, int4, world = own(512, 256), WireFormat(torch.int4), dist.group.WORLD
-    exact, head = all_reduce(dist, x), nn.Linear(2, 2)
+    with everything(format=None):  # the first entry changes the dispatch table, and no other may
+        exact, head = all_reduce(dist, x), nn.Linear(2, 2)
     state, kernels = copy.deepcopy(vars(head)), torch._C._dispatch_dump("c10d::allreduce_")
     with pytest.raises(KeyError), everything(exclude=[head]):
         with everything(format=int4, exclude=[head]):
@@ -248,34 +280,141 @@ def test_nesting_threads_and_leaving():
     assert head() is None and y() is None
 
 
-def _comes_and_goes():
-    def sum_alone():
-        for _ in range(500):
-            dist.all_reduce(x.add_(1), group=alone)
+def _steps_beside_saves(steps, path):
+    def save():
+        while not is_done.is_set():
+            dcp.save({"x": x}, checkpoint_id=path, process_group=alone)
+            saves.append(None)
 
     x, (alone, _) = torch.zeros(()), dist.new_subgroups(1)
-    with everything(format=None), ThreadPoolExecutor() as pool:
-        sums = pool.submit(sum_alone)
-        while not sums.done():
+    is_done, saves, kernels = threading.Event(), [], set()
+    with ThreadPoolExecutor() as pool:
+        saving = pool.submit(save)
+        for step in range(steps):
             with everything():
-                pass
-    sums.result()
-    assert x == 500
+                dist.all_reduce(x)
+            if step % 100 == 0:
+                kernels.add(torch._C._dispatch_dump("c10d::allgather_"))
+                time.sleep(0.002)
+        is_done.set()
+    saving.result()
+    assert len(saves) > 1 and len(kernels) == 1 and "BackendSelect" in kernels.pop()
 
 
-def test_an_outer_context_lets_others_come_and_go_while_a_thread_calls():
-    assert on_own_ranks(_comes_and_goes, size=1) == [0]
+def test_contexts_come_and_go_while_a_thread_saves(tmp_path):
+    assert on_own_ranks(_steps_beside_saves, 10_000, tmp_path, size=1) == [0]
 
 
-def test_a_removed_kernel_lives_on_for_a_thread_that_has_picked_it():
-    def handler(request):
-        return None
+@on_ranks(2)
+def test_one_object_can_be_entered_twice():
+    x, context, off = own(512, 256), everything(), float8comm.disabled()
+    with float8comm.track() as traffic:
+        for _ in range(2):
+            with context:
+                with context, off:
+                    with off:
+                        all_reduce(dist, x)
+                    all_reduce(dist, x)
+                all_reduce(dist, x)
+        all_reduce(dist, x)
+    assert calls_of(traffic) == {"all_reduce (exact)": 4, "all_reduce": 2}
 
-    c10d_operators.intercept(handler, None)()
-    c10d_operators.intercept(lambda request: None, None)()  # PyTorch itself keeps the very last
-    handler = weakref.ref(handler)  # only the kernels hold it now
-    gc.collect()
-    assert handler() is not None
+
+@parameterized.expand(each(partial(torch.device, DEVICE), partial(FlopCounterMode, display=False)))
+@on_ranks(2)
+def test_a_mode_does_not_hide_our_own_calls(mode):
+    x = own(512, 256)
+    expected = [call(dist, x) for call in SINGLE]
+    with everything(), mode():
+        found = [call(dist8, x, format=None) for call in SINGLE]
+    assert_equal(found, expected)
+
+
+@on_ranks(2)
+def test_a_groups_own_work_can_be_polled():
+    x = own(512, 256)
+    expected = all_reduce(dist8, x)
+    with everything():
+        work = dist.group.WORLD.allreduce([x])
+        dist.all_reduce(torch.zeros(1, dtype=torch.int64))
+    deadline = time.monotonic() + 30
+    while not work.is_completed():
+        assert time.monotonic() < deadline
+    assert_equal(x, expected)
+
+
+@parameterized.expand(each(False, True))
+@on_ranks(2, gloo_only="on the NCCL route a CPU has no streams, so calls block")
+def test_exact_and_compressed_calls_on_one_tensor_stay_in_order(is_exact_first):
+    x, ops = own(2048, 1024), [dist.ReduceOp.SUM, dist.ReduceOp.MAX]
+    ops = ops[::-1] if is_exact_first else ops
+    with everything():
+        expected = all_reduce(dist, all_reduce(dist, x, op=ops[0]), op=ops[1])
+        time.sleep(0.05 * dist.get_rank())
+        works = [dist.all_reduce(x, op, async_op=True) for op in ops]
+    for work in works:
+        work.wait()
+    assert_equal(x, expected)
+
+
+def _differing(options, async_op):
+    x = own(512, 256)
+    with compress_collectives(None, **[{"min_bytes": 0}, options][dist.get_rank()]):
+        if dist.get_rank():
+            with pytest.raises((RuntimeError, ValueError)):  # at the latest when its peer has left
+                all_reduce(dist, x, async_op=async_op)
+        else:
+            with pytest.raises(ValueError, match="ranks disagree on how to compress"):
+                all_reduce(dist, x, async_op=async_op)
+
+
+@parameterized.expand(
+    [({}, False), ({"format": None}, True), ({"min_bytes": 0, "format": PER_ROW}, False)]
+)
+def test_ranks_with_other_arguments_get_an_error(options, async_op):
+    assert on_own_ranks(_differing, options, async_op, survivors=1) == [0]
+
+
+@on_ranks(2)
+def test_what_is_saved_stays_exact():
+    torch.manual_seed(0)
+    model = fully_shard(nn.Linear(256, 256), mesh=init_device_mesh(DEVICE, (2,)))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(own(4, 256, dtype=torch.float32)).square().sum().backward()
+    optimizer.step()
+
+    def saved():
+        whole = StateDictOptions(full_state_dict=True)
+        moments = get_optimizer_state_dict(model, optimizer, options=whole)["state"]
+        return [model.weight.full_tensor(), get_model_state_dict(model, options=whole), moments]
+
+    expected = saved()
+    with float8comm.track() as traffic, everything():
+        assert_equal(saved(), expected)
+    assert list(traffic.operations) == ["all_gather (exact)"]
+
+
+@on_ranks(2)
+def test_the_sums_of_a_parallel_loss_stay_exact():
+    logits = distribute_tensor(randn(512, 256, seed=0), init_device_mesh(DEVICE, (2,)), [Shard(1)])
+
+    def losses():
+        with loss_parallel():
+            targets = torch.arange(512) % 256
+            return nn.functional.cross_entropy(logits, targets, reduction="none").to_local() + 0
+
+    expected = losses()
+    with everything():
+        assert_equal(losses(), expected)
+
+
+@on_ranks(2)
+def test_inductors_cuda_graphs_are_refused():
+    from torch._inductor import cudagraph_trees
+
+    warm_up = compile("dist.all_reduce(x)", cudagraph_trees.__file__, "exec")
+    with everything(), pytest.raises(RuntimeError, match="reduce-overhead"):
+        exec(warm_up, {"dist": dist, "x": own(512, 256)})
 
 
 @parameterized.expand(
@@ -304,19 +443,60 @@ def test_our_own_calls_keep_their_format(wrap, format):
     assert inside.operations == outside.operations
 
 
+def with_hook(hook):
+    def wrap(model):
+        (model := DistributedDataParallel(model)).register_comm_hook(None, hook)
+        return model
+
+    return wrap
+
+
+def averaging_hook(_, bucket):
+    work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
+DDPS = [DistributedDataParallel, with_hook(allreduce_hook), with_hook(averaging_hook)]
+
+
+@parameterized.expand(
+    each(
+        *range(len(DDPS)),
+        "fsdp",
+    )
+)
 @on_ranks(2)
-def test_stock_ddp():
-    model = DistributedDataParallel(nn.Linear(512, 512).bfloat16())
-    grads, wires = [], []
-    for context in nullcontext(), everything():
-        model.zero_grad()
-        loss = model(own(64, 512)).square().sum()
-        with measured() as sent, context:
-            loss.backward()
-        grads, wires = [*grads, model.module.weight.grad.clone()], [*wires, sent.wire]
-    assert_near(*grads)
-    assert_same_on_all_ranks(grads[1])
-    assert_between(wires[1] / wires[0], 0.5, 0.54)
+def test_stock_data_parallelism_stays_exact_and_says_so_once(kind):
+    def gradients(context):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256))
+        if kind == "fsdp":
+            fully_shard(model, mesh=init_device_mesh(DEVICE, (2,)))
+        else:
+            model = DDPS[kind](model)
+        with context:
+            for _ in range(2):
+                model(own(64, 256, dtype=torch.float32)).sin().sum().backward()
+        return [_compat.local_tensor(p.grad) for p in model.parameters()]
+
+    interception._warn_of_data_parallelism.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_equal(gradients(everything()), gradients(nullcontext()))
+    assert sum("call quantize_" in str(warning.message) for warning in caught) == 1
+
+
+@parameterized.expand(each(*range(len(DDPS))))
+@on_ranks(2)
+def test_ddp_joins_with_uneven_inputs(kind):
+    model = DDPS[kind](nn.Linear(256, 256))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with model.join():
+        for _ in range(1 + 2 * dist.get_rank()):
+            with everything():
+                model(own(8, 256, dtype=torch.float32)).sum().backward()
+            optimizer.step()
+    assert_same_on_all_ranks(model.module.weight)
 
 
 @parameterized.expand(each(False, True))
@@ -426,8 +606,7 @@ def test_one_dimension_of_a_mesh():
         assert calls_of(traffic)["all_gather"] == compressed
 
 
-@on_ranks(2, gloo_only="the strict backend's own kernels would be counted")
-def test_an_exact_call_costs_few_more_calls():
+def _counts_exact_calls():
     def count(call):
         events = []
         call()
@@ -437,17 +616,22 @@ def test_an_exact_call_costs_few_more_calls():
         return events.count("call") + events.count("c_call")
 
     x, head = own(512, 256), nn.Identity()
-    cases = [partial(call, dist, y) for call in SINGLE for y in (x[:4], x.view(-1, 8), x.int())]
+    narrow = x[:200].view(-1, 8)
+    cases = [partial(call, dist, y) for call in SINGLE for y in (x[:4], narrow, x.int())]
     cases += [partial(all_reduce, dist, x, op=dist.ReduceOp.MAX)]
     before = [count(case) for case in cases]
     with compress_collectives(None, min_bytes=1 << 16, exclude=[head]):
         assert max(count(case) - n for case, n in zip(cases, before, strict=True)) <= 30
-    assert [count(case) for case in cases] == before
+    assert max(count(case) - n for case, n in zip(cases, before, strict=True)) <= 6
     for call in SINGLE:
         head.forward = partial(count, partial(call, dist, x))
         plain = head()
         with everything(exclude=[head]):
             assert head() - plain <= 30
+
+
+def test_an_exact_call_costs_few_more_calls():
+    assert on_own_ranks(_counts_exact_calls) == [0, 0]
 
 
 @on_ranks(2)

@@ -274,7 +274,6 @@ def leave_nothing(wrap):
     gc.collect(), gc.collect()  # DDP's reducer, which goes in the first, hides its hook's state
     assert [thread.name for thread in threading.enumerate()] == ["MainThread"]
     assert [found() is None for found in watched] == [True] * 3
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::barrier", "BackendSelect")
 
 
 @parameterized.expand(each(shard, DDP))

@@ -1,0 +1,112 @@
+"""Finds which of PyTorch's own features has issued the collective that is being dispatched.
+
+[Note: reading the stack]
+An operator's arguments do not say whether it carries activations or a checkpoint, and PyTorch has
+no hook around the functions that know. So the stack is read, as far as the innermost module call or
+backward, and only for a collective that would otherwise be compressed. Frames of dispatch modes and
+of user code may lie in between, so every frame is looked at. Nothing is written or kept.
+"""
+
+import sys
+from enum import Flag, auto
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from float8comm._compat.autograd import is_in_backward
+
+
+class Caller(Flag):
+    NONE = 0
+    STATE = auto()  # gathers or averages weights or optimiser state
+    STATISTICS = auto()  # sums that a loss or a normalisation divides by
+    DATA_PARALLEL = auto()  # FSDP's or DDP's flat buffers
+    PERMUTATION = auto()  # one hop around a ring
+    CUDA_GRAPH_TREES = auto()
+    BOUNDARY = auto()
+
+
+_TORCH = Path(torch.__file__).parent
+# By a folder or file of PyTorch's, and a function in it. An empty name stands for every function.
+_CALLERS = {
+    ("distributed/tensor/_api.py", "full_tensor"): Caller.STATE,
+    ("distributed/_state_dict_utils.py", ""): Caller.STATE,
+    ("distributed/checkpoint", ""): Caller.STATE,
+    ("distributed/_shard", ""): Caller.STATE,
+    ("distributed/algorithms/model_averaging", ""): Caller.STATE,
+    ("distributed/tensor/parallel/loss.py", ""): Caller.STATISTICS,
+    ("nn/modules/_functions.py", ""): Caller.STATISTICS,  # SyncBatchNorm
+    ("distributed/fsdp", ""): Caller.DATA_PARALLEL,
+    ("distributed/algorithms/ddp_comm_hooks", ""): Caller.DATA_PARALLEL,
+    ("nn/parallel/distributed.py", "_match_all_reduce_for_bwd_pass"): Caller.DATA_PARALLEL,
+    ("distributed/_functional_collectives.py", "permute_tensor"): Caller.PERMUTATION,
+    ("_inductor/cudagraph_trees.py", ""): Caller.CUDA_GRAPH_TREES,
+    ("nn/modules/module.py", "_call_impl"): Caller.BOUNDARY,
+    ("autograd/graph.py", "_engine_run_backward"): Caller.BOUNDARY,
+}
+# A process group's methods, by every name that they have had.
+_METHODS = {
+    name
+    for name in vars(torch.distributed.ProcessGroup)
+    if name.replace("_", "").startswith(("all", "reducescatter", "broadcast"))
+}
+
+
+@lru_cache(maxsize=4096)
+def _caller_in(filename: str, function: str) -> Caller | None:
+    for (place, name), caller in _CALLERS.items():
+        if name in ("", function) and Path(filename).is_relative_to(_TORCH / place):
+            return caller
+    return None
+
+
+def callers(frame: FrameType | None) -> Caller:
+    found = Caller.NONE
+    while frame is not None:
+        if (caller := _caller_in(frame.f_code.co_filename, frame.f_code.co_name)) is not None:
+            if caller is Caller.BOUNDARY:
+                break
+            found |= caller
+        frame = frame.f_back
+    return found
+
+
+def calls_a_group(frame: FrameType | None) -> bool:
+    """Whether the frame calls a process group's method, and so gets the ``Work`` in Python."""
+    return frame is not None and not _METHODS.isdisjoint(frame.f_code.co_names)
+
+
+def is_in_gradient_hook() -> bool:
+    """DDP's reducer has no frame. It runs when a gradient is ready, or as a backward ends."""
+    node = torch._C._current_autograd_node()
+    return is_in_backward() and (
+        node is None or isinstance(node, torch._C._functions.AccumulateGrad)
+    )
+
+
+def is_in_compiled_backward() -> bool:
+    node = torch._C._current_autograd_node()
+    return node is not None and node.name() == "CompiledFunctionBackward"
+
+
+def is_recomputing() -> bool:
+    """In a backward: whether the running node has started a forward, to get its saved tensors."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_globals.get("__name__") in ("torch.nn.modules.module", "torch.utils.checkpoint"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def reentrant_checkpoints() -> list[torch.autograd.graph.Node]:
+    """Returns the nodes whose backward has started the running one, from the innermost."""
+    backward, nodes = torch.utils.checkpoint.CheckpointFunction.backward.__code__, []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is backward:
+            nodes.append(frame.f_locals["ctx"])
+        frame = frame.f_back
+    return nodes

@@ -1,0 +1,181 @@
+"""``activation_format``: marks the parts of a model whose collectives travel compressed.
+
+[Note: which parts]
+The root, and any module with an output head somewhere inside it, is a *holder*. Its own code stays
+exact, since that is where logits are masked and losses summed. Each other child of a holder is a
+*body*, whose forward and backward are compressed, unless it is a loss or the head's norm, or runs
+only after the head. Bodies are the outermost such modules, so their hooks run outside compiled
+blocks. A holder looks for new children at each forward, since blocks may be wrapped or replaced
+after ``quantize_``.
+"""
+
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from float8comm import _compat
+from float8comm._compat import module_calls
+from float8comm.config import Float8CommConfig
+from float8comm.distributed.collectives import regions
+from float8comm.distributed.collectives.interception import engine
+from float8comm.distributed.collectives.requests import Rule
+from float8comm.distributed.data_parallel import module_config, selection
+
+_KEY = "_float8comm_activations"  # of a module's role, and of its hooks
+_LOSS = re.compile("loss|criterion|entropy", re.IGNORECASE)
+_REASON = (
+    "activation_format marks a model's blocks between graphs; compile the blocks one by one, or "
+    "allow graph breaks"
+)
+
+
+@dataclass
+class _Role:
+    kind: Literal["holder", "body", "head", "exact", "dequantized"]
+    config: Float8CommConfig | None = None
+    heads: int = 0  # inside a holder
+    was_compressed: bool = False  # in a body's last forward, which checkpointing may repeat
+
+    @property
+    def rule(self) -> Rule | None:
+        if not self.was_compressed or self.config is None or not self.config.activation_format:
+            return None
+        return Rule(self.config.activation_format, self.config.activation_min_bytes)
+
+
+@dataclass
+class _HolderCall:
+    holder: nn.Module
+    is_past_head: bool = False
+    bodies_before_head: set[nn.Module] = field(default_factory=set)
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[_HolderCall] = []
+
+
+_running = _Running()
+
+
+def attach(model: nn.Module, config: Float8CommConfig) -> None:
+    """Replaces whatever an earlier config did to this model's activations."""
+    _clear(model)
+    if config.activation_format:
+        engine.watch_modules()
+        root = module_config.unwrapped(model)
+        heads = selection.output_heads(root, lambda _: True)
+        # A bare layer has only its own code, so that is what is meant.
+        _give(root, _Role("holder" if list(root.children()) else "body", config, len(heads)))
+        _assign_parts(root, config, heads)
+
+
+def detach(module: nn.Module) -> None:
+    """For ``dequantize_``, before it removes the configs. The module may lie inside a body."""
+    role = _role_of(module_config.unwrapped(module))
+    configs = module_config.configs_in(module_config.comm_configs_under(module))
+    _clear(module)
+    is_part = role.kind != "holder" if role else any(c.activation_format for c in configs)
+    for part in _called_modules(module) if is_part else ():
+        _give(part, _Role("dequantized"))
+
+
+def _role_of(module: nn.Module) -> _Role | None:
+    return vars(module).get(_KEY)
+
+
+def _clear(model: nn.Module) -> None:
+    for module in model.modules():
+        _take_role(module)
+
+
+def _take_role(module: nn.Module) -> None:
+    if vars(module).pop(_KEY, None):
+        module_calls.remove_outer_hooks(module, _KEY)
+
+
+def _give(module: nn.Module, role: _Role) -> None:
+    vars(module)[_KEY] = role
+    if role.kind != "exact":
+        module_calls.add_outer_hooks(module, _KEY, _before, _after)
+
+
+def _called_modules(module: nn.Module) -> Iterator[nn.Module]:
+    """Yields the module, or the members of a container, which is never called itself."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        for member in module.children():
+            yield from _called_modules(member)
+    else:
+        yield module
+
+
+def _parts(holder: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in holder.named_children():
+        yield from ((name, part) for part in _called_modules(child))
+
+
+def _assign_parts(holder: nn.Module, config: Float8CommConfig, heads: set[nn.Module]) -> None:
+    for name, part in _parts(holder):
+        if (role := _role_of(part)) and role.kind == "dequantized":
+            continue
+        for inner in part.modules():
+            if (role := _role_of(inner)) and role.kind != "dequantized":
+                _take_role(inner)
+        inside, bare = heads.intersection(part.modules()), module_config.unwrapped(part)
+        if part in heads or bare in heads:
+            _give(part, _Role("head"))
+        elif inside:
+            _give(part, _Role("holder", config, len(inside)))
+            _assign_parts(part, config, inside)
+        elif _LOSS.search(name + type(bare).__name__) or (heads and name.endswith("norm")):
+            _give(part, _Role("exact"))
+        else:
+            _give(part, _Role("body", config))
+
+
+@torch.compiler.disable(reason=_REASON)
+def _before(module: nn.Module, args: Any) -> None:
+    role = vars(module)[_KEY]
+    module_calls.keep_hook_last(module, _KEY)  # a parallel style's output hook may be newer
+    if role.kind == "holder":
+        _enter_holder(module, role)
+    elif role.kind == "head":
+        # Beyond a holder of two models, as a policy and its reference, the second is yet to come.
+        for call in _running.calls:
+            call.is_past_head |= call is _running.calls[-1] or vars(call.holder)[_KEY].heads == 1
+    else:
+        if not _compat.is_in_backward():
+            role.was_compressed = not _running.calls or _is_before_head(module, _running.calls[-1])
+        engine.watch_modules()  # in a process that has only loaded the model
+        regions.enter(module, role.rule)
+
+
+def _enter_holder(holder: nn.Module, role: _Role) -> None:
+    assert role.config is not None
+    parts = [part for _, part in _parts(holder)]
+    # No hook runs after a KeyboardInterrupt, so an earlier call may seem to be running still.
+    regions.forget(parts)
+    earlier = [index for index, call in enumerate(_running.calls) if call.holder is holder]
+    del _running.calls[earlier[0] if earlier else len(_running.calls) :]
+    if not all(map(_role_of, parts)) and not _compat.is_in_backward():
+        _assign_parts(holder, role.config, selection.output_heads(holder, lambda _: True))
+    _running.calls.append(_HolderCall(holder))
+
+
+def _is_before_head(body: nn.Module, call: _HolderCall) -> bool:
+    """A holder that generates tokens runs the same bodies again after its head."""
+    if not call.is_past_head:
+        call.bodies_before_head.add(body)
+    return body in call.bodies_before_head
+
+
+@torch.compiler.disable(reason=_REASON)
+def _after(module: nn.Module, args: Any, outputs: Any) -> None:
+    if _running.calls and _running.calls[-1].holder is module:
+        _running.calls.pop()
+    regions.leave(module, outputs)
