@@ -37,15 +37,9 @@ _REASON = (
 @dataclass
 class _Role:
     kind: Literal["holder", "body", "head", "exact", "dequantized"]
-    config: Float8CommConfig | None = None
+    rule: Rule | None = None
     heads: int = 0  # inside a holder
     was_compressed: bool = False  # in a body's last forward, which checkpointing may repeat
-
-    @property
-    def rule(self) -> Rule | None:
-        if not self.was_compressed or self.config is None or not self.config.activation_format:
-            return None
-        return Rule(self.config.activation_format, self.config.activation_min_bytes)
 
 
 @dataclass
@@ -63,16 +57,17 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def attach(model: nn.Module, config: Float8CommConfig) -> None:
+def attach(model: nn.Module, config: Float8CommConfig, *, spares_fast_links: bool = False) -> None:
     """Replaces whatever an earlier config did to this model's activations."""
     _clear(model)
     if config.activation_format:
         engine.watch_modules()
+        rule = Rule(config.activation_format, config.activation_min_bytes, spares_fast_links)
         root = module_config.unwrapped(model)
         heads = selection.output_heads(root, lambda _: True)
         # A bare layer has only its own code, so that is what is meant.
-        _give(root, _Role("holder" if list(root.children()) else "body", config, len(heads)))
-        _assign_parts(root, config, heads)
+        _give(root, _Role("holder" if list(root.children()) else "body", rule, len(heads)))
+        _assign_parts(root, rule, heads)
 
 
 def detach(module: nn.Module) -> None:
@@ -101,7 +96,9 @@ def _take_role(module: nn.Module) -> None:
 
 def _give(module: nn.Module, role: _Role) -> None:
     vars(module)[_KEY] = role
-    if role.kind != "exact":
+    if role.kind == "head":
+        module_calls.add_outer_hooks(module, _KEY, _reach_head, _reach_head)
+    elif role.kind != "exact":
         module_calls.add_outer_hooks(module, _KEY, _before, _after)
 
 
@@ -119,7 +116,7 @@ def _parts(holder: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         yield from ((name, part) for part in _called_modules(child))
 
 
-def _assign_parts(holder: nn.Module, config: Float8CommConfig, heads: set[nn.Module]) -> None:
+def _assign_parts(holder: nn.Module, rule: Rule, heads: set[nn.Module]) -> None:
     for name, part in _parts(holder):
         if (role := _role_of(part)) and role.kind == "dequantized":
             continue
@@ -130,12 +127,16 @@ def _assign_parts(holder: nn.Module, config: Float8CommConfig, heads: set[nn.Mod
         if part in heads or bare in heads:
             _give(part, _Role("head"))
         elif inside:
-            _give(part, _Role("holder", config, len(inside)))
-            _assign_parts(part, config, inside)
+            _give(part, _Role("holder", rule, len(inside)))
+            _assign_parts(part, rule, inside)
         elif _LOSS.search(name + type(bare).__name__) or (heads and name.endswith("norm")):
             _give(part, _Role("exact"))
         else:
-            _give(part, _Role("body", config))
+            _give(part, _Role("body", rule))
+            if hasattr(type(part), "base_model_prefix") and "decoder" in dict(
+                part.named_children()
+            ):
+                _give(part.get_submodule("decoder"), _Role("body", rule))  # OPT calls only this
 
 
 @torch.compiler.disable(reason=_REASON)
@@ -144,26 +145,29 @@ def _before(module: nn.Module, args: Any) -> None:
     module_calls.keep_hook_last(module, _KEY)  # a parallel style's output hook may be newer
     if role.kind == "holder":
         _enter_holder(module, role)
-    elif role.kind == "head":
-        # Beyond a holder of two models, as a policy and its reference, the second is yet to come.
-        for call in _running.calls:
-            call.is_past_head |= call is _running.calls[-1] or vars(call.holder)[_KEY].heads == 1
     else:
         if not _compat.is_in_backward():
             role.was_compressed = not _running.calls or _is_before_head(module, _running.calls[-1])
         engine.watch_modules()  # in a process that has only loaded the model
-        regions.enter(module, role.rule)
+        regions.enter(module, role.rule if role.was_compressed else None)
+
+
+def _reach_head(*_: Any) -> None:
+    """It breaks no graph, since trainers compile a head together with its loss."""
+    for call in () if torch.compiler.is_compiling() else _running.calls:
+        # Beyond a holder of two models, as a policy and its reference, the second is yet to come.
+        call.is_past_head |= call is _running.calls[-1] or vars(call.holder)[_KEY].heads == 1
 
 
 def _enter_holder(holder: nn.Module, role: _Role) -> None:
-    assert role.config is not None
+    assert role.rule is not None
     parts = [part for _, part in _parts(holder)]
     # No hook runs after a KeyboardInterrupt, so an earlier call may seem to be running still.
     regions.forget(parts)
     earlier = [index for index, call in enumerate(_running.calls) if call.holder is holder]
     del _running.calls[earlier[0] if earlier else len(_running.calls) :]
     if not all(map(_role_of, parts)) and not _compat.is_in_backward():
-        _assign_parts(holder, role.config, selection.output_heads(holder, lambda _: True))
+        _assign_parts(holder, role.rule, selection.output_heads(holder, lambda _: True))
     _running.calls.append(_HolderCall(holder))
 
 

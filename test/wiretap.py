@@ -4,11 +4,13 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import product
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+
+from float8comm._compat import c10d_operators
+from float8comm.distributed.collectives.interception import engine
 
 
 class Form(NamedTuple):
@@ -101,6 +103,11 @@ _OPERATORS = {
 _listeners = []
 
 
+def _key(name):
+    """An operator has one kernel for each key, and float8comm takes a barrier's usual one."""
+    return torch.DispatchKey.AutogradCPU if name == "barrier" else torch.DispatchKey.BackendSelect
+
+
 def listen(listener):
     _install()
     _listeners.append(listener)
@@ -108,21 +115,22 @@ def listen(listener):
 
 @cache
 def _install():
-    """Around the backends' own kernels, so that it sees what float8comm's overrides let through."""
     library = torch.library.Library("c10d", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
-        for name, key in product(_OPERATORS, ["CPU", "CUDA"]):
-            kernel = partial(_kernel, name, torch.library.get_kernel(f"c10d::{name}", key))
-            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+        for name in _OPERATORS:
+            kernel = partial(_kernel, name)
+            library.impl(name, kernel, _key(name).name, with_keyset=True, allow_override=True)
+        if engine._is_installed:  # it belongs in front, so that only what it lets through is seen
+            c10d_operators.intercept(engine)
     return library
 
 
-def _kernel(name, stock, keys, *args):
+def _kernel(name, keys, *args):
     position, describe = _OPERATORS[name]
     for listener in list(_listeners):
         listener(describe(dist.ProcessGroup.unbox(args[position]), args))
-    return stock.call_boxed(keys, *args)
+    return getattr(torch.ops.c10d, name).default.redispatch(keys.remove(_key(name)), *args)
 
 
 @contextmanager

@@ -2,22 +2,20 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import fsspec
-import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
 from float8comm.checkpoint import CommState
-from float8comm.config import MIN_BYTES, Float8CommConfig
-from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
+from float8comm.config import Float8CommConfig
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state
-from float8comm.integrations.settings import Settings, output_heads
+from float8comm.integrations.byte_share import ByteShare
+from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
 
 __all__ = ["Float8CommCallback"]
 
@@ -31,8 +29,10 @@ class Float8CommCallback(Callback):
 
     Args:
         config: for weights and gradients; or a recipe's name, or ``None`` for the defaults.
-        activation_format: for tensor parallelism. ``None`` leaves that exact.
-        min_bytes: as for ``compress_collectives``.
+        filter_fn: chooses the weights, as for ``quantize_``.
+        activation_format: replaces the config's. By default it is ``WireFormat()``, except among
+            GPUs that share a node. ``None`` leaves activations exact.
+        min_bytes: replaces the config's ``activation_min_bytes``.
 
     Raises:
         TypeError: an argument has the wrong type.
@@ -43,13 +43,13 @@ class Float8CommCallback(Callback):
         self,
         config: Float8CommConfig | str | None = None,
         *,
-        activation_format: WireFormat | None = DEFAULT_FORMAT,
-        min_bytes: int = MIN_BYTES,
+        filter_fn: FilterFn | None = None,
+        activation_format: WireFormat | None = ACROSS_NODES,
+        min_bytes: int | None = None,
     ) -> None:
-        self._settings = Settings.checked(config, activation_format, min_bytes)
+        self._settings = Settings.checked(config, filter_fn, activation_format, min_bytes)
         self._quantized: nn.Module | None = None
-        self._groups: list[dist.ProcessGroup] = []
-        self._heads: list[nn.Module] = []
+        self._share = ByteShare()
         self._state: CommState | None = None
         self._wrapped_strategy: object = None
         self._batch = ExitStack()
@@ -69,23 +69,14 @@ class Float8CommCallback(Callback):
             self._wrapped_strategy = strategy
             strategy.save_checkpoint = partial(self._save, trainer, strategy.save_checkpoint)
             strategy.remove_checkpoint = partial(self._remove, trainer, strategy.remove_checkpoint)
-            # A full checkpoint gathers the weights, and may be asked for in the middle of a batch.
-            trainer.save_checkpoint = partial(self._exactly, trainer.save_checkpoint)  # type: ignore[method-assign]
 
     def _quantize(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module is not self._quantized:
-            is_sharded = isinstance(trainer.strategy, ModelParallelStrategy)
-            self._settings.quantize_(pl_module, is_sharded=is_sharded)
+            is_parallel = isinstance(trainer.strategy, ModelParallelStrategy)
+            self._settings.quantize_(pl_module, is_sharded=is_parallel, has_activations=is_parallel)
             self._quantized = pl_module
 
-    def _attach(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._quantize(trainer, pl_module)
-        self._heads, self._groups = output_heads(pl_module), []
-        if isinstance(trainer.strategy, ModelParallelStrategy):
-            group = trainer.strategy.device_mesh.get_group("tensor_parallel")
-            self._groups = [group] if group.size() > 1 else []
-
-    on_fit_start = on_validation_start = on_test_start = on_predict_start = _attach
+    on_fit_start = on_validation_start = on_test_start = on_predict_start = _quantize
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert trainer.model is not None
@@ -93,29 +84,19 @@ class Float8CommCallback(Callback):
         if trainer.ckpt_path is not None:
             saved_state.load(self._state, _folder_beside(trainer.ckpt_path))
 
-    def _begin(self, *_: Any, **__: Any) -> None:
-        self._end()
-        self._batch.enter_context(self._settings.compressing(self._groups, self._heads))
-
-    def _end(self, *_: Any, **__: Any) -> None:
-        self._batch.close()
-
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         saved_state.follow_scaler(self._state, getattr(trainer.precision_plugin, "scaler", None))
-        self._begin()
+        self._batch.enter_context(self._share.counting())
 
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # What the optimiser and other callbacks send next may be weights.
-        if pl_module.automatic_optimization:
-            self._end()
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._batch.close()
+        if (entry := self._share.take()) and trainer.loggers:
+            pl_module.log_dict(entry)
 
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end
-    on_train_batch_end = on_train_epoch_end = on_exception = teardown = _end
+    def _stop_counting(self, *_: Any, **__: Any) -> None:
+        self._batch.close()
 
-    def _exactly(self, call: Any, *args: Any, **kwargs: Any) -> Any:
-        with replace(self._settings, activation_format=None).compressing(self._groups):
-            return call(*args, **kwargs)
+    on_train_epoch_end = on_exception = teardown = _stop_counting
 
     def _save(
         self, trainer: Trainer, save: Any, checkpoint: dict[str, Any], filepath: Any, **options: Any

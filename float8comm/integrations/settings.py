@@ -1,55 +1,53 @@
 """What every integration is given, and does with it."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch.distributed as dist
 from torch import nn
 
-from float8comm.config import Float8CommConfig, check_min_bytes, config_or_default
-from float8comm.distributed.collectives.context import compress_collectives
-from float8comm.distributed.data_parallel import selection
-from float8comm.format import WireFormat, check_format
+from float8comm import activations
+from float8comm.config import Float8CommConfig, config_or_default
+from float8comm.format import WireFormat
 from float8comm.quantize import quantize_
+
+FilterFn = Callable[[nn.Module, str], bool]
+
+# The default activation_format, told from one that was passed by its identity. It leaves a group of
+# GPUs inside one node exact, since over NVLink compression would only add error and time.
+ACROSS_NODES = WireFormat()
 
 
 @dataclass(frozen=True)
 class Settings:
     config: Float8CommConfig
-    activation_format: WireFormat | None
-    min_bytes: int
+    filter_fn: FilterFn | None
+    spares_fast_links: bool
 
     @staticmethod
     def checked(
-        config: Float8CommConfig | str | None, activation_format: WireFormat | None, min_bytes: int
+        config: Float8CommConfig | str | None,
+        filter_fn: FilterFn | None,
+        activation_format: WireFormat | None,
+        min_bytes: int | None,
     ) -> "Settings":
+        if filter_fn is not None and not callable(filter_fn):
+            raise TypeError(f"filter_fn={filter_fn!r} must be a function of a module and its name")
         if isinstance(config, str):
             config = Float8CommConfig.from_recipe_name(config)
-        check_format("activation_format", activation_format)
-        check_min_bytes("min_bytes", min_bytes)
-        return Settings(config_or_default(config), activation_format, min_bytes)
+        config = config_or_default(config)
+        is_default = activation_format is ACROSS_NODES and not config.activation_format
+        if is_default or activation_format is not ACROSS_NODES:
+            config = replace(config, activation_format=activation_format)
+        if min_bytes is not None:
+            config = replace(config, activation_min_bytes=min_bytes)
+        return Settings(config, filter_fn, is_default)
 
-    def quantize_(self, model: nn.Module, *, is_sharded: bool) -> None:
+    def quantize_(self, model: nn.Module, *, is_sharded: bool, has_activations: bool) -> None:
+        """Without ``has_activations``, a model that sends none is spared their hooks."""
         # Only FSDP2 sends weights, so nothing else needs hardware that has FP8.
-        quantize_(model, self.config if is_sharded else replace(self.config, emulate=True))
-
-    def compressing(
-        self, groups: list[dist.ProcessGroup], exclude: Iterable[nn.Module] = ()
-    ) -> AbstractContextManager[None]:
-        if not groups:
-            return nullcontext()
-        format, min_bytes = self.activation_format, self.min_bytes
-        return compress_collectives(groups, format=format, min_bytes=min_bytes, exclude=exclude)
-
-
-def output_heads(model: nn.Module) -> list[nn.Module]:
-    """The linear layers outside a model's blocks whose weights ``quantize_`` leaves exact."""
-    taken = {module for module, _ in selection.default_weights(model)}
-    return [
-        module
-        for path, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-        and module not in taken
-        and not any(part.isdigit() for part in path.split("."))
-    ]
+        config = replace(self.config, emulate=self.config.emulate or not is_sharded)
+        if self.spares_fast_links and not has_activations:
+            config.activation_format = None
+        quantize_(model, config, self.filter_fn)
+        if self.spares_fast_links:
+            activations.attach(model, config, spares_fast_links=True)

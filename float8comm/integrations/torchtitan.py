@@ -4,21 +4,26 @@ As in torchtitan's own experiments, the recipe then builds a subclass of its tra
 """
 
 import warnings
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.pipelining import PipelineStage
 from torchtitan.config.override import derive
+from torchtitan.distributed import pipeline_parallel
 from torchtitan.distributed.cuda_graph import cuda_graphs_supported
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import TrainingEngine
 
-from float8comm.config import MIN_BYTES, Float8CommConfig
-from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
+from float8comm.config import Float8CommConfig
+from float8comm.distributed.collectives.interception import is_spared
+from float8comm.distributed.pipeline.stage import Float8CommPipelineStage
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state
-from float8comm.integrations.settings import Settings, output_heads
+from float8comm.integrations.byte_share import ByteShare
+from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
 
 __all__ = ["enable"]
 
@@ -30,16 +35,19 @@ def enable(
     recipe: Trainer.Config,
     config: Float8CommConfig | str | None = None,
     *,
-    activation_format: WireFormat | None = DEFAULT_FORMAT,
-    min_bytes: int = MIN_BYTES,
+    filter_fn: FilterFn | None = None,
+    activation_format: WireFormat | None = ACROSS_NODES,
+    min_bytes: int | None = None,
 ) -> Trainer.Config:
-    """A recipe whose FSDP2, HSDP, tensor-parallel and expert-parallel traffic is compressed.
+    """A recipe whose weights, gradients and activations travel compressed.
 
     Args:
         recipe: a ``Trainer.Config``, which is left as it is.
         config: for weights and gradients; or a name such as ``"fp8"``, or ``None`` for that one.
-        activation_format: for tensor and expert parallelism. ``None`` leaves those exact.
-        min_bytes: as for ``compress_collectives``.
+        filter_fn: chooses the weights, as for ``quantize_``.
+        activation_format: replaces the config's. By default it is ``WireFormat()``, except among
+            GPUs that share a node. ``None`` leaves activations exact.
+        min_bytes: replaces the config's ``activation_min_bytes``.
 
     Raises:
         TypeError: an argument has the wrong type, or the recipe is for another trainer.
@@ -49,9 +57,9 @@ def enable(
     if type(recipe) is not Trainer.Config:
         raise TypeError(
             f"recipe must be torchtitan's own Trainer.Config, got {type(recipe).__qualname__}; "
-            "in another trainer, call quantize_ and compress_collectives yourself"
+            "in another trainer, call quantize_ yourself"
         )
-    settings = Settings.checked(config, activation_format, min_bytes)
+    settings = Settings.checked(config, filter_fn, activation_format, min_bytes)
     return derive(recipe, _Trainer.Config, float8comm=_SettingsField(settings))
 
 
@@ -67,24 +75,31 @@ class _SettingsField:
 class _Engine(TrainingEngine):
     def __init__(self, config: Any, **options: Any) -> None:
         self._settings: Settings = config.float8comm.settings
+        self.byte_share = ByteShare()
         if not config.training.disable_cuda_graphs and cuda_graphs_supported():
             _check_can_be_replayed(self._settings)
         super().__init__(config, **options)
 
     def _initialize_model(self, **options: Any) -> None:
-        super()._initialize_model(**options)
-        meshes = map(self.parallelism_context.get_optional_mesh, ("tp", "ep"))
-        self._groups = [mesh.get_group() for mesh in meshes if mesh is not None]
-        self._heads = [head for part in self.model_parts for head in output_heads(part)]
-        # Under sequence parallelism, the last norm gathers the head's input for it.
-        norms = (getattr(part, "norm", None) for part in self.model_parts)
-        self._heads += [norm for norm in norms if norm is not None]
+        # torchtitan names the class of its stages in this one place.
+        with patch.object(pipeline_parallel, "PipelineStage", self._new_stage):
+            super()._initialize_model(**options)
         if options.get("create_seed_checkpoint"):
             return
+        meshes = map(self.parallelism_context.get_optional_mesh, ("tp", "ep", "cp"))
+        has_activations = any(mesh is not None for mesh in meshes)
         for part in self.model_parts:
-            self._settings.quantize_(part, is_sharded=True)
-        if self._settings.activation_format:
+            self._settings.quantize_(part, is_sharded=True, has_activations=has_activations)
+        if self._settings.config.activation_format:
             _warn_of_own_kernels(self.model_parts)
+
+    def _new_stage(self, *args: Any, group: dist.ProcessGroup, **options: Any) -> PipelineStage:
+        format = self._settings.config.activation_format
+        if format is None or (self._settings.spares_fast_links and is_spared(group, self.device)):
+            return PipelineStage(*args, group=group, **options)
+        return Float8CommPipelineStage(
+            *args, group=group, format=format, grad_format=format, **options
+        )
 
     def _initialize_checkpointer(self, *, extra_states: Any, **options: Any) -> None:
         parts = self.model_parts
@@ -94,11 +109,8 @@ class _Engine(TrainingEngine):
             extra_states = {**(extra_states or {}), "float8comm": state}
         super()._initialize_checkpointer(extra_states=extra_states, **options)
 
-    def compressing(self) -> AbstractContextManager[None]:
-        return self._settings.compressing(self._groups, self._heads)
-
     def forward_backward(self, **batch: Any) -> Any:
-        with self.compressing():
+        with self.byte_share.counting():
             return super().forward_backward(**batch)
 
 
@@ -111,22 +123,20 @@ class _Trainer(Trainer):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        if config.validator is None:
-            return
-        validate = self.validator.validate
+        log = self.metrics_processor.log
 
-        def validate_compressed(*args: Any, **kwargs: Any) -> Any:
-            with self.engine.compressing():
-                return validate(*args, **kwargs)
+        def log_with_share(*args: Any, extra_metrics: Any = None, **kwargs: Any) -> None:
+            extra_metrics = (extra_metrics or {}) | self.engine.byte_share.take()
+            log(*args, extra_metrics=extra_metrics, **kwargs)
 
-        self.validator.validate = validate_compressed
+        self.metrics_processor.log = log_with_share
 
 
 def _check_can_be_replayed(settings: Settings) -> None:
     config = settings.config
     options = ("weight_scaling", "grad_scaling", "error_feedback", "weight_deltas")
     changing = [option for option in options if getattr(config, option)]
-    formats = config.weight_format, config.grad_format, settings.activation_format
+    formats = config.weight_format, config.grad_format, config.activation_format
     if any(format and format.rounding == "stochastic" for format in formats):
         changing.append("stochastic rounding")
     if changing:

@@ -2,12 +2,11 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -15,18 +14,17 @@ from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
 from float8comm import stored_weights
-from float8comm._compat import module_calls, transformers_trainer
+from float8comm._compat import transformers_trainer
 from float8comm.checkpoint import CommState
-from float8comm.config import MIN_BYTES, Float8CommConfig
-from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.context import compress_collectives
+from float8comm.config import Float8CommConfig
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state
-from float8comm.integrations.settings import Settings, output_heads
+from float8comm.integrations.byte_share import ByteShare
+from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
 
 __all__ = ["enable"]
 
-_NAME = "float8comm"  # of the folder in a checkpoint, of our hooks, and of the mark on a trainer
+_NAME = "float8comm"  # of the folder in a checkpoint, and of the mark on a trainer
 _MESH_DIMENSIONS = ("tp", "ep")
 
 
@@ -34,19 +32,23 @@ def enable(
     trainer: Trainer,
     config: Float8CommConfig | str | None = None,
     *,
-    activation_format: WireFormat | None = DEFAULT_FORMAT,
-    min_bytes: int = MIN_BYTES,
+    filter_fn: FilterFn | None = None,
+    activation_format: WireFormat | None = ACROSS_NODES,
+    min_bytes: int | None = None,
 ) -> None:
     """Compresses a trainer's traffic under DDP, FSDP2, and tensor or expert parallelism.
 
     Call it on every rank, before ``train()``. A reference model is rounded as the policy is, the
-    output head's activations stay exact, and checkpoints hold the ``CommState``.
+    output head's activations stay exact, checkpoints hold the ``CommState``, and the logs show the
+    share of the bytes that was sent.
 
     Args:
         trainer: transformers' ``Trainer``, or a subclass such as TRL's.
         config: for weights and gradients; or a recipe's name, or ``None`` for the defaults.
-        activation_format: for tensor and expert parallelism. ``None`` leaves those exact.
-        min_bytes: as for ``compress_collectives``.
+        filter_fn: chooses the weights, as for ``quantize_``.
+        activation_format: replaces the config's. By default it is ``WireFormat()``, except among
+            GPUs that share a node. ``None`` leaves activations exact.
+        min_bytes: replaces the config's ``activation_min_bytes``.
 
     Raises:
         TypeError: an argument has the wrong type.
@@ -55,7 +57,7 @@ def enable(
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
-    settings = Settings.checked(config, activation_format, min_bytes)
+    settings = Settings.checked(config, filter_fn, activation_format, min_bytes)
     _check_supported(trainer)
     policy, reference = trainer.model, getattr(trainer, "ref_model", None)
     assert policy is not None
@@ -70,9 +72,9 @@ def enable(
         _warn_if_routed_differently(policy)
     if reference is not None:  # first, since it is sharded first and so may refuse more
         _treat_alike(reference, policy, settings, rounding)
-    if is_sharded or not _groups_of(policy) or settings.config.store_frozen:
-        settings.quantize_(policy, is_sharded=is_sharded)
-    _Steps(trainer, settings, [policy] if reference is None else [policy, reference]).install()
+    if rounding or is_sharded or not _groups_of(policy):
+        settings.quantize_(policy, is_sharded=is_sharded, has_activations=bool(_groups_of(policy)))
+    _Steps(trainer).install()
 
 
 def _check_supported(trainer: Trainer) -> None:
@@ -114,7 +116,7 @@ def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> str:
     )
     is_rounded = {
         "weights": (is_sharded and settings.config.weight_format) or has_frozen,
-        "activations": _groups_of(model) and settings.activation_format,
+        "activations": _groups_of(model) and settings.config.activation_format,
     }
     return " and ".join(kind for kind, is_so in is_rounded.items() if is_so)
 
@@ -127,9 +129,9 @@ def _treat_alike(
     with ExitStack() as stack:
         if settings.config.store_frozen:
             stack.enter_context(_frozen_like(reference, policy))
-        if is_sharded or settings.config.store_frozen:
-            settings.quantize_(reference, is_sharded=is_sharded)
-        own = _rounding(settings, reference, is_sharded)
+        if (own := _rounding(settings, reference, is_sharded)) or is_sharded:
+            has_activations = bool(_groups_of(reference))
+            settings.quantize_(reference, is_sharded=is_sharded, has_activations=has_activations)
     if own != rounding:
         warnings.warn(
             f"compression rounds the policy's {rounding or 'gradients alone'} but the reference "
@@ -168,60 +170,30 @@ def _frozen_like(reference: nn.Module, policy: nn.Module) -> Iterator[None]:
 
 
 class _Steps:
-    """Wraps one trainer's steps. No callback of a ``Trainer`` is told of an exception.
+    """Follows one trainer's steps, logs and checkpoints."""
 
-    Only the backbones' forward and the backward are compressed. The rest of a step may gather
-    weights that must arrive exact: TRL does, for its fused head and for vLLM.
-    """
-
-    def __init__(self, trainer: Trainer, settings: Settings, models: list[nn.Module]) -> None:
-        self._trainer, self._settings = trainer, settings
-        self._groups = list(dict.fromkeys(g for model in models for g in _groups_of(model)))
-        self._heads = [head for model in models for head in output_heads(model)]
-        self._backbones = [part for model in models for part in _backbones(_unwrapped(model))]
-        self._running: list[ExitStack] = []
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._share = trainer, ByteShare()
         self._state: tuple[nn.Module | None, CommState | None] = None, None
 
     def install(self) -> None:
         trainer: Any = self._trainer
         setattr(trainer, _NAME, self)
         transformers_trainer.with_optimizer_state(trainer, self._save, self._load)
-        trainer.training_step = _inside(self._training_step, trainer.training_step)
-        trainer.prediction_step = _inside(self._step, trainer.prediction_step)
-        trainer.accelerator.backward = _inside(self._compressing, trainer.accelerator.backward)
+        step, log = trainer.training_step, trainer.log
 
-    def _compressing(self) -> AbstractContextManager[None]:
-        return self._settings.compressing(self._groups)
+        @wraps(step)
+        def counted_step(*args: Any, **kwargs: Any) -> Any:
+            if (scaler := getattr(trainer.accelerator, "scaler", None)) is not None:
+                saved_state.follow_scaler(self._comm_state(), scaler)
+            with self._share.counting():
+                return step(*args, **kwargs)
 
-    def _training_step(self) -> AbstractContextManager[None]:
-        if (scaler := getattr(self._trainer.accelerator, "scaler", None)) is not None:
-            saved_state.follow_scaler(self._comm_state(), scaler)
-        return self._step()
+        @wraps(log)
+        def log_with_share(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+            log(logs | self._share.take() if "loss" in logs else logs, *args, **kwargs)
 
-    @contextmanager
-    def _step(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self._groups and self._settings.activation_format:
-                exact = compress_collectives(self._groups, format=None, exclude=self._heads)
-                stack.enter_context(exact)
-                for backbone in self._backbones:
-                    stack.callback(module_calls.surround(backbone, _NAME, self._enter, self._leave))
-                stack.callback(self._leave_all)
-            yield
-
-    @torch.compiler.disable
-    def _enter(self, *_: object) -> None:
-        self._running.append(stack := ExitStack())
-        stack.enter_context(self._compressing())
-
-    @torch.compiler.disable
-    def _leave(self, *_: object) -> None:
-        if self._running:
-            self._running.pop().close()
-
-    def _leave_all(self) -> None:
-        while self._running:  # no hook runs after a KeyboardInterrupt
-            self._leave()
+        trainer.training_step, trainer.log = counted_step, log_with_share
 
     def _comm_state(self) -> CommState | None:
         if (model := self._trainer.model_wrapped) is not self._state[0]:
@@ -233,23 +205,3 @@ class _Steps:
 
     def _load(self, checkpoint: str) -> None:
         saved_state.load(self._comm_state(), os.path.join(checkpoint, _NAME))
-
-
-def _backbones(model: Any) -> list[nn.Module]:
-    """Some models call their base model's decoder directly."""
-    base = getattr(model, "base_model", model)
-    return [
-        base,
-        *([base.decoder] if isinstance(getattr(base, "decoder", None), nn.Module) else []),
-    ]
-
-
-def _inside(
-    context: Callable[[], AbstractContextManager[None]], method: Callable[..., Any]
-) -> Callable[..., Any]:
-    @wraps(method)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return method(*args, **kwargs)
-
-    return wrapped

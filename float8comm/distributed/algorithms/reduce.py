@@ -103,10 +103,10 @@ def _all_reduce_in_two_steps(
     """1. Reduce-scatter an equal share of every segment. 2. Encode the sum, and gather the sums."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
-        piece = values[:, chunk.span]
-        terms = yield from _collect_terms(call, chunk, piece, factor, residuals.get(chunk))
+        piece, residual = values[:, chunk.span], residuals.get(chunk)
+        terms = yield from _collect_terms(call, chunk, piece, factor, residual)
         messages, mine = gather_buffer(call, chunk, values)
-        _encode_sum(call, chunk, terms, mine, factor, residuals.get(chunk))
+        _encode_sum(call, chunk, terms, mine, factor, residual)
         del terms
         yield from gather_messages(call, chunk, messages, chunk.dense.density * values.itemsize)
         codec.decode(chunk.everyone, messages, piece if out is values else out[:, chunk.span])

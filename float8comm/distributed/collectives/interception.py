@@ -4,6 +4,7 @@ It serves both ``compress_collectives``, which gives groups a rule, and ``activa
 gives modules one. Where both apply, the context decides.
 """
 
+import logging
 import threading
 import warnings
 from collections.abc import Iterator
@@ -22,8 +23,11 @@ from float8comm._compat.callers import Caller
 from float8comm.distributed.collectives import ordering, regions, requests
 from float8comm.distributed.collectives.requests import Rule
 from float8comm.distributed.transport import agreement, own_calls
+from float8comm.distributed.transport.nodes import has_only_fast_links
 from float8comm.distributed.transport.state import state_of
 from float8comm.tracking import TrafficMeter
+
+logger = logging.getLogger("float8comm")
 
 Rules = dict[dist.ProcessGroup, Rule | None]
 
@@ -109,7 +113,9 @@ class _Engine:
         starts: list[Start | None] = [None] * len(request.transfers)
         if rule and not (region and region.is_excluded):
             for index, transfer in enumerate(request.transfers):
-                if requests.is_eligible(request, transfer, rule.min_bytes) and _may_round(request):
+                if requests.is_eligible(request, transfer, rule.min_bytes) and _may_round(
+                    request, rule
+                ):
                     starts[index] = requests.prepare(request, transfer, rule)
         if ordering.unfinished and not _is_captured(request):
             ordering.wait_for_conflicts(request, {start is not None for start in starts})
@@ -151,11 +157,14 @@ def _announce(request: Request, rule: Rule | None) -> None:
         agreement.announce(request.group, text)
 
 
-def _may_round(request: Request) -> bool:
+def _may_round(request: Request, rule: Rule) -> bool:
     """Whether a call that could be compressed should be, given who has made it and when."""
     if _is_switched_off() or c10d_operators.is_in_backend_group(request):
         return False
-    found, is_flat = callers.callers(request.caller), request.transfers[0][1][0].ndim == 1
+    first = request.transfers[0][1][0]
+    if rule.spares_fast_links and is_spared(request.group, first.device):
+        return False
+    found, is_flat = callers.callers(request.caller), first.ndim == 1
     if found & (Caller.STATE | Caller.STATISTICS):
         return False
     is_bucket = is_flat and request.kind == "all_reduce" and callers.is_in_gradient_hook()
@@ -175,6 +184,20 @@ def _may_round(request: Request) -> bool:
         is_hop = found & Caller.PERMUTATION or callers.is_in_compiled_backward()
         return not is_hop or callers.is_recomputing()
     return True
+
+
+def is_spared(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group's links are too fast for compression to pay. It logs that once."""
+    spared = state_of(group).has_only_fast_links
+    if device not in spared:
+        spared[device] = has_only_fast_links(group, device)
+        if spared[device]:
+            logger.info(
+                "activations stay exact among ranks %s, which share a node; pass activation_format "
+                "to compress them anyway",
+                dist.get_process_group_ranks(group),
+            )
+    return spared[device]
 
 
 @cache

@@ -25,6 +25,7 @@ _OPS = {op.value: op for op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)}
 class Rule(NamedTuple):
     format: WireFormat
     min_bytes: int
+    spares_fast_links: bool = False  # whether groups of GPUs inside one node stay exact
 
 
 def is_eligible(request: Request, transfer: Transfer, min_bytes: int) -> bool:

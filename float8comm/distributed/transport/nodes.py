@@ -52,6 +52,7 @@ def set_topology(
         )
     for state in list(states.values()):
         state.worker.join()  # calls already made keep the topology that they were made under
+        state.has_only_fast_links.clear()
         for transport in state.transports.values():
             transport.forget_topology()
     labels = None if nodes is None else tuple(nodes)
@@ -61,15 +62,27 @@ def set_topology(
 def topology_of(group: dist.ProcessGroup, device: torch.device) -> Topology:
     if _compat.is_reconfigurable(group):  # its members need not share a store, or stay the same
         return Topology([0] * group.size())
-    owner = group if state_of(group).override else _compat.default_group()
-    override = state_of(owner).override or TopologyOverride()
-    labels: Sequence[Hashable] | None = override.labels
+    override, labels = _override_for(group)
     if labels is None:
         # Two ranks have one level wherever they are.
         labels = discover_nodes(group, device) if group.size() > 2 else [0] * group.size()
-    elif owner is not group:
-        labels = [labels[rank] for rank in dist.get_process_group_ranks(group)]
     return Topology(labels, override.compress_intra_node)
+
+
+def has_only_fast_links(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """Whether the group's GPUs share a node. The first call may wait for all ranks."""
+    if _compat.backend_name(group, device) == "gloo" or _compat.is_reconfigurable(group):
+        return False
+    return len(set(_override_for(group)[1] or discover_nodes(group, device))) == 1
+
+
+def _override_for(group: dist.ProcessGroup) -> tuple[TopologyOverride, Sequence[Hashable] | None]:
+    """Returns what ``set_topology`` has said of this group, and its label for each rank."""
+    owner = group if state_of(group).override else _compat.default_group()
+    override = state_of(owner).override or TopologyOverride()
+    if override.labels is None or owner is group:
+        return override, override.labels
+    return override, [override.labels[rank] for rank in dist.get_process_group_ranks(group)]
 
 
 def discover_nodes(group: dist.ProcessGroup, device: torch.device) -> list[int]:

@@ -27,6 +27,7 @@ class GroupState:
         self.transports: dict[torch.device, Any] = {}
         self.override: TopologyOverride | None = None
         self.discovered_nodes: dict[torch.device, list[int]] = {}
+        self.has_only_fast_links: dict[torch.device, bool] = {}
         self.subgroups: dict[tuple[torch.device, tuple[int, ...], int | None], Any] = {}
         self.store_calls: Counter[str] = Counter()  # by topic
         self.grid_histories: dict[object, Any] = {}  # of each call on the subclass
