@@ -3,13 +3,16 @@
 The torchtitan table needs requirements/frameworks.txt.
 """
 
+import copy
 import os
 import statistics
 import tempfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import harness
 import torch
@@ -17,16 +20,31 @@ import torch.distributed as dist
 from host import count_calls, fake_cluster
 from report import Table, report
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
-from float8comm import Float8CommConfig, track
+from float8comm import Float8CommConfig, WireFormat, quantize_, track
 from float8comm.check.measure import Row, alternate
 from float8comm.distributed import compress_collectives
 
 # isort: split
 import trainer
+
+
+class Block(nn.Module):
+    def __init__(self, layers: list[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.layers(x)
+
+
+def parallel(layers: list[nn.Module], plan: list[tp.ParallelStyle], mesh: DeviceMesh) -> nn.Module:
+    block = Block(layers).bfloat16()
+    tp.parallelize_module(block.layers, mesh, {str(n): style for n, style in enumerate(plan)})
+    return nn.Sequential(OrderedDict(block=block))
 
 
 def styles(is_compiled: bool, repeats: int) -> list[Row]:
@@ -43,27 +61,33 @@ def styles(is_compiled: bool, repeats: int) -> list[Row]:
             tp.ColwiseParallel(input_layouts=between),
             tp.RowwiseParallel(output_layouts=between),
         ]
-        model = nn.Sequential(*layers).bfloat16()
-        tp.parallelize_module(model, mesh, {str(index): style for index, style in enumerate(plan)})
+        in_context, configured = (parallel(copy.deepcopy(layers), plan, mesh) for _ in range(2))
+        quantize_(configured, Float8CommConfig(activation_format=WireFormat()))
+        if is_compiled:
+            for model in in_context, configured:
+                model.block.compile(fullgraph=True)
         x = torch.randn(1, 1024 if sequence else 2048, 2048, dtype=torch.bfloat16).requires_grad_()
-        forward = torch.compile(model, fullgraph=True) if is_compiled else model
 
-        def step(is_ours: bool, forward: nn.Module = forward, x: torch.Tensor = x) -> None:
-            with compress_collectives(mesh) if is_ours else nullcontext():
-                torch.autograd.grad(forward(x), [x, *forward.parameters()], x)[0][0, 0].sum()
+        def step(model: nn.Module, context: Any = None, x: torch.Tensor = x) -> None:
+            with context or nullcontext():
+                torch.autograd.grad(model(x), [x, *model.parameters()], x)[0][0, 0].sum()
 
-        steps = {"PyTorch": partial(step, False), "float8comm": partial(step, True)}
+        steps = {
+            "PyTorch": partial(step, in_context),
+            "context": partial(step, in_context, compress_collectives(mesh)),
+            "activation_format": partial(step, configured),
+        }
         times = alternate(steps, repeats)
-        plain, ours = map(harness.bytes_out_of, steps.values())
-        rows.append(
-            {
-                "styles": "with SequenceParallel" if sequence else "Colwise and Rowwise",
-                "mode": "compiled" if is_compiled else "eager",
-                "PyTorch ms": times["PyTorch"] * 1e3,
-                "speed-up": times["PyTorch"] / times["float8comm"],
-                "bytes": ours / plain,
-            }
-        )
+        sent = {side: harness.bytes_out_of(call) for side, call in steps.items()}
+        row = {"styles": "with SequenceParallel" if sequence else "Colwise and Rowwise"}
+        row |= {
+            "mode": "compiled" if is_compiled else "eager",
+            "PyTorch ms": times["PyTorch"] * 1e3,
+        }
+        for side in "context", "activation_format":
+            row[f"{side}, speed-up"] = times["PyTorch"] / times[side]
+            row[f"{side}, bytes"] = sent[side] / sent["PyTorch"]
+        rows.append(row)
     return rows
 
 

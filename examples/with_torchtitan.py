@@ -30,6 +30,7 @@ LAYOUTS = {
     "fsdp2": {},
     "hsdp": {"data_parallel_replicate_degree": 2},
     "tp": {"tensor_parallel_degree": 2},
+    "3d": {"tensor_parallel_degree": 2, "pipeline_parallel_degree": 2, "num_pp_microbatches": 2},
     "moe": {"expert_parallel_degree": 2},
 }
 

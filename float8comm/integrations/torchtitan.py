@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torchtitan.config.override import derive
@@ -93,13 +92,13 @@ class _Engine(TrainingEngine):
         if self._settings.config.activation_format:
             _warn_of_own_kernels(self.model_parts)
 
-    def _new_stage(self, *args: Any, group: dist.ProcessGroup, **options: Any) -> PipelineStage:
+    def _new_stage(self, *args: Any, **options: Any) -> PipelineStage:
         format = self._settings.config.activation_format
-        if format is None or (self._settings.spares_fast_links and is_spared(group, self.device)):
-            return PipelineStage(*args, group=group, **options)
-        return Float8CommPipelineStage(
-            *args, group=group, format=format, grad_format=format, **options
-        )
+        if format and self._settings.spares_fast_links and is_spared(options["group"], self.device):
+            format = None
+        if format is None:
+            return PipelineStage(*args, **options)
+        return Float8CommPipelineStage(*args, format=format, grad_format=format, **options)
 
     def _initialize_checkpointer(self, *, extra_states: Any, **options: Any) -> None:
         parts = self.model_parts

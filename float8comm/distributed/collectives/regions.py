@@ -71,9 +71,8 @@ def current() -> Region | None:
         return _running.regions[-1]
     if (node := module_calls.running_node()) is None:
         return None
-    for asking in (
-        (node, *callers.reentrant_checkpoints()) if _TAG not in node.metadata else (node,)
-    ):
+    is_tagged = _TAG in node.metadata  # type: ignore[operator]
+    for asking in [node] if is_tagged else callers.reentrant_checkpoints():
         if region := asking.metadata.get(_TAG):  # type: ignore[attr-defined]
             return None if region.is_in_checkpoint and callers.is_recomputing() else region
     return None

@@ -24,7 +24,7 @@ _NOTHING_COMPRESSED = (
 )
 _LEFT_EXACT = (
     "{} is a DTensor, as under tensor or expert parallelism or SimpleFSDP, and that traffic is "
-    "in full precision; to compress it, pass Float8CommConfig(activation_format=WireFormat())"
+    "in full precision; give quantize_ a Float8CommConfig(activation_format=WireFormat())"
 )
 
 

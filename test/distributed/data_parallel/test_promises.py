@@ -33,6 +33,7 @@ from float8comm import (
     DelayedScaling,
     Float8CommConfig,
     Float8CommTensor,
+    WireFormat,
     dequantize_,
     quantize_,
     track,
@@ -101,7 +102,8 @@ def test_a_model_that_is_left_exact_says_so_once(way, message):
         for _ in range(3):
             step(model, batch=tokens(0))
     assert len(found) == bool(message), found
-    assert not message or (re.search(message, found[0]) and "compress_collectives" in found[0])
+    remedy = "compress_collectives" if way == "python reducer" else "activation_format"
+    assert not message or (re.search(message, found[0]) and remedy in found[0])
 
 
 def simple_fsdp(model, mesh):
@@ -134,6 +136,11 @@ def test_the_call_that_the_warning_names_works(way):
     with our_warnings() as found, measured() as sent, dist8.compress_collectives(mesh, min_bytes=0):
         step(inside, batch=tokens(0))
     assert not found and sent.wire < 0.35 * exact.wire
+    if way != "python reducer":
+        config = Float8CommConfig(activation_format=WireFormat(), activation_min_bytes=0)
+        with our_warnings() as found, measured() as sent:
+            step(wrap(twins(Llama(128, 1), config)[1], mesh), batch=tokens(0))
+        assert not found and sent.wire < 0.5 * exact.wire
 
 
 @on_ranks(2)
@@ -142,7 +149,7 @@ def test_transformers_own_tensor_parallelism_warns():
     with our_warnings() as found:
         for _ in range(2):
             model(tokens(0), labels=tokens(0)).loss.backward()
-    assert len(found) == 1 and "compress_collectives" in found[0]
+    assert len(found) == 1 and "activation_format" in found[0]
 
 
 @on_ranks(1)

@@ -109,7 +109,7 @@ def lose_a_rank(call, fate):
         "future": lambda: dist8.all_reduce(x, async_op=True).get_future().wait(),
         "receive": lambda: dist8.irecv(x, 1).wait(),
     }
-    if call == "ddp in the context":  # its reducer reads our future in C++
+    if call == "ddp in the context":  # its reducer reads in C++ the work that we pass on
         model = DDP(Llama(64, 1))
         calls[call] = partial(step_in_the_context, model)
     run = calls.get(call, lambda: step(model))
@@ -122,7 +122,7 @@ def lose_a_rank(call, fate):
         # In the middle of a collective. A small model's would be over with its first message.
         step_in_it = (Signatures, "send") if model else (GlooTransport, "post")
         setattr(*step_in_it, lambda *_: os.kill(os.getpid(), fate))
-        os.kill(os.getpid(), fate) if call == "receive" else run()
+        os.kill(os.getpid(), fate) if call in ("receive", "ddp in the context") else run()
         return
     started = time.monotonic()
     with pytest.raises(RuntimeError):

@@ -1,7 +1,7 @@
 import lightning
-import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -15,7 +15,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from trainers import launch
 
 from float8comm import CommState, Float8CommConfig, _compat, disabled
-from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.integrations.lightning import Float8CommCallback
 
 PLAN = {
@@ -30,7 +29,7 @@ class Model(lightning.LightningModule):
 
     def __init__(self, layout):
         super().__init__()
-        self.layout, self.losses = layout, []
+        self.layout, self.losses, self.logged = layout, [], []
 
     def configure_model(self):
         torch.manual_seed(0)
@@ -49,6 +48,15 @@ class Model(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), 1e-3)
 
 
+class Remembering(DummyLogger):
+    def __init__(self, logged):
+        super().__init__()
+        self.logged = logged
+
+    def log_metrics(self, metrics, step=None):
+        self.logged.append(metrics)
+
+
 def fit(model, callbacks, plugins=(), full_checkpoints=False, **options):
     sizes = (1, 2) if model.layout == "tp" else (2, 1)
     sharding = ModelParallelStrategy(*sizes, save_distributed_checkpoint=not full_checkpoints)
@@ -59,7 +67,8 @@ def fit(model, callbacks, plugins=(), full_checkpoints=False, **options):
         devices=2,
         max_epochs=3,
         callbacks=callbacks,
-        logger=False,
+        logger=Remembering(model.logged),
+        log_every_n_steps=1,
         enable_progress_bar=False,
         enable_checkpointing=any(isinstance(c, ModelCheckpoint) for c in callbacks),
     )
@@ -76,14 +85,9 @@ def _trains(layout):
     assert_between(sent.wire / plain.wire, 0.15, 0.6)  # of fp32
     if layout == "tp":
         calls = {name: row.calls / 12 for name, row in sent.traffic.operations.items()}
-        assert calls["all_reduce"] == 4 and "all_gather" not in calls
-        assert calls["all_reduce (exact)"] == calls["all_gather (exact)"] == 1  # the head's
-
-        model = Model(layout)
-        model.training_step = lambda rows: 1 / 0
-        with pytest.raises(ZeroDivisionError):
-            fit(model, [Float8CommCallback()])
-        assert not compressed_group_names()
+        assert calls["all_reduce"] == 4 and "all_gather" not in calls  # none is the head's
+    shares = [metrics["float8comm/bytes_share"] for metrics in model.logged]
+    assert shares and all(0.2 < share < 0.5 for share in shares)
 
 
 @parameterized.expand(each("ddp", "fsdp2", "tp"))

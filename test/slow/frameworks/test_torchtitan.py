@@ -33,7 +33,7 @@ def _train(folder, layout, config, load_step):
     # isort: split
     from torchtitan.components.checkpointer import CheckpointManager
 
-    recipe, losses = small_recipe(layout, 4, 512, str(folder)), []
+    recipe, logged = small_recipe(layout, 4, 512, str(folder)), []
     if load_step is not None:
         recipe.checkpointer = CheckpointManager.Config(
             interval=2, load_step=load_step, last_save_model_only=False
@@ -45,12 +45,14 @@ def _train(folder, layout, config, load_step):
         assert "WireFormat" in json.dumps(recipe.to_dict()["float8comm"])
     trainer = recipe.build()
     warnings.filterwarnings("error", ".*quantize_")  # of traffic left exact, which none is
-    trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.append(loss)
+    trainer.metrics_processor.logger.log = lambda metrics, _: logged.append(metrics)
     with measured() as sent:
         trainer.train()
     trainer.close()
     weights = [_compat.local_tensor(p).detach() for p in trainer.engine.model_parts[0].parameters()]
-    if dist.get_rank() == 0:
+    losses = [metrics["loss_metrics/global_avg_loss"] for metrics in logged]
+    assert config is None or all(0.2 < m["float8comm/bytes_share"] < 0.8 for m in logged)
+    if dist.get_rank() == dist.get_world_size() - 1:  # the last pipeline stage has the loss
         torch.save((losses, sent, weights), folder / "result")
 
 
@@ -66,6 +68,7 @@ def train(folder, layout, config, size=2, load_step=None):
         ("fsdp2", 2, []),
         ("hsdp", 4, ["fsdp all_reduce"]),
         ("tp", 4, ["all_gather", "reduce_scatter"]),
+        ("3d", 8, ["all_gather", "reduce_scatter", "pipeline gradients"]),
         ("moe", 4, ["all_to_all"]),
     ],
 )
@@ -79,9 +82,12 @@ def test_each_layout_is_compressed(tmp_path, layout, size, operations):
         row = sent.traffic.operations[name]
         # The embedding and the head, which travel exact, are a fifth of these small models.
         assert row.bytes_sent < 0.65 * row.bytes_uncompressed, name
-    if layout == "tp":  # the head's input, and its gradient, in each of the four steps
-        for name in "all_gather (exact)", "reduce_scatter (exact)":
-            assert sent.traffic.operations[name].bytes_sent >= 4 * (1 << 16), name
+    if (
+        layout == "tp"
+    ):  # in each step: two blocks' two halves both ways, and the embedding's gradient
+        assert sent.traffic.operations["all_gather"].calls == 4 * (
+            2 * 4 + 1
+        )  # not the head's input
 
 
 def test_a_resumed_run_with_error_feedback_equals_an_unbroken_one(tmp_path):

@@ -6,7 +6,7 @@ from support import assert_between, assert_equal, each
 from trainers import FSDP2, launch, losses_of, new_model, new_trainer
 
 from float8comm import DelayedScaling, Float8CommConfig, _compat, track
-from float8comm.distributed.collectives.interception import compressed_group_names
+from float8comm.distributed.collectives import regions
 from float8comm.integrations.transformers import enable
 
 LAYOUTS = {
@@ -46,16 +46,16 @@ def _head_is_exact(has_checkpoints):
         enable(trainer, min_bytes=0)
         with track() as traffic:
             trainer.train()
-        logits, hidden = 8 * 32 * 256 * 4, 8 * 32 * 128 * 4
+        # For each of two layers: two sums forward and five backward. The head's would be one more.
         assert "all_gather" not in traffic.operations
-        assert_between(traffic.operations["all_gather (exact)"].bytes_sent - logits // 2, 0, 64)
-        assert_between(traffic.operations["all_reduce (exact)"].bytes_sent - hidden, 0, 64)
-        assert traffic.operations["all_reduce"].calls >= 8
+        assert traffic.operations["all_reduce"].calls == 2 * (7 + has_checkpoints)
+        share = trainer.state.log_history[0]["float8comm/bytes_share"]
+        assert share == pytest.approx(traffic.bytes_sent / traffic.bytes_uncompressed)
 
         model.model.layers[0].register_forward_hook(lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             trainer.train()
-        assert not compressed_group_names() and not model.model._forward_hooks
+        assert regions.current() is None
 
 
 @parameterized.expand(each(False, True))
@@ -93,8 +93,7 @@ def _compiled():
         with torch.compiler.set_stance("fail_on_recompile"):
             trainer.train()
     assert "all_gather" not in traffic.operations  # the head's logits
-    assert traffic.operations["all_reduce"].calls >= 4 * 8
-    assert traffic.operations["all_reduce (exact)"].bytes_sent >= 4 * 8 * 32 * 128 * 4
+    assert 4 * 8 <= traffic.operations["all_reduce"].calls <= 4 * 14
 
 
 def test_a_compiled_model():
