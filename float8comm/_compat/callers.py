@@ -23,6 +23,7 @@ class Caller(Flag):
     STATE = auto()  # gathers or averages weights or optimiser state
     STATISTICS = auto()  # sums that a loss or a normalisation divides by
     DATA_PARALLEL = auto()  # FSDP's or DDP's flat buffers
+    PYTHON_REDUCER = auto()  # DDP's, which sends one parameter's gradient at a time
     PERMUTATION = auto()  # one hop around a ring
     CUDA_GRAPH_TREES = auto()
     BOUNDARY = auto()
@@ -41,6 +42,7 @@ _CALLERS = {
     ("distributed/fsdp", ""): Caller.DATA_PARALLEL,
     ("distributed/algorithms/ddp_comm_hooks", ""): Caller.DATA_PARALLEL,
     ("nn/parallel/distributed.py", "_match_all_reduce_for_bwd_pass"): Caller.DATA_PARALLEL,
+    ("nn/parallel/distributed.py", "compiled_accum_grad_hook"): Caller.PYTHON_REDUCER,
     ("distributed/_functional_collectives.py", "permute_tensor"): Caller.PERMUTATION,
     ("_inductor/cudagraph_trees.py", ""): Caller.CUDA_GRAPH_TREES,
     ("nn/modules/module.py", "_call_impl"): Caller.BOUNDARY,

@@ -168,7 +168,7 @@ def _may_round(request: Request, rule: Rule) -> bool:
     if found & (Caller.STATE | Caller.STATISTICS):
         return False
     is_bucket = is_flat and request.kind == "all_reduce" and callers.is_in_gradient_hook()
-    if is_bucket or found & Caller.DATA_PARALLEL:
+    if (is_bucket and not found & Caller.PYTHON_REDUCER) or found & Caller.DATA_PARALLEL:
         if request.group in engine.rules:
             _warn_of_data_parallelism()
         return False

@@ -138,8 +138,9 @@ def test_the_call_that_the_warning_names_works(way):
     assert not found and sent.wire < 0.35 * exact.wire
     if way != "python reducer":
         config = Float8CommConfig(activation_format=WireFormat(), activation_min_bytes=0)
+        configured = wrap(twins(Llama(128, 1), config)[1], mesh)
         with our_warnings() as found, measured() as sent:
-            step(wrap(twins(Llama(128, 1), config)[1], mesh), batch=tokens(0))
+            step(configured, batch=tokens(0))
         assert not found and sent.wire < 0.5 * exact.wire
 
 

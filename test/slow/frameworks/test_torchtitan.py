@@ -81,10 +81,10 @@ def test_each_layout_is_compressed(tmp_path, layout, size, operations):
     for name in "fsdp all_gather", "fsdp reduce_scatter", *operations:
         row = sent.traffic.operations[name]
         # The embedding and the head, which travel exact, are a fifth of these small models.
-        assert row.bytes_sent < 0.65 * row.bytes_uncompressed, name
-    if (
-        layout == "tp"
-    ):  # in each step: two blocks' two halves both ways, and the embedding's gradient
+        # In the last stage of a pipeline, the head is a third.
+        limit = 0.76 if (layout, name) == ("3d", "fsdp all_gather") else 0.65
+        assert row.bytes_sent < limit * row.bytes_uncompressed, name
+    if layout == "tp":  # in each step: two blocks' halves both ways, and the embedding's gradient
         assert sent.traffic.operations["all_gather"].calls == 4 * (
             2 * 4 + 1
         )  # not the head's input

@@ -46,9 +46,9 @@ def _head_is_exact(has_checkpoints):
         enable(trainer, min_bytes=0)
         with track() as traffic:
             trainer.train()
-        # For each of two layers: two sums forward and five backward. The head's would be one more.
+        # The embedding's sum, and each layer's two forward and five backward. None is the head's.
         assert "all_gather" not in traffic.operations
-        assert traffic.operations["all_reduce"].calls == 2 * (7 + has_checkpoints)
+        assert traffic.operations["all_reduce"].calls == 1 + 2 * (7 + has_checkpoints)
         share = trainer.state.log_history[0]["float8comm/bytes_share"]
         assert share == pytest.approx(traffic.bytes_sent / traffic.bytes_uncompressed)
 
@@ -93,7 +93,7 @@ def _compiled():
         with torch.compiler.set_stance("fail_on_recompile"):
             trainer.train()
     assert "all_gather" not in traffic.operations  # the head's logits
-    assert 4 * 8 <= traffic.operations["all_reduce"].calls <= 4 * 14
+    assert traffic.operations["all_reduce"].calls == 4 * 15
 
 
 def test_a_compiled_model():
