@@ -12,6 +12,7 @@ after ``quantize_``.
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -39,7 +40,8 @@ class _Role:
     kind: Literal["holder", "body", "head", "exact", "dequantized"]
     rule: Rule | None = None
     heads: int = 0  # inside a holder
-    was_compressed: bool = False  # in a body's last forward, which checkpointing may repeat
+    last_rule: Rule | None = None  # of a body's last forward, which checkpointing may repeat
+    bodies_before_traced_head: set[nn.Module] | None = None  # of a holder
 
 
 @dataclass
@@ -59,6 +61,7 @@ _running = _Running()
 
 def attach(model: nn.Module, config: Float8CommConfig, *, spares_fast_links: bool = False) -> None:
     """Replaces whatever an earlier config did to this model's activations."""
+    earlier = {module: role for module in model.modules() if (role := _role_of(module))}
     _clear(model)
     if config.activation_format:
         engine.watch_modules()
@@ -68,6 +71,30 @@ def attach(model: nn.Module, config: Float8CommConfig, *, spares_fast_links: boo
         # A bare layer has only its own code, so that is what is meant.
         _give(root, _Role("holder" if list(root.children()) else "body", rule, len(heads)))
         _assign_parts(root, rule, heads)
+        for module, old in earlier.items():
+            if role := _role_of(module):
+                role.last_rule = old.last_rule
+
+
+@contextmanager
+def as_if_called(root: nn.Module) -> Iterator[None]:
+    """For a trainer's step, which is another method of the root than its ``forward``.
+
+    Such code may also call a child's other methods, so the children's own parts become bodies too.
+    """
+    if (role := _role_of(root)) is None or role.kind != "holder":
+        yield
+        return
+    _enter_holder(root, role)
+    for _, part in _parts(root):
+        if module_config.unwrapped(part) is part and vars(part)[_KEY].kind == "body":
+            for _, inner in _parts(part):
+                if _role_of(inner) is None:
+                    _give(inner, _Role("body", role.rule))
+    try:
+        yield
+    finally:
+        _running.calls = [call for call in _running.calls if call.holder is not root]
 
 
 def detach(module: nn.Module) -> None:
@@ -117,11 +144,14 @@ def _parts(holder: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _assign_parts(holder: nn.Module, rule: Rule, heads: set[nn.Module]) -> None:
-    for name, part in _parts(holder):
+    parts = list(_parts(holder))
+    siblings = {part for _, part in parts}  # one may also lie inside another
+    for name, part in parts:
         if (role := _role_of(part)) and role.kind == "dequantized":
             continue
         for inner in part.modules():
-            if (role := _role_of(inner)) and role.kind != "dequantized":
+            is_own = inner is part or inner not in siblings
+            if is_own and (role := _role_of(inner)) and role.kind != "dequantized":
                 _take_role(inner)
         inside, bare = heads.intersection(part.modules()), module_config.unwrapped(part)
         if part in heads or bare in heads:
@@ -147,14 +177,31 @@ def _before(module: nn.Module, args: Any) -> None:
         _enter_holder(module, role)
     else:
         if not _compat.is_in_backward():
-            role.was_compressed = not _running.calls or _is_before_head(module, _running.calls[-1])
+            is_compressed = not _running.calls or _is_before_head(module, _running.calls[-1])
+            role.last_rule = role.rule if is_compressed else None
         engine.watch_modules()  # in a process that has only loaded the model
-        regions.enter(module, role.rule if role.was_compressed else None)
+        regions.enter(module, role.last_rule)
 
 
 def _reach_head(*_: Any) -> None:
     """It breaks no graph, since trainers compile a head together with its loss."""
-    for call in () if torch.compiler.is_compiling() else _running.calls:
+    if torch.compiler.is_compiling():
+        _reach_traced_head()
+    else:
+        _pass_head()
+
+
+@torch.compiler.assume_constant_result
+def _reach_traced_head() -> None:
+    """The compiler runs this once, as it traces, so the holders remember what came before."""
+    _pass_head()
+    for call in _running.calls:
+        if call.is_past_head:
+            vars(call.holder)[_KEY].bodies_before_traced_head = set(call.bodies_before_head)
+
+
+def _pass_head() -> None:
+    for call in _running.calls:
         # Beyond a holder of two models, as a policy and its reference, the second is yet to come.
         call.is_past_head |= call is _running.calls[-1] or vars(call.holder)[_KEY].heads == 1
 
@@ -173,6 +220,8 @@ def _enter_holder(holder: nn.Module, role: _Role) -> None:
 
 def _is_before_head(body: nn.Module, call: _HolderCall) -> bool:
     """A holder that generates tokens runs the same bodies again after its head."""
+    if (known := vars(call.holder)[_KEY].bodies_before_traced_head) is not None:
+        return body in known
     if not call.is_past_head:
         call.bodies_before_head.add(body)
     return body in call.bodies_before_head

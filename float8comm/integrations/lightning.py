@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
+from float8comm import activations
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
 from float8comm.format import WireFormat
@@ -72,8 +73,10 @@ class Float8CommCallback(Callback):
 
     def _quantize(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if pl_module is not self._quantized:
-            is_parallel = isinstance(trainer.strategy, ModelParallelStrategy)
-            self._settings.quantize_(pl_module, is_sharded=is_parallel, has_activations=is_parallel)
+            strategy: Any = trainer.strategy
+            is_sharded = isinstance(strategy, ModelParallelStrategy)
+            is_split = is_sharded and strategy.device_mesh["tensor_parallel"].size() > 1
+            self._settings.quantize_(pl_module, is_sharded=is_sharded, has_activations=is_split)
             self._quantized = pl_module
 
     on_fit_start = on_validation_start = on_test_start = on_predict_start = _quantize
@@ -84,7 +87,11 @@ class Float8CommCallback(Callback):
         if trainer.ckpt_path is not None:
             saved_state.load(self._state, _folder_beside(trainer.ckpt_path))
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+    def _begin(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._batch.enter_context(activations.as_if_called(pl_module))
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        self._begin(trainer, pl_module)
         saved_state.follow_scaler(self._state, getattr(trainer.precision_plugin, "scaler", None))
         self._batch.enter_context(self._share.counting())
 
@@ -93,10 +100,12 @@ class Float8CommCallback(Callback):
         if (entry := self._share.take()) and trainer.loggers:
             pl_module.log_dict(entry)
 
-    def _stop_counting(self, *_: Any, **__: Any) -> None:
+    def _end(self, *_: Any, **__: Any) -> None:
         self._batch.close()
 
-    on_train_epoch_end = on_exception = teardown = _stop_counting
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end
+    on_train_epoch_end = on_exception = teardown = _end
 
     def _save(
         self, trainer: Trainer, save: Any, checkpoint: dict[str, Any], filepath: Any, **options: Any

@@ -126,8 +126,15 @@ class _Engine:
         return starts
 
     def after_exact(self, request: Request, work: dist.Work) -> None:
-        is_held_back = c10d_operators.is_in_backend_group(request)
-        if (self._contexts or self._has_modules) and not is_held_back and not _is_captured(request):
+        # Only NCCL promises an order. Some of gloo's works would copy again at a second wait.
+        outputs = request.transfers[0][0] if request.transfers else []
+        if (
+            (self._contexts or regions.current())
+            and outputs
+            and "nccl" in _compat.backend_name(request.group, outputs[0].device)
+            and not c10d_operators.is_in_backend_group(request)
+            and not _is_captured(request)
+        ):
             ordering.remember(request, work, is_compressed=False)
 
     def join(self, request: Request, works: list[dist.Work]) -> tuple[dist.Work, bool]:
@@ -161,10 +168,10 @@ def _may_round(request: Request, rule: Rule) -> bool:
     """Whether a call that could be compressed should be, given who has made it and when."""
     if _is_switched_off() or c10d_operators.is_in_backend_group(request):
         return False
-    first = request.transfers[0][1][0]
+    (out, *_), (first, *_) = request.transfers[0]
     if rule.spares_fast_links and is_spared(request.group, first.device):
         return False
-    found, is_flat = callers.callers(request.caller), first.ndim == 1
+    found, is_flat = callers.callers(request.caller), first.ndim == out.ndim == 1
     if found & (Caller.STATE | Caller.STATISTICS):
         return False
     is_bucket = is_flat and request.kind == "all_reduce" and callers.is_in_gradient_hook()

@@ -16,6 +16,7 @@ from float8comm._compat.c10d_operators import Request
 
 
 class _Unfinished(NamedTuple):
+    thread_id: int
     group_id: int
     work: dist.Work
     is_compressed: bool
@@ -29,7 +30,11 @@ unfinished: list[_Unfinished] = []  # it also keeps each work alive until Python
 
 def remember(request: Request, work: dist.Work, is_compressed: bool) -> None:
     with _lock:
-        unfinished.append(_Unfinished(id(request.group), work, is_compressed, *_addresses(request)))
+        unfinished.append(
+            _Unfinished(
+                threading.get_ident(), id(request.group), work, is_compressed, *_addresses(request)
+            )
+        )
 
 
 def forget(work: dist.Work) -> None:
@@ -38,8 +43,10 @@ def forget(work: dist.Work) -> None:
 
 
 def forget_finished() -> None:
+    """Another thread's work may still be on its way to that thread's caller, so it stays."""
+    own = threading.get_ident()
     with _lock:
-        unfinished[:] = [call for call in unfinished if not call.work.is_completed()]
+        unfinished[:] = [c for c in unfinished if c.thread_id != own or not c.work.is_completed()]
 
 
 def wait_for_conflicts(request: Request, kinds: set[bool]) -> None:

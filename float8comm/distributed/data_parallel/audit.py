@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, switch
 from float8comm.distributed.collectives.interception import compressed_group_names
+from float8comm.distributed.collectives.requests import Rule
 from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.data_parallel.ddp_setup import PYTHON_REDUCER
 from float8comm.distributed.data_parallel.fsdp import Shardings
@@ -89,7 +90,9 @@ class Audit:
             return
         used = {name for name, n in _calls_by_group().items() if n != self._calls.get(name, 0)}
         if any(c.activation_format for c in module_config.configs_in(self._comm_configs())):
-            used |= set(self._split_over)  # whose small messages may all have stayed exact
+            ruled = (g for g, state in list(states.items()) if isinstance(state.last_rule, Rule))
+            self._in_context |= {group.group_name for group in ruled}
+            used |= self._in_context
         # torchtitan keeps weights on one mesh, and sends activations over another's like group.
         reached = {_ranks_of(name) for name in used & self._in_context}
         used |= self._in_context

@@ -80,6 +80,8 @@ def output_heads(model: nn.Module, may_be_named: Callable[[nn.Module], bool]) ->
     vocabularies = {m.num_embeddings for m in modules.values() if isinstance(m, _EMBEDDINGS)}
     linears = [module for module in modules.values() if isinstance(module, nn.Linear)]
     heads: set[nn.Module] = {last for last in linears[-1:] if last.out_features in vocabularies}
+    tables = {id(p) for m in modules.values() if isinstance(m, _EMBEDDINGS) for p in m.parameters()}
+    heads |= {linear for linear in linears if not tables.isdisjoint(map(id, linear.parameters()))}
     for path, module in modules.items():
         if (
             path.rpartition(".")[2] in _HEAD_NAMES

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -25,7 +26,15 @@ from torchao.quantization import FqnToConfig
 from torchao.quantization import quantize_ as torchao_quantize_
 from training import tokens
 
-from float8comm import Float8CommConfig, WireFormat, dequantize_, disabled, quantize_, track
+from float8comm import (
+    Float8CommConfig,
+    WireFormat,
+    activations,
+    dequantize_,
+    disabled,
+    quantize_,
+    track,
+)
 
 ALONE = Float8CommConfig(
     weight_format=None, grad_format=None, activation_format=WireFormat(), activation_min_bytes=0
@@ -220,6 +229,50 @@ def test_the_head_all_after_it_and_the_roots_own_code_stay_exact():
     assert_equal(found[1:], expected[1:])
     assert calls_in(model, x, 3) == {"all_reduce": 3}
     assert calls_in(model.body, x) == {"all_reduce": 1}  # as trainers call a backbone
+
+
+class WithValueHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.unembed = nn.Embedding(256, 256), nn.Linear(256, 256, bias=False)
+        self.unembed.weight, self.body, self.value = self.table.weight, Sum(), Sum()
+        self.last = nn.Linear(256, 1)
+
+    def forward(self, x):
+        return self.value(self.unembed(self.body(x)))
+
+
+@parameterized.expand(each(False, True))
+@on_ranks(2)
+def test_what_follows_a_tied_head_stays_exact(is_compiled):
+    torch.compiler.reset()
+    model = compressed(WithValueHead().bfloat16())
+    model = torch.compile(model, backend="eager") if is_compiled else model
+    assert [calls_in(step, model) for _ in range(2)] == [{"all_reduce": 2}] * 2
+
+
+@on_ranks(2)
+def test_a_trainers_step_may_call_a_childs_parts():
+    root = nn.Module()
+    root.alias = Sum()
+    root.net = Calling(None, Sum())
+    root.net.shared = root.alias
+    assert calls_in(step, compressed(root).alias) == {"all_reduce": 2}
+    with activations.as_if_called(root):
+        assert calls_in(step, root.net.inner) == {"all_reduce": 2}
+
+
+@on_ranks(2)
+def test_a_new_format_does_not_reach_a_forward_that_is_repeated():
+    def gradient(between):
+        model = compressed(Calling(partial(checkpoint, use_reentrant=False), Sum()))
+        loss = model(x := own(64, 256)).sum()
+        between(model)
+        loss.backward()
+        return x.grad
+
+    other = replace(ALONE, activation_format=WireFormat(torch.int4))
+    assert_equal(gradient(lambda model: quantize_(model, other)), gradient(id))
 
 
 class TwoModels(nn.Module):

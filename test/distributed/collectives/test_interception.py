@@ -20,6 +20,7 @@ import torch.distributed._functional_collectives as funcol
 import torch.distributed.checkpoint as dcp
 from parameterized import parameterized
 from ranks import (
+    BACKEND,
     DEVICE,
     assert_same_on_all_ranks,
     measured,
@@ -59,7 +60,7 @@ import float8comm
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, PerBlock, PerRow, WireFormat, _compat, quantize_
 from float8comm.distributed import compress_collectives
-from float8comm.distributed.collectives import interception
+from float8comm.distributed.collectives import interception, ordering
 from float8comm.distributed.collectives.interception import compressed_group_names
 
 
@@ -344,8 +345,10 @@ def test_a_groups_own_work_can_be_polled():
 
 
 @parameterized.expand(each(False, True))
-@on_ranks(2, gloo_only="on the NCCL route a CPU has no streams, so calls block")
+@on_ranks(2)
 def test_exact_and_compressed_calls_on_one_tensor_stay_in_order(is_exact_first):
+    if BACKEND == "strict" or (is_exact_first and BACKEND != "nccl"):
+        pytest.skip("only NCCL orders its own calls, and on its route a CPU's calls block")
     x, ops = own(2048, 1024), [dist.ReduceOp.SUM, dist.ReduceOp.MAX]
     ops = ops[::-1] if is_exact_first else ops
     with everything():
@@ -355,6 +358,16 @@ def test_exact_and_compressed_calls_on_one_tensor_stay_in_order(is_exact_first):
     for work in works:
         work.wait()
     assert_equal(x, expected)
+
+
+@on_ranks(2)
+def test_an_exact_work_is_neither_kept_nor_waited_for_again():
+    x, shard = own(512, 256), own(256, 256)
+    with everything():
+        call = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+        call(shard, x, dist.ReduceOp.MAX, async_op=True).wait()
+        assert_near(all_gather_single(dist, shard.fill_(1)), torch.ones_like(x))
+    assert not ordering.unfinished
 
 
 def _differing(options, async_op):
