@@ -20,6 +20,7 @@ from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import harness
 import pytest
@@ -222,6 +223,7 @@ def measured():
     has_counter = ON_GLOO and Path("/proc/self/io").exists()
     before = _bytes_written() if has_counter else 0
     with (
+        mock.patch.object(sys, "dont_write_bytecode", True),  # the kernel would count that too
         float8comm.track() as traffic,
         nullcontext() if has_counter else wiretap.recording() as calls,
     ):

@@ -1,4 +1,4 @@
-"""Which module is running, and which module made the autograd node that is running."""
+"""Hooks around a module's call, and the autograd nodes that the call made."""
 
 import dataclasses
 from collections.abc import Callable, Iterator

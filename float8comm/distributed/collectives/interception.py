@@ -113,9 +113,8 @@ class _Engine:
         starts: list[Start | None] = [None] * len(request.transfers)
         if rule and not (region and region.is_excluded):
             for index, transfer in enumerate(request.transfers):
-                if requests.is_eligible(request, transfer, rule.min_bytes) and _may_round(
-                    request, rule
-                ):
+                is_eligible = requests.is_eligible(request, transfer, rule.min_bytes)
+                if is_eligible and _may_round(request, rule):
                     starts[index] = requests.prepare(request, transfer, rule)
         if ordering.unfinished and not _is_captured(request):
             ordering.wait_for_conflicts(request, {start is not None for start in starts})
