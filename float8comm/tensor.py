@@ -50,6 +50,7 @@ class Float8CommTensor(Tensor):
     _state: deferred.State
     _read_only: bool  # a view whose scales are copies, or cover more than it does
     _matmul_mode: MatmulMode
+    _last_copies: dict[str, Tensor]  # of codes and scales, once such a view has given them out
 
     @staticmethod
     def from_hp(x: Tensor, format: WireFormat = _DEFAULT_FORMAT) -> "Float8CommTensor":
@@ -167,12 +168,18 @@ class Float8CommTensor(Tensor):
         if not isinstance(self._state, deferred.Replayed):
             return qdata
         with _compat.mode_for(qdata):
-            return qdata.clone()
+            return self._kept("qdata", qdata.clone())
 
     @property
     def scale(self) -> Tensor:
         """fp32, one for each block of ``qdata``, with as many dimensions."""
-        return self._blocks.scale
+        scale = self._blocks.scale
+        return self._kept("scale", scale) if isinstance(self._state, deferred.Replayed) else scale
+
+    def _kept(self, name: str, copy: Tensor) -> Tensor:
+        """The compiler's guards take two tensors for one if the second reuses the first's id."""
+        vars(self).setdefault("_last_copies", {})[name] = copy
+        return copy
 
     def wait(self) -> "Float8CommTensor":
         """Waits for the collective that returned this tensor, as any use of it does."""

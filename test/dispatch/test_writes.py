@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+import weakref
 
 import pytest
 import torch
@@ -178,6 +179,8 @@ def test_a_slice_through_a_group_follows_its_base_and_costs_no_codes():
         assert_equal(piece.dequantize(), rounded(new, GROUPS)[:, 5:30])
         assert_equal(compiled(piece), 2 * piece.dequantize())
     assert piece._blocks.qdata.data_ptr() == base.qdata[:, 5:].data_ptr()
+    lent = weakref.ref(piece.qdata), weakref.ref(piece.scale)
+    assert all(weak() is not None for weak in lent)  # or a guard may see one id twice
 
 
 def test_compiled_code_sees_its_own_writes():
