@@ -15,12 +15,12 @@ class Attention(nn.Module):
         self.wq, self.wk, self.wv, self.wo = (nn.Linear(dim, dim, bias=False) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = (
-            layer(x).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
-            for layer in (self.wq, self.wk, self.wv)
-        )
+        return self.wo(self.attend(self.wq(x), self.wk(x), self.wv(x)))
+
+    def attend(self, *inputs: Tensor) -> Tensor:
+        q, k, v = (x.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for x in inputs)
         mixed = F.scaled_dot_product_attention(_rotated(q), _rotated(k), v, is_causal=True)
-        return self.wo(mixed.transpose(1, 2).flatten(2))
+        return mixed.transpose(1, 2).flatten(2)
 
 
 def _rotated(x: Tensor) -> Tensor:

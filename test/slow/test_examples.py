@@ -14,6 +14,7 @@ from ranks import in_new_process, on_ranks
         ("data_parallel", 2),
         ("hybrid_sharded", 4),
         ("tensor_parallel", 2),
+        ("context_parallel", 2),
         ("pipeline_parallel", 2),
         ("expert_parallel", 4),
         ("three_dimensions", 8),
@@ -31,6 +32,8 @@ def test_each_kind_of_parallelism(name, ranks):
         ("with_hugging_face", ["--fsdp-size", 2]),
         ("with_hugging_face", ["--tp-size", 2]),
         ("with_lightning", []),
+        ("with_accelerate", []),
+        ("with_fabric", []),
     ]
 )
 def test_recipes(name, options):
