@@ -3,6 +3,7 @@
 from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
 import float8comm.dispatch  # noqa: F401  (registers the subclass's handlers)
+from float8comm import released_names
 from float8comm.check.accuracy import check_accuracy
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
@@ -14,6 +15,8 @@ from float8comm.scaling.policies import AutoScaling, DelayedScaling
 from float8comm.switch import disabled
 from float8comm.tensor import Float8CommTensor
 from float8comm.tracking import track
+
+released_names.register()
 
 __all__ = [
     "AutoScaling",

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from float8comm.distributed.data_parallel import ddp_setup, fsdp, module_config
+from float8comm.distributed.data_parallel import ddp, fsdp, module_config
 from float8comm.scaling.state import CompressionState
 
 _VERSION = 2  # format 1 is the same, but has no residuals that lie beside a node's sums
@@ -165,17 +165,9 @@ class CommState:
 
 
 def _compression_states(model: nn.Module) -> list[CompressionState]:
-    replicas = ddp_setup.replicas_under(model)
-    if not replicas and not fsdp.groups_under(model):
+    if not ddp.replicas_under(model) and not fsdp.groups_under(model):
         raise ValueError(
             f"this {type(model).__name__} is not data parallel; "
             "pass CommState the model after fully_shard or DistributedDataParallel"
         )
-    # Before the first forward, as when resuming, the comms have not been installed yet.
-    for comm_config in module_config.comm_configs_under(model):
-        fsdp.install_comms(comm_config)
-    for replica in replicas:
-        ddp_setup.install_comms(replica)
-    return fsdp.compression_states(model) + [
-        c for replica in replicas for c in ddp_setup.compression_states(replica)
-    ]
+    return fsdp.compression_states(model) + ddp.compression_states(model)

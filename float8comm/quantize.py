@@ -6,23 +6,21 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import ref
 
 import torchao.quantization
 from torch import nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
-from float8comm import _compat, activations, hardware, module_hooks, stored_weights
+from float8comm import _compat, hardware, stored_weights
+from float8comm.attach import activations
+from float8comm.attach.attachment import Attachment, detach
 from float8comm.config import Float8CommConfig, config_or_default
-from float8comm.distributed.data_parallel import ddp_setup, fsdp, module_config, selection
-from float8comm.distributed.data_parallel.audit import Audit
+from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
 from float8comm.format import HIGH_PRECISION_DTYPES, check_compressible
 from float8comm.tensor import Float8CommTensor
 
 logger = logging.getLogger("float8comm")
-
-_before_forward = module_hooks._before_forward  # released pickles name it here
 
 
 class _Choice(NamedTuple):
@@ -81,15 +79,16 @@ def quantize_(
     if gradients is not None:
         configs = dict.fromkeys(filter(_has_parameters, paths), gradients)
 
-    changes, replicas = _Changes(), ddp_setup.replicas_touching(model)
+    checks = _Checks(fsdp.Shardings())
     for module, own in configs.items():
-        changes.check_gradients(module, paths[module], own)
+        checks.check_gradients(module, paths[module], own)
     for name, choice in named.items():
-        changes.check_weight(choice, name)
-    changes.check_together(named.values())
-    if compressed := {module for module, own in configs.items() if own.grad_format}:
-        for replica in replicas:
-            ddp_setup.check_can_compress(replica, compressed)
+        checks.check_weight(choice, name)
+    checks.check_together(named.values())
+    compressed = {module for module, own in configs.items() if own.grad_format}
+    for replica in ddp.replicas_under(model, start=False):
+        if compressed:
+            ddp.check_can_compress(replica, compressed)
 
     if not named and (
         gradients is None or (gradients.weight_format and not gradients.activation_format)
@@ -99,21 +98,17 @@ def quantize_(
             "check the names or the filter_fn that choose them",
             stacklevel=2,
         )
+    attachment = Attachment()
+    attachment.add(module_config.unwrapped(model))
     for module in configs if gradients is not None else ():
-        changes.apply_to_gradients(module, configs[module])
+        attachment.configure(module, configs[module])
     for choice in named.values():
-        changes.apply_to_weight(choice)
+        _apply(attachment, choice)
     for module, prefix in module_config.prefixes(model):
         if comm_config := module_config.comm_config_of(module):
             comm_config.prefix = prefix
-    module_hooks.watch_forward(model, changes.audit)
     if gradients is not None:
         activations.attach(model, gradients)
-    ddp_setup.reread_configs()
-    for replica in replicas:
-        ddp_setup.install_when_needed(replica)
-        if _compat.ddp_has_run(replica):  # compiled code would not notice the new hooks
-            ddp_setup.install_comms(replica)
     taken = [name for name, choice in named.items() if choice.config.weight_format]
     logger.info("%d weights will travel compressed: %s", len(taken), ", ".join(taken))
 
@@ -138,30 +133,27 @@ def dequantize_(module: nn.Module) -> None:
     for root in roots:
         fsdp.prepare_for_change(root)
     stored_weights.restore(module)
-    activations.detach(module)
-    for part in parts:
-        module_hooks.detach(part)
+    detach(module)
     module_config.mark_exact(filter(_has_parameters, parts))
     for root in roots:
         fsdp.undo(root)
-    for replica in ddp_setup.replicas_touching(module):
-        ddp_setup.undo(replica)
+    ddp.undo(module)
 
 
 @register_quantize_module_handler(Float8CommConfig)
 def _handle(
     module: nn.Module, config: Float8CommConfig, *, parameter_name: str | None = None
 ) -> nn.Module:
-    changes, config = _changes_for(config), config_or_default(config)
+    attachment, shardings = Attachment.for_torchao(config)
+    checks, config = _Checks(shardings), config_or_default(config)
     choices, label = _choices_in(module, config, parameter_name), type(module).__name__
-    changes.check_gradients(module, label, config)
+    checks.check_gradients(module, label, config)
     for choice in choices:
-        changes.check_weight(choice, f"{type(choice.module).__name__}.{choice.name}")
+        checks.check_weight(choice, f"{type(choice.module).__name__}.{choice.name}")
     for choice in choices:
-        changes.apply_to_weight(choice)
+        _apply(attachment, choice)
     if parameter_name is None:
-        changes.apply_to_gradients(module, config)
-    ddp_setup.reread_configs()
+        attachment.configure(module, config)
     return module
 
 
@@ -215,11 +207,11 @@ def _choose_by_name(model: nn.Module, config: FqnToConfig, filter_fn: object) ->
     return choices
 
 
-class _Changes:
-    """Checks and then applies choices, for one call of ``quantize_``."""
+@dataclass
+class _Checks:
+    """Refuses what cannot be done, before anything is changed."""
 
-    def __init__(self) -> None:
-        self.audit, self.shardings = Audit(), fsdp.Shardings()
+    shardings: fsdp.Shardings
 
     def check_weight(self, choice: _Choice, name: str) -> None:
         module, own_name, config = choice
@@ -255,45 +247,18 @@ class _Changes:
 
     def check_gradients(self, module: nn.Module, path: str, config: Float8CommConfig) -> None:
         if _compat.is_managed_by_fsdp(module) and self.shardings.root_of(module) is None:
-            raise ValueError("quantize_ cannot work with FullyShardedDataParallel; use fully_shard")
+            raise ValueError(fsdp.FIRST_FSDP)
         for name, _ in module.named_parameters(recurse=False):
             if sharded := self.shardings.group_of((module, name)):
                 label, format = f"{path}.{name}".lstrip("."), config.grad_format
                 fsdp.check_gradient(*sharded, label, format, format)
 
-    def apply_to_weight(self, choice: _Choice) -> None:
-        module, name, config = choice
-        self._attach(module).weights[name] = config
-        module_hooks.show_formats(module)
-        if config.weight_format and _is_to_be_stored(_parameter(module, name), config):
-            stored_weights.store(module, name, config.weight_format)
 
-    def apply_to_gradients(self, module: nn.Module, config: Float8CommConfig) -> None:
-        self._attach(module).config = config
-
-    def _attach(self, module: nn.Module) -> module_config.ModuleCommConfig:
-        comm_config = module_hooks.attach(module, self.audit)
-        self.shardings.install_at_next_forward(module)
-        return comm_config
-
-
-class _TorchaoCall(NamedTuple):
-    config: Callable[[], Float8CommConfig | None]  # a weak reference
-    changes: Callable[[], _Changes | None]  # likewise
-
-
-_last_torchao_call = _TorchaoCall(lambda: None, lambda: None)
-
-
-def _changes_for(config: Float8CommConfig) -> _Changes:
-    """torchao hands over one module at a time. Those that come with one config share their work."""
-    global _last_torchao_call
-    changes = _last_torchao_call.changes()
-    if changes is None or _last_torchao_call.config() is not config or changes.audit.has_begun:
-        changes = _Changes()
-        changes.audit.keep_until_first_forward = changes
-        _last_torchao_call = _TorchaoCall(ref(config), ref(changes))
-    return changes
+def _apply(attachment: Attachment, choice: _Choice) -> None:
+    module, name, config = choice
+    attachment.configure(module, weights={name: config})
+    if config.weight_format and _is_to_be_stored(_parameter(module, name), config):
+        stored_weights.store(module, name, config.weight_format)
 
 
 def _parameter(module: nn.Module, name: str) -> nn.Parameter:

@@ -36,7 +36,16 @@ def store(module: nn.Module, name: str, format: WireFormat) -> None:
         block = (1, *[EVEN] * (local.ndim - 1))  # a scale for each filter, not for each few taps
     blocks = Blocks.quantize(local, block, hardware.wire_dtype(format, local.device))
     _replace_local(weight, Float8CommTensor(blocks, local.dtype))
-    _compat.add_load_hook(module, _round_assigned_weights)
+    add_load_hook(module)
+
+
+def add_load_hook(module: nn.Module) -> None:
+    if any(map(is_stored, module.parameters(recurse=False))):
+        _compat.add_load_hook(module, _round_assigned_weights)
+
+
+def remove_load_hook(module: nn.Module) -> None:
+    _compat.remove_load_hook(module, _round_assigned_weights)
 
 
 def restore(root: nn.Module) -> None:
@@ -56,14 +65,12 @@ def restore(root: nn.Module) -> None:
             values = _compat.local_tensor(weight).dequantize()
         _replace_local(weight, values)
         sharded.forget(weight)  # which frees its codes before the next weight grows
-    for module in root.modules():
-        _compat.remove_load_hook(module, _round_assigned_weights)
 
 
 def _round_assigned_weights(
     module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    """Keeps weights stored through ``load_state_dict(assign=True)``. Pickled models name this."""
+    """Keeps weights stored through ``load_state_dict(assign=True)``. Released pickles name it."""
     if not metadata.get("assign_to_params_buffers"):
         return
     for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):

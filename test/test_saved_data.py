@@ -1,5 +1,6 @@
 """The files in samples/ stay as they are: every later version must open them."""
 
+import copy
 import io
 import json
 import pickle
@@ -13,7 +14,10 @@ from parameterized import parameterized
 from ranks import on_ranks
 from support import assert_equal, each
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torchao.core.config import config_from_dict
 
@@ -81,11 +85,63 @@ def test_a_pickled_model_with_weight_deltas():
     reason="the sample holds PyTorch 2.13's DDP, which this version cannot unpickle",
 )
 @on_ranks(2)
-def test_pickled_replicas_of_version_1():
-    for name, model in torch.load(SAMPLES / "ddp-1.pt", weights_only=False).items():
-        with track() as traffic:
+def test_pickled_replicas():
+    saved = [torch.load(SAMPLES / name, weights_only=False) for name in ("ddp-1.pt", "ddp-2.pt")]
+    for name, model in (*saved[0].items(), *saved[1].items()):
+        with track() as traffic, model.join(enable=model in saved[1].values()):  # no scaling
             model(torch.ones(32)).sum().backward()
         assert 0 < traffic.bytes_sent < 0.25 * traffic.bytes_uncompressed, name  # INT4 of fp32
+
+
+def our_names_in(model):
+    found = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.update([name] if module.startswith("float8comm") else [])
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(pickle.dumps(model))).load()
+    return found
+
+
+CONFIGS_ALONE = {"Attachment", "rebuild", "Float8CommConfig", "WireFormat"}
+
+
+def test_a_pickle_holds_only_configs():
+    model = nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 4), nn.Tanh())  # LSTM has its __getstate__
+    quantize_(model, Float8CommConfig(activation_format=WireFormat()))
+    model[0].register_forward_pre_hook(max)
+    hooks = [len(module._forward_pre_hooks) for module in model.modules()]
+    assert our_names_in(model) == CONFIGS_ALONE
+    assert our_names_in(torch.load(SAMPLES / "model-2.pt", weights_only=False)) == CONFIGS_ALONE
+    for twin in model, copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert [len(module._forward_pre_hooks) for module in twin.modules()] == hooks
+        assert repr(twin) == repr(model) and "__setstate__" not in vars(twin)
+
+
+@on_ranks(2)
+def test_a_pickled_model_that_holds_only_configs():
+    model = torch.load(SAMPLES / "model-3.pt", weights_only=False)
+    model.load_state_dict({"1.weight": torch.ones(8, 256)}, strict=False, assign=True)
+    assert isinstance(model[1].weight, Float8CommTensor)
+    parallelize_module(
+        model[0], init_device_mesh("cpu", (2,)), ColwiseParallel(output_layouts=Replicate())
+    )
+    with track() as traffic:
+        model(torch.ones(4, 8))
+    assert 0 < traffic.bytes_sent < 0.3 * traffic.bytes_uncompressed
+
+
+@on_ranks(2)
+def test_a_copy_of_a_module_that_copies_its_own_attributes():
+    quantize_(
+        layer := nn.utils.parametrizations.weight_norm(nn.Linear(128, 128)),
+        Float8CommConfig(weight_format=None),
+    )
+    with track() as traffic:
+        (model := DDP(copy.deepcopy(layer)))(torch.ones(128)).sum().backward()
+    assert 0 < traffic.bytes_sent < 0.3 * traffic.bytes_uncompressed and model.module is not layer
 
 
 @on_ranks(2)

@@ -1,12 +1,11 @@
 """Every use of a private PyTorch or torchao name, and every difference between their versions."""
 
-from float8comm._compat import released_names  # noqa: F401  (registers them)
 from float8comm._compat.autograd import *  # noqa: F403
 from float8comm._compat.ddp import *  # noqa: F403
 from float8comm._compat.fsdp import *  # noqa: F403
 from float8comm._compat.groups import *  # noqa: F403
+from float8comm._compat.overrides import *  # noqa: F403
 from float8comm._compat.parallel_styles import *  # noqa: F403
 from float8comm._compat.pipelining import *  # noqa: F403
 from float8comm._compat.subgroups import *  # noqa: F403
 from float8comm._compat.tensors import *  # noqa: F403
-from float8comm._compat.weak_methods import *  # noqa: F403

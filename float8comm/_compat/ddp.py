@@ -1,19 +1,35 @@
 """DistributedDataParallel."""
 
-import gc
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
 from torch.distributed._composable import replicate as _replicate_function
 from torch.distributed._composable.replicate import DDP as _Replicated
 from torch.distributed._composable.replicate import _ReplicateState
+from torch.nn.parallel import DistributedDataParallel
 
-_DDP_ATTRIBUTES = vars(nn.parallel.DistributedDataParallel)  # 2.11 guards on this, not on the class
+from float8comm._compat.overrides import Undo, call_before
+
+# replicate() gives its DDP only a list of the parameters. These are the models, by that list.
+_replicated: WeakKeyDictionary[nn.Module, Callable[[], nn.Module | None]] = WeakKeyDictionary()
 
 
-def running_ddp() -> Any:
-    """The ``DistributedDataParallel`` whose forward is running, if any."""
-    return _DDP_ATTRIBUTES["_active_ddp_module"]
+def watch_ddps(before_step: Callable[[Any], None], before_hook: Callable[..., None]) -> list[Undo]:
+    """Calls back before a DDP's forward or joined step, and before ``register_comm_hook``."""
+    before = partial(call_before, DistributedDataParallel, is_traced=ddp_uses_python_reducer)
+    return [
+        before("_pre_forward", lambda ddp, /, *_, **__: before_step(ddp)),
+        before("_match_all_reduce_for_bwd_pass", before_step),
+        before("register_comm_hook", before_hook),
+        call_before(_ReplicateState, "init", _note_replicated, is_traced=lambda _: False),
+    ]
+
+
+def _note_replicated(state: Any, /, module: nn.Module, *_: Any, **__: Any) -> None:
+    _replicated[state._param_list] = ref(module)
 
 
 def ddp_may_join(ddp: Any) -> bool:
@@ -27,10 +43,6 @@ def ddp_hook_states(ddp: Any) -> list[Any]:
 def ddp_hook_name(ddp: Any) -> str:
     """The name of the communication hook that is registered, or an empty string."""
     return ddp._get_ddp_logging_data().get("comm_hook", "")
-
-
-def ddp_has_run(ddp: Any) -> bool:
-    return ddp._lazy_init_ran
 
 
 def ddp_ignored_names(module: nn.Module) -> set[str]:
@@ -49,26 +61,18 @@ def has_python_reducer(parameter: Tensor) -> bool:
 
 def ddp_behind(module: nn.Module, *, start: bool = False) -> Any:
     """The module if it is a DDP, or the DDP that ``replicate()`` makes at its first forward."""
-    if isinstance(module, nn.parallel.DistributedDataParallel):
+    if isinstance(module, DistributedDataParallel):
         return module
     if not isinstance(module, _Replicated):
         return None
     state = _replicate_function.state(module)
+    _note_replicated(state, module)
     if start and state._init_args:
         state.lazy_init()
     return getattr(state, "_ddp", None)
 
 
 def ddp_model(ddp: Any) -> nn.Module:
-    """``replicate()`` gives its DDP only a list of the model's parameters."""
-    states = _instances(_ReplicateState) if type(ddp.module) is nn.ParameterList else []
-    return next((s.module for s in states if getattr(s, "_ddp", None) is ddp), ddp.module)
-
-
-def every_ddp() -> list[Any]:
-    return [d for d in _instances(nn.parallel.DistributedDataParallel) if "_comm_hooks" in vars(d)]
-
-
-def _instances(kind: type) -> list[Any]:
-    """Slow. A link from a module to its wrapper, or from a hook to its DDP, would replace this."""
-    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+    """Returns the model, or the list of parameters of a ``replicate()`` that was never seen."""
+    model = _replicated[ddp.module]() if ddp.module in _replicated else None
+    return ddp.module if model is None else model

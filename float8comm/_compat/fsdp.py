@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -16,7 +15,10 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+from float8comm._compat.overrides import Undo, call_before
 
 
 class ShardedParameter(NamedTuple):
@@ -97,6 +99,15 @@ class ParameterGroup:
 
     def __hash__(self) -> int:
         return id(self._group)
+
+    @property
+    def stock(self) -> Any:
+        """FSDP2's own object, which lives as long as its model."""
+        return self._group
+
+    @property
+    def module(self) -> nn.Module:
+        return self._group.modules[0]
 
     @property
     def shard_ranks(self) -> int:
@@ -359,39 +370,10 @@ def parameter_holding(shard: Tensor) -> ShardedParameter:
     return describe(found[0])
 
 
-class _FSDPInitWatcher(OrderedDict):
-    """A module's state-dict hooks. A hook that FSDP2 called at lazy init would replace this."""
+def watch_unshards(callback: Callable[[Any], None]) -> list[Undo]:
+    """Calls back with FSDP2's own group, before any group gathers its weights."""
 
-    callback: Callable[[], None] | None = None
+    def before(group: Any, *_: Any, **__: Any) -> None:
+        callback(group)
 
-    def __setitem__(self, key: int, hook: Callable[..., Any]) -> None:
-        super().__setitem__(key, hook)
-        if self.callback and getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
-            self.callback()
-
-
-def on_fsdp_init(module: nn.Module, callback: Callable[[], None] | None) -> None:
-    """Calls back once FSDP2 has sharded ``module``'s parameters, before their first all-gather.
-
-    A forward hook is too late: FSDP2 puts its own first, and ``unshard()`` runs none. But its lazy
-    initialisation, on every route, adds a state-dict hook to each module that owns a parameter.
-    """
-    if callback is None:
-        module._state_dict_pre_hooks = OrderedDict(module._state_dict_pre_hooks)
-        return
-    if not isinstance(module._state_dict_pre_hooks, _FSDPInitWatcher):
-        module._state_dict_pre_hooks = _FSDPInitWatcher(module._state_dict_pre_hooks)
-    module._state_dict_pre_hooks.callback = callback
-
-
-def child_named(module: nn.Module, name: str) -> nn.Module | None:
-    return module._modules.get(name)
-
-
-def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
-    return hook in module._forward_pre_hooks.values()
-
-
-def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
-    for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
-        del module._forward_pre_hooks[key]
+    return [call_before(FSDPParamGroup, "unshard", before, is_traced=lambda _: True)]

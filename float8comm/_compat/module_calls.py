@@ -1,6 +1,8 @@
 """Hooks around a module's call, and the autograd nodes that the call made."""
 
 import dataclasses
+import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -35,6 +37,29 @@ def keep_hook_last(module: nn.Module, key: str) -> None:
 def remove_outer_hooks(module: nn.Module, key: str) -> None:
     for table in _hook_tables(module):
         table.pop(key, None)
+
+
+def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()
+
+
+def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
+        del module._forward_pre_hooks[key]
+
+
+def child_named(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules.get(name)
+
+
+def stand_in_for(state: Any) -> nn.Module | None:
+    """Returns a module with this pickled state, but with tables of hooks that it can change."""
+    if not isinstance(state, dict) or "_forward_pre_hooks" not in state:
+        return None
+    tables = [*filter(re.compile("_(forward|state_dict|load_state_dict)_.*hooks").match, state)]
+    module = object.__new__(nn.Module)
+    vars(module).update(state | {name: OrderedDict(state[name]) for name in tables})
+    return module
 
 
 def _hook_tables(module: nn.Module) -> tuple[Any, Any, Any]:

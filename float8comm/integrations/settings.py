@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from float8comm import activations
+from float8comm.attach import activations
 from float8comm.config import Float8CommConfig, config_or_default
 from float8comm.format import WireFormat
 from float8comm.quantize import quantize_

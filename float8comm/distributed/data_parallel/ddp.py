@@ -1,30 +1,39 @@
 """DistributedDataParallel's all-reduce, compressed."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Container
 from typing import Any
-from weakref import WeakKeyDictionary, finalize, ref
+from weakref import ref
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat, switch
 from float8comm.codec.segment import Segment
-from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
+from float8comm.config import Float8CommConfig, config_or_default
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel import module_config
+from float8comm.distributed.data_parallel.ddp_parameters import (
+    check_gradient,
+    model_of,
+    param_infos,
+    parameters_of,
+)
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
+from float8comm.distributed.data_parallel.watch import Watch
 from float8comm.distributed.transport.agreement import check_same_config
+from float8comm.distributed.transport.launch import connect_early
 from float8comm.distributed.transport.own_calls import sending_exact
-from float8comm.format import check_compressible
-from float8comm.scaling.state import CommSpec, CompressionState, Contents, ParamInfo
+from float8comm.scaling.state import CompressionState, Contents
 
 _OPERATION = "ddp all_reduce"
-_models: WeakKeyDictionary[DistributedDataParallel, Callable[[], Any]] = WeakKeyDictionary()
+PYTHON_REDUCER = (
+    "DDP's Python reducer has no buckets to compress; run forward and backward inside "
+    "float8comm.distributed.compress_collectives(group), or give "
+    "torch._dynamo.config.optimize_ddp another value"
+)
 
 
 class DDPHookState:
@@ -46,35 +55,34 @@ class DDPHookState:
         self.process_group = process_group
         self.config = config_or_default(config)
         self._follows_marks = False  # the modules' own configs; pickles hold this name
-        self._is_copy = False
+        self._bound_to: object = None  # what _sources gave
         self._compression: CompressionState | None = None
         self._keys: dict[int, int] = {}  # by id of parameter
         self._buckets: dict[int, tuple[object, Contents]] = {}  # by index
-        self._find_model()
+        self._hold: object = watch.hold()  # a hook is shown only buckets, so this finds its DDP
 
     def __reduce__(self) -> Any:
-        return (
-            DDPHookState,
-            (None, self.config),
-            {"_follows_marks": self._follows_marks, "_is_copy": True},
-        )
-
-    def _find_model(self) -> None:
-        """A hook is shown only buckets. The DDP that runs a forward with this state owns it."""
-        handle = register_module_forward_pre_hook(_bind_to_running_ddp)
-        self._end_search = finalize(self, handle.remove)
+        return DDPHookState, (None, self.config), {"_follows_marks": self._follows_marks}
 
     @_compat.plain_modes()
-    def _bind(self, ddp: DistributedDataParallel) -> CompressionState:
-        group = self.process_group or ddp.process_group
+    def _bind(self, ddp: DistributedDataParallel) -> None:
+        model, group = model_of(ddp), self.process_group or ddp.process_group
+        owners = ([(module, name)] for module, name, _, _ in parameters_of(ddp))
+        # DDP cannot give up a hook, so after dequantize_ ours stays, and follows the modules.
+        if self._follows_marks or all(map(module_config.is_exact, owners)):
+            found = module_config.comm_configs_under(model)
+            self.config, self._follows_marks = module_config.commonest_config(found), True
         params = param_infos(ddp, group, self._config_of)
-        self._ddp, self._buckets = ref(ddp), {}
+        self._ddp, self._bound_to, self._buckets = ref(ddp), self._sources(model), {}
         self.process_group, self._keys = group, {found: key for key, found in enumerate(params)}
         self._compression = CompressionState("replicate", list(params.values()), ddp.device)
+        self._hold = watch.hold() if any(p.spec.format for p in params.values()) else None
         follow_optimizer([self._compression], [group])
-        if not _compat.ddp_hook_name(ddp):  # a copy of DDP keeps the state but loses the hook
-            ddp.register_comm_hook(self, ddp_hook)
-        return self._compression
+
+    def _sources(self, model: nn.Module) -> object:
+        """Returns what the formats depend on. While it stays equal, so do scales and residuals."""
+        exact = [module for module in model.modules() if module_config.is_exact([(module, "")])]
+        return type(model), exact, self._follows_marks and module_config.comm_configs_under(model)
 
     def _config_of(self, owners: module_config.Owners) -> Float8CommConfig:
         if self._follows_marks or module_config.is_exact(owners):
@@ -89,69 +97,6 @@ class DDPHookState:
             pairs = [(key, _segment(self._compression, key, p, dtype)) for key, p in keys.items()]
             self._buckets[index] = form, Contents.of(pairs)
         return self._buckets[index][1]
-
-
-def param_infos(
-    ddp: DistributedDataParallel,
-    group: dist.ProcessGroup,
-    config_of: Callable[[module_config.Owners], Float8CommConfig],
-) -> dict[int, ParamInfo]:
-    """By id of parameter."""
-    params: dict[int, ParamInfo] = {}
-    for module, name, label, parameter in parameters_of(ddp):
-        spec = CommSpec() if label is None else gradient_spec(config_of([(module, name)]))
-        if spec.format and parameter.requires_grad:
-            check_gradient(label or name, module, parameter)
-        sizes = group.size(), parameter.numel()
-        param = ParamInfo((module, name), label or name, spec, *sizes, partial(_same, parameter))
-        params.setdefault(id(parameter), param)
-    return params
-
-
-def _same(parameter: nn.Parameter) -> nn.Parameter:
-    return parameter
-
-
-def _bind_to_running_ddp(module: nn.Module, _: object) -> None:
-    if not torch.compiler.is_compiling() and isinstance(module, DistributedDataParallel):
-        bind_state_of(module)
-    else:
-        _bind_state_of_running_ddp()
-
-
-@torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph
-def _bind_state_of_running_ddp() -> None:
-    if (ddp := _compat.running_ddp()) is not None:
-        bind_state_of(ddp)
-
-
-def bind_state_of(ddp: DistributedDataParallel) -> None:
-    if (state := own_state(ddp)) is not None and state._compression is None:
-        if not state._follows_marks and not state._is_copy:  # the user has just asked for it
-            for module in ddp.modules():
-                module_config.unmark_exact(module)
-        state._bind(ddp)
-
-
-def parameters_of(
-    ddp: DistributedDataParallel,
-) -> Iterator[tuple[nn.Module, str, str | None, nn.Parameter]]:
-    """Each parameter's module, its name there and its full name, which is None if it is ignored."""
-    model = model_of(ddp)
-    names, ignored = module_config.names_under(model), ddp.parameters_to_ignore
-    for path, module in model.named_modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            is_ignored = f"{path}.{name}".lstrip(".") in ignored or f"{path}.{name}" in ignored
-            yield module, name, None if is_ignored else names[module] + name, parameter
-
-
-def check_gradient(name: str, module: nn.Module, parameter: Tensor) -> None:
-    check_compressible(name, parameter)
-    if getattr(module, "sparse", False):
-        raise ValueError(
-            f"{name} has sparse gradients, which cannot be compressed; "
-            "construct it with sparse=False"
-        )
 
 
 def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -169,10 +114,6 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
 
         model.register_comm_hook(DDPHookState(), ddp_hook)
     """
-    if state._compression is None:  # this rank has run no forward, or none that was seen
-        for ddp in _compat.every_ddp():
-            bind_state_of(ddp)
-    state._end_search()  # not when it is found: the compiler may be guarding on the global hook
     compression, group = state._compression, state.process_group
     if compression is None or group is None:
         raise RuntimeError("pass this DDPHookState to register_comm_hook, with ddp_hook")
@@ -209,12 +150,123 @@ def _segment(
     return compression.segment(key, shape, dtype)
 
 
-def own_state(ddp: DistributedDataParallel) -> DDPHookState | None:
+def _own_state(ddp: DistributedDataParallel) -> DDPHookState | None:
     states = _compat.ddp_hook_states(ddp)
     return next((state for state in states if isinstance(state, DDPHookState)), None)
 
 
-def model_of(ddp: DistributedDataParallel) -> nn.Module:
-    if ddp not in _models:
-        _models[ddp] = ref(_compat.ddp_model(ddp))
-    return _models[ddp]()
+def _install(ddp: DistributedDataParallel) -> list[DistributedDataParallel]:
+    """Follows the configs of the modules that DDP has wrapped, unless the user gave it our hook."""
+    if _compat.ddp_uses_python_reducer(ddp):
+        return [ddp]
+    state, found = _own_state(ddp), module_config.comm_configs_under(model := model_of(ddp))
+    if state is None and any(config.grad_format for config in module_config.configs_in(found)):
+        _refuse_other_hook(ddp)
+        state = DDPHookState()
+        state._follows_marks = True
+    if state is not None:
+        if state._bound_to != state._sources(model):
+            _register(ddp, state)
+    elif found and not any(c.replicated for c in found) and not _compat.ddp_hook_name(ddp):
+        _compare_in_first_backward(ddp)
+    for comm_config in found:
+        comm_config.replicated = True
+    return [ddp]
+
+
+def _register(ddp: DistributedDataParallel, state: DDPHookState) -> None:
+    state._bind(ddp)
+    if not _compat.ddp_hook_name(ddp):  # a copy of DDP keeps the state but loses the hook
+        ddp.register_comm_hook(state, ddp_hook)
+
+
+def _before_hook(ddp: DistributedDataParallel, state: object = None, hook: object = None) -> None:
+    """Binds a state that the user is registering, which overrules an earlier ``dequantize_``."""
+    if isinstance(state, DDPHookState) and not (state._compression or _compat.ddp_hook_name(ddp)):
+        for module in model_of(ddp).modules():
+            module_config.unmark_exact(module)
+        state._bind(ddp)
+        watch.met[ddp] = None
+
+
+watch: Watch[DistributedDataParallel] = Watch(
+    _install, lambda: _compat.watch_ddps(watch.update, _before_hook)
+)
+
+
+def replicas_under(model: nn.Module, *, start: bool = True) -> list[DistributedDataParallel]:
+    """With ``start``, a ``replicate()`` that has not run makes its DDP now."""
+    found = (_compat.ddp_behind(module, start=start) for module in model.modules())
+    return [ddp for ddp in found if ddp is not None]
+
+
+def compression_states(model: nn.Module) -> list[CompressionState]:
+    replicas = replicas_under(model)
+    for ddp in replicas:
+        watch.update(ddp)
+    return [s._compression for s in map(_own_state, replicas) if s and s._compression]
+
+
+def check_can_compress(ddp: DistributedDataParallel, modules: Container[nn.Module]) -> None:
+    if (state := _own_state(ddp)) is None:
+        _refuse_other_hook(ddp)
+    if state is None or state._follows_marks:
+        for module, _, label, parameter in parameters_of(ddp):
+            if label and module in modules and parameter.requires_grad:
+                check_gradient(label, module, parameter)
+
+
+def _refuse_other_hook(ddp: DistributedDataParallel) -> None:
+    if registered := _compat.ddp_hook_name(ddp):
+        raise ValueError(
+            f"DDP already has the communication hook {registered}, and it allows only one; "
+            "remove it, or keep it by passing grad_format=None to Float8CommConfig"
+        )
+
+
+def compress_gradients(ddp: DistributedDataParallel, config: Float8CommConfig) -> None:
+    if _compat.ddp_uses_python_reducer(ddp):
+        raise ValueError(f"cannot compress these gradients: {PYTHON_REDUCER}")
+    if (state := _own_state(ddp)) is None:
+        _refuse_other_hook(ddp)
+        state = DDPHookState()
+    state.config, state._follows_marks = config, False
+    _register(ddp, state)
+    connect(ddp, ddp.module, config.grad_format is not None)
+
+
+def connect(ddp: DistributedDataParallel, model: nn.Module, will_reduce: bool) -> None:
+    """Takes NCCL's memory before training does. Two ranks only gather, which needs no more."""
+    ignored = _compat.ddp_ignored_names(model)  # which may be on another device
+    parameter = next((p for name, p in model.named_parameters() if name not in ignored), None)
+    if parameter is not None and ddp.process_group.size() > 2:
+        connect_early(ddp.process_group, parameter.device, will_reduce)
+
+
+def undo(model: nn.Module) -> None:
+    """After ``dequantize_`` has marked a model, or a part of one, as exact."""
+    parts = set(model.modules())
+    for ddp in dict.fromkeys([*replicas_under(model, start=False), *watch.met]):
+        if _own_state(ddp) and not parts.isdisjoint(model_of(ddp).modules()):
+            watch.update(ddp)
+
+
+def _compare_in_first_backward(ddp: DistributedDataParallel) -> None:
+    """For a rank with no format, and so no hook. One that has a format would wait for it."""
+    weak = ref(ddp)
+
+    def compare(_: Tensor) -> None:
+        ddp = weak()
+        if not handles or switch.state.is_off or not getattr(ddp, "require_backward_grad_sync", 1):
+            return
+        while handles:
+            _compat.after_backward(handles.pop().remove)
+        # Under join(), a rank may never run a backward.
+        if ddp is not None and not _compat.ddp_hook_name(ddp) and not _compat.ddp_may_join(ddp):
+            params = param_infos(ddp, ddp.process_group, lambda _: module_config.EXACT).values()
+            compression = CompressionState("replicate", list(params), ddp.device)
+            check_same_config(compression, ddp.process_group)
+
+    handles = [
+        p.register_post_accumulate_grad_hook(compare) for p in ddp.parameters() if p.requires_grad
+    ]

@@ -1,7 +1,7 @@
 """Gives a sharded model the comms of ``fsdp_comms.py``, or says why it cannot have them."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -19,12 +19,15 @@ from float8comm.distributed.data_parallel.fsdp_comms import (
 )
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
+from float8comm.distributed.data_parallel.watch import Watch
 from float8comm.distributed.transport.launch import connect_early
 from float8comm.format import refuse_wide
 from float8comm.scaling.state import CommSpec, CompressionState, Owner, ParamInfo
 
 Names = dict[nn.Module, str]
 SpecOf = Callable[[ShardedParameter], CommSpec]
+
+FIRST_FSDP = "quantize_ cannot work with FullyShardedDataParallel; use fully_shard"
 
 
 def groups_under(root: nn.Module) -> list[ParameterGroup]:
@@ -33,6 +36,8 @@ def groups_under(root: nn.Module) -> list[ParameterGroup]:
 
 
 def compression_states(root: nn.Module) -> list[CompressionState]:
+    for group in groups_under(root):
+        watch.update(group.stock)
     comms = (comm for group in groups_under(root) for comm in group.comms)
     return list(dict.fromkeys(comm.compression for comm in comms if isinstance(comm, Comm)))
 
@@ -43,7 +48,6 @@ class Shardings:
     def __init__(self) -> None:
         self._roots: dict[nn.Module, nn.Module] = {}
         self._groups: dict[Owner, tuple[ParameterGroup, ShardedParameter]] = {}
-        self._due: set[nn.Module] = set()
 
     def root_of(self, module: nn.Module) -> nn.Module | None:
         if module not in self._roots and _compat.is_managed_by_fsdp(module):
@@ -52,16 +56,6 @@ class Shardings:
 
     def group_of(self, owner: Owner) -> tuple[ParameterGroup, ShardedParameter] | None:
         return None if self.root_of(owner[0]) is None else self._groups.get(owner)
-
-    def install_at_next_forward(self, module: nn.Module) -> None:
-        """For a module whose config has changed."""
-        comm_config = module_config.comm_config_of(module)
-        assert comm_config is not None
-        comm_config.sharded = False
-        if (root := self.root_of(module)) is not None and root not in self._due:
-            self._due.add(root)
-            for group in groups_under(root):
-                GatherMode.of(group).install = partial(install_comms, comm_config)
 
     def _search(self) -> None:
         trees = {root: list(root.modules()) for root in _compat.sharded_modules()}
@@ -72,14 +66,19 @@ class Shardings:
                     self._groups.update(dict.fromkeys(parameter.owners, (group, parameter)))
 
 
-def install_comms(comm_config: module_config.ModuleCommConfig) -> None:
-    """Gives comms to the whole of the sharded model that holds this module's config."""
-    if comm_config.sharded:
-        return
-    trees = [(root, module_config.comm_configs_under(root)) for root in _compat.sharded_modules()]
-    roots = [root for root, found in trees if comm_config in found]
-    if roots:
-        install(max(roots, key=lambda root: len(list(root.modules()))))
+def _install_around(stock_group: Any) -> list[Any]:
+    """Updates the whole of the sharded model that holds this group, and returns its groups."""
+    group = ParameterGroup(stock_group)
+    trees = [list(root.modules()) for root in _compat.sharded_modules()]
+    root = max((tree for tree in trees if group.module in tree), key=len, default=[group.module])[0]
+    if not all(comm_config.sharded for comm_config in module_config.comm_configs_under(root)):
+        install(root)
+        group.gather_after_current_stream()  # on which the new state was made
+        GatherMode.of(group).before_unshard()
+    return [other.stock for other in groups_under(root)]
+
+
+watch: Watch[Any] = Watch(_install_around, lambda: _compat.watch_unshards(watch.update))
 
 
 @_compat.plain_modes()

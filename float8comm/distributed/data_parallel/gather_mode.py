@@ -4,8 +4,6 @@ FSDP2 holds weights between uses: the root's after a forward, and any that it ha
 neither ``disabled()`` nor a late ``quantize_`` can simply wait for the next all-gather.
 """
 
-from collections.abc import Callable
-
 import torch
 
 from float8comm import _compat, switch
@@ -18,7 +16,6 @@ class GatherMode:
     def __init__(self, group: _compat.ParameterGroup) -> None:
         self._group = group
         self.is_exact = False
-        self.install: Callable[[], None] | None = None  # due at the next forward
         self._hooks: dict[Owner, _compat.Hooks] = {}
         self._rounded_by_hooks: set[Owner] = set()  # unlike stored weights, which are FP8 anyway
         self.is_mid_step = False  # whether the last backward left its gradients to a later one
@@ -34,9 +31,6 @@ class GatherMode:
 
     def before_unshard(self) -> None:
         group = self._group
-        if self.install is not None and not _compat.is_in_backward():
-            self.install()
-            group.gather_after_current_stream()  # on which the new state was made
         if switch.state.is_entered_in_backward and group.is_in_forward:
             raise RuntimeError(
                 "disabled() cannot surround a sharded module inside a reentrant checkpoint; "
@@ -59,7 +53,7 @@ class GatherMode:
         self._group.forget_gathered_forms()
         self._group.set_all_gather_hooks(hooks)
         self._hooks, self._rounded_by_hooks = hooks, rounded_by_hooks
-        self.is_exact, self.install = False, None
+        self.is_exact = False
 
     def _refuse_to_strand_gradients(self, what: str, others: set[Owner] | None = None) -> None:
         owners = self._rounded_by_hooks | (others or set())

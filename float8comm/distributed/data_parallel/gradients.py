@@ -3,7 +3,7 @@
 from torch import nn
 
 from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
-from float8comm.distributed.data_parallel import ddp_setup, fsdp, module_config
+from float8comm.distributed.data_parallel import ddp, fsdp, module_config
 from float8comm.scaling.state import CommSpec
 
 
@@ -33,7 +33,7 @@ def compress_gradients(
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     config = config_or_default(config)
     groups = fsdp.groups_under(model)
-    replicas = ddp_setup.replicas_under(model)
+    replicas = ddp.replicas_under(model)
     if not groups and not replicas:
         raise ValueError(
             f"this {type(model).__name__} is not data parallel; call compress_gradients after "
@@ -44,5 +44,4 @@ def compress_gradients(
     for module in model.modules():
         module_config.unmark_exact(module)
     for replica in replicas:
-        ddp_setup.install_hook(replica, config if replicate else Float8CommConfig(grad_format=None))
-        ddp_setup.connect(replica, replica.module, replicate and config.grad_format is not None)
+        ddp.compress_gradients(replica, config if replicate else Float8CommConfig(grad_format=None))

@@ -6,11 +6,13 @@ the model as it was. The config takes effect when FSDP2 or DDP first runs the mo
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from weakref import WeakSet
 
 from torch import nn
 
 from float8comm.config import Float8CommConfig
+from float8comm.distributed.data_parallel.watch import Watch
 
 Owners = Sequence[tuple[nn.Module, str]]  # the modules that hold a parameter, and its name in each
 
@@ -19,6 +21,8 @@ EXACT = Float8CommConfig(weight_format=None, grad_format=None)
 _ATTRIBUTE = "_float8comm"
 _EXACT_ATTRIBUTE = "_float8comm_exact"
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+configured: WeakSet[nn.Module] = WeakSet()  # only for a replicate() that hides its model
 
 
 @dataclass(eq=False)
@@ -35,9 +39,14 @@ def comm_config_of(module: nn.Module) -> ModuleCommConfig | None:
     return vars(module).get(_ATTRIBUTE)
 
 
-def add_comm_config(module: nn.Module) -> ModuleCommConfig:
+def renew_comm_config(module: nn.Module) -> ModuleCommConfig:
+    """Returns the module's config to be changed. It is a new object, which no wrapper has seen."""
     unmark_exact(module)
-    return vars(module).setdefault(_ATTRIBUTE, ModuleCommConfig())
+    configured.add(module)
+    Watch.note_change()
+    new = replace(comm_config_of(module) or ModuleCommConfig(), sharded=False)
+    vars(module)[_ATTRIBUTE] = new
+    return new
 
 
 def remove_comm_config(module: nn.Module) -> None:
@@ -47,6 +56,7 @@ def remove_comm_config(module: nn.Module) -> None:
 def mark_exact(modules: Iterable[nn.Module]) -> None:
     """Without this, a part that has no config of its own follows the rest of its model."""
     mark = [True]  # shared, and of a builtin type so that a pickle needs nothing of ours
+    Watch.note_change()
     for module in modules:
         vars(module)[_EXACT_ATTRIBUTE] = mark
 

@@ -29,12 +29,12 @@ from training import tokens
 from float8comm import (
     Float8CommConfig,
     WireFormat,
-    activations,
     dequantize_,
     disabled,
     quantize_,
     track,
 )
+from float8comm.attach import activations
 
 ALONE = Float8CommConfig(
     weight_format=None, grad_format=None, activation_format=WireFormat(), activation_min_bytes=0

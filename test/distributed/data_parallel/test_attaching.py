@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 from llama import Llama, next_token_loss
 from parameterized import parameterized
 from ranks import DEVICE, measured, on_ranks
@@ -163,12 +164,39 @@ def test_what_cannot_be_applied_late_changes_nothing():
         quantize_(model, FqnToConfig(by_name))
     replica = DDP(Llama(32, 1))
     replica.register_comm_hook(None, fp16_compress_hook)
-    for target in replica, replica.module:
-        with pytest.raises(ValueError, match="fp16_compress_hook"):
-            quantize_(target, Float8CommConfig())
+    with pytest.raises(ValueError, match="fp16_compress_hook"):
+        quantize_(replica, Float8CommConfig())
     for unchanged in model, other, replica:
         assert not module_config.comm_configs_under(unchanged)
         assert not fresh_step(unchanged)[1].bytes_sent
+    quantize_(replica.module, Float8CommConfig())  # which does not know that it is wrapped
+    for _ in range(2):
+        with pytest.raises(ValueError, match="fp16_compress_hook"):
+            replica(tokens())
+
+
+@parameterized.expand(each("fsdp", "ddp"))
+@on_ranks(4)
+def test_a_change_to_another_model_keeps_this_ones_state(kind):
+    model = wrapped(twins(Llama(32, 1), Float8CommConfig(**STATEFUL))[1], kind)
+    for _ in range(2):
+        step(model), CommState(model).step()
+        if dist.get_rank() == 0:
+            dequantize_(copy.deepcopy(twins(Llama(32, 1))[1]))
+    counts = CommState(model).state_dict()["counts"].values()
+    assert {own["steps"] for traffic in counts for own in traffic.values()} == {2}
+
+
+@parameterized.expand(each("before", "between"))
+@on_ranks(2)
+def test_a_hook_that_is_registered_after_steps(when):
+    state, model = dist8.DDPHookState(), DDP(Llama(32, 1))
+    step(model), step(model)
+    loss = model(tokens()).sum() if when == "between" else None
+    model.register_comm_hook(state=state, hook=dist8.ddp_hook)
+    with track() as traffic:
+        (loss or model(tokens()).sum()).backward()
+    assert share(traffic) < 0.3
 
 
 @parameterized.expand([(k, w) for k in ("fsdp", "ddp") for w in ("quantize_", "gradients")])

@@ -2,10 +2,13 @@
 
 import copy
 import gc
+import inspect
 import re
 import warnings
 from contextlib import contextmanager
+from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 from llama import Llama
@@ -13,10 +16,13 @@ from parameterized import parameterized
 from ranks import DEVICE, assert_same_on_all_ranks, in_new_process, measured, on_ranks
 from support import assert_between, assert_equal, each
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 from torch.distributed._composable import replicate
+from torch.distributed._composable.replicate import _ReplicateState
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -34,10 +40,12 @@ from float8comm import (
     Float8CommConfig,
     Float8CommTensor,
     WireFormat,
+    _compat,
     dequantize_,
     quantize_,
     track,
 )
+from float8comm.distributed.data_parallel import module_config
 
 DELAYED = Float8CommConfig(grad_scaling=DelayedScaling(), weight_scaling=DelayedScaling())
 
@@ -160,17 +168,20 @@ def test_a_single_process_gets_no_warning():
     assert not found
 
 
-@parameterized.expand(each("model", "layer", "late", "gradients"))
+@parameterized.expand(each("model", "layer", "late", "late parts", "torchao", "gradients"))
 @on_ranks(2)
 def test_replicate(way):
     model = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128))
     model = model[0] if way == "layer" else model
     if way in ("model", "layer"):
         quantize_(model, DELAYED)
+    elif way == "torchao":
+        torchao_quantize_(model, DELAYED)
     replicate(model, init_sync=False)
-    if way == "late":
-        model(torch.ones(128)).sum().backward()
-        quantize_(model, DELAYED)
+    if way.startswith("late"):
+        with patch.object(_compat.ddp, "_replicated", {}):  # as if we had not seen it start
+            model(torch.ones(128)).sum().backward()
+        (quantize_ if way == "late" else torchao_quantize_)(model, DELAYED)
     elif way == "gradients":
         dist8.compress_gradients(model, DELAYED)
     with measured() as sent, our_warnings() as found:
@@ -322,17 +333,15 @@ def test_a_parameter_that_ddp_ignores_is_left_alone():
 
 def global_hooks():
     gc.collect()
-    return sum(
-        map(
-            len,
-            (
-                module_globals._global_forward_pre_hooks,
-                module_globals._global_module_registration_hooks,
-                optimizer_globals._global_optimizer_pre_hooks,
-                optimizer_globals._global_optimizer_post_hooks,
-            ),
-        )
+    tables = (
+        module_globals._global_forward_pre_hooks,
+        module_globals._global_module_registration_hooks,
+        optimizer_globals._global_optimizer_pre_hooks,
+        optimizer_globals._global_optimizer_post_hooks,
     )
+    classes = nn.Module, DDP, FSDPParamGroup, _ReplicateState
+    methods = [m for kind in classes for m in vars(kind).values() if inspect.isfunction(m)]
+    return sum(map(len, tables)) + sum("float8comm" in m.__globals__["__name__"] for m in methods)
 
 
 def hooks_come_and_go():
@@ -354,6 +363,26 @@ def hooks_come_and_go():
 
 def test_global_hooks_go_with_their_last_user():
     in_new_process(hooks_come_and_go)
+
+
+def graphs_of_plain_models():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    def counts():
+        for wrap in DDP, python_reducer, lambda m: shard(m, mesh=init_device_mesh("cpu", (1,))):
+            torch.compiler.reset()
+            counter = CompileCounter()
+            model = torch.compile(wrap(Llama(32, 1)), backend=counter)
+            step(model), step(model)
+            yield counter.frame_count, counter.op_count
+
+    alone, quantized = list(counts()), twins(Llama(32, 1))[1]
+    assert list(counts()) == alone and module_config.comm_configs_under(quantized)
+
+
+@pytest.mark.slow
+def test_other_models_compile_as_they_did():
+    in_new_process(graphs_of_plain_models)
 
 
 @on_ranks(2)

@@ -30,6 +30,7 @@ from float8comm import (
     PerTensor,
     WireFormat,
     codec,
+    quantize_,
 )
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.signatures import Signatures
@@ -299,6 +300,8 @@ def test_what_cannot_be_compressed_is_refused_at_set_up():
 @on_ranks(2)
 def test_the_first_fsdp_is_refused():
     _, layer = twins(torch.nn.Linear(4, 4))
-    model = FullyShardedDataParallel(layer, device_id=torch.device("cpu"))
     with pytest.raises(ValueError, match="use fully_shard"):
-        model(torch.ones(4))
+        FullyShardedDataParallel(layer, device_id=torch.device("cpu"))
+    model = FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=torch.device("cpu"))
+    with pytest.raises(ValueError, match="use fully_shard"):
+        quantize_(model, "fp8")

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any
 from weakref import WeakSet, ref
 
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from float8comm import _compat, switch
 from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.distributed.collectives.requests import Rule
 from float8comm.distributed.data_parallel import module_config
-from float8comm.distributed.data_parallel.ddp_setup import PYTHON_REDUCER
+from float8comm.distributed.data_parallel.ddp import PYTHON_REDUCER
 from float8comm.distributed.data_parallel.fsdp import Shardings
 from float8comm.distributed.transport.state import states
 
@@ -30,26 +30,13 @@ _LEFT_EXACT = (
 
 
 class Audit:
-    """Shared by the modules that one call of ``quantize_`` took. A copy starts afresh."""
-
-    unfinished: ClassVar["WeakSet[Audit]"] = WeakSet()
-
-    def __init__(self) -> None:
-        self.modules: WeakSet[nn.Module] = WeakSet()
-        self.has_begun = self.is_done = False
-        self.keep_until_first_forward: object = None
+    def __init__(self, modules: WeakSet[nn.Module]) -> None:
+        self.modules, self.is_done = modules, False
         self._first: Any = None  # the module whose forward begins a step
         self._handles: list[Any] = []
         self._calls: dict[str, int] = {}
         self._in_context: set[str] = set()  # whose small messages may all have stayed exact
         self._split_over: dict[str, str] = {}  # a weight's name, by the name of its group
-        Audit.unfinished.add(self)
-
-    def __reduce__(self) -> Any:
-        return Audit, ()
-
-    def begin(self) -> None:
-        self.has_begun, self.keep_until_first_forward = True, None
 
     def before_forward(self, module: nn.Module | None) -> None:
         """With gradients on. The compiler cannot say which module it is running."""
@@ -76,7 +63,6 @@ class Audit:
     def finish(self, problem: str | None = None) -> None:
         self._remove_hooks()
         self.is_done = True
-        Audit.unfinished.discard(self)
         if problem:
             warnings.warn(problem, stacklevel=2)
 

@@ -107,16 +107,27 @@ def detach(module: nn.Module) -> None:
         _give(part, _Role("dequantized"))
 
 
+def describe_role(module: nn.Module) -> dict[str, Any] | None:
+    """Returns what a pickle keeps of the module's role, for ``restore_role``."""
+    if (role := _role_of(module)) is None:
+        return None
+    return {"kind": role.kind, "rule": role.rule and (*role.rule,), "heads": role.heads}
+
+
+def restore_role(module: nn.Module, kind: Any, rule: Any, heads: int) -> None:
+    _give(module, _Role(kind, rule and Rule(*rule), heads))
+
+
 def _role_of(module: nn.Module) -> _Role | None:
     return vars(module).get(_KEY)
 
 
 def _clear(model: nn.Module) -> None:
     for module in model.modules():
-        _take_role(module)
+        take_role(module)
 
 
-def _take_role(module: nn.Module) -> None:
+def take_role(module: nn.Module) -> None:
     if vars(module).pop(_KEY, None):
         module_calls.remove_outer_hooks(module, _KEY)
 
@@ -152,7 +163,7 @@ def _assign_parts(holder: nn.Module, rule: Rule, heads: set[nn.Module]) -> None:
         for inner in part.modules():
             is_own = inner is part or inner not in siblings
             if is_own and (role := _role_of(inner)) and role.kind != "dequantized":
-                _take_role(inner)
+                take_role(inner)
         inside, bare = heads.intersection(part.modules()), module_config.unwrapped(part)
         if part in heads or bare in heads:
             _give(part, _Role("head"))

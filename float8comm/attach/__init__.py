@@ -1,0 +1,1 @@
+"""What ``quantize_`` puts on a model, and the one object that owns it."""

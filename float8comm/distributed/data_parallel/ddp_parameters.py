@@ -1,0 +1,64 @@
+"""Describes a DDP's parameters by the modules that own them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from float8comm import _compat
+from float8comm.config import Float8CommConfig, gradient_spec
+from float8comm.distributed.data_parallel import module_config
+from float8comm.format import check_compressible
+from float8comm.scaling.state import CommSpec, ParamInfo
+
+
+def model_of(ddp: DistributedDataParallel) -> nn.Module:
+    """Returns the model, or where ``replicate()`` hides it, its parts that have a config."""
+    if type(model := _compat.ddp_model(ddp)) is not nn.ParameterList:
+        return model
+    owners = {p: m for m in module_config.configured for p in m.parameters(recurse=False)}
+    return nn.ModuleList([*dict.fromkeys(owners[p] for p in model if p in owners), model])
+
+
+def parameters_of(
+    ddp: DistributedDataParallel,
+) -> Iterator[tuple[nn.Module, str, str | None, nn.Parameter]]:
+    """Each parameter's module, its name there and its full name, which is None if it is ignored."""
+    model = model_of(ddp)
+    names, ignored = module_config.names_under(model), ddp.parameters_to_ignore
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            is_ignored = f"{path}.{name}".lstrip(".") in ignored or f"{path}.{name}" in ignored
+            yield module, name, None if is_ignored else names[module] + name, parameter
+
+
+def param_infos(
+    ddp: DistributedDataParallel,
+    group: dist.ProcessGroup,
+    config_of: Callable[[module_config.Owners], Float8CommConfig],
+) -> dict[int, ParamInfo]:
+    """By id of parameter."""
+    params: dict[int, ParamInfo] = {}
+    for module, name, label, parameter in parameters_of(ddp):
+        spec = CommSpec() if label is None else gradient_spec(config_of([(module, name)]))
+        if spec.format and parameter.requires_grad:
+            check_gradient(label or name, module, parameter)
+        sizes = group.size(), parameter.numel()
+        param = ParamInfo((module, name), label or name, spec, *sizes, partial(_same, parameter))
+        params.setdefault(id(parameter), param)
+    return params
+
+
+def _same(parameter: nn.Parameter) -> nn.Parameter:
+    return parameter
+
+
+def check_gradient(name: str, module: nn.Module, parameter: Tensor) -> None:
+    check_compressible(name, parameter)
+    if getattr(module, "sparse", False):
+        raise ValueError(
+            f"{name} has sparse gradients, which cannot be compressed; "
+            "construct it with sparse=False"
+        )

@@ -1,0 +1,55 @@
+"""The names that released pickles use, and what stands for each now."""
+
+import sys
+from collections import OrderedDict
+from types import ModuleType
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from float8comm import _compat
+from float8comm.attach import attachment
+from float8comm.distributed import tensor_parallel
+from float8comm.distributed.data_parallel import ddp, module_config
+
+
+class _Mark(module_config.ModuleCommConfig):
+    """The first release's modules had no owner, so their configs hold the process-wide hooks."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, attachment=attachment.Attachment())
+
+
+_NAMES: dict[str, dict[str, Any]] = {
+    "_compat.data_parallel": {"_WatchedHooks": OrderedDict},
+    "_compat.fsdp": {"_FSDPInitWatcher": OrderedDict},
+    "_compat.weak_methods": {"WeakMethod": _compat.WeakMethod},
+    "distributed._ddp": {"DDPHookState": ddp.DDPHookState, "ddp_hook": ddp.ddp_hook},
+    "distributed._fsdp_setup": {"take_up": id},  # a callback that nothing calls any more
+    "distributed._tensor_parallel": {
+        "Float8CommColwiseParallel": tensor_parallel.Float8CommColwiseParallel,
+        "Float8CommRowwiseParallel": tensor_parallel.Float8CommRowwiseParallel,
+        "Float8CommPrepareModuleInput": tensor_parallel.Float8CommPrepareModuleInput,
+    },
+    "distributed.data_parallel.audit": {"Audit": attachment.Attachment},
+    "distributed.data_parallel.ddp_setup": {
+        "_before_forward": attachment._before_forward,
+        "_join_hook": DistributedDataParallel.join_hook,
+    },
+    "distributed.data_parallel.fsdp": {"install_comms": id},  # likewise
+    "marks": {"Mark": _Mark},
+    "module_hooks": {
+        "_Watch": lambda module, owner: owner.modules.add(module) or owner,
+        "_before_forward": attachment._before_forward,
+        "_extra_repr": attachment._extra_repr,
+        "_refuse_script": attachment._refuse_script,
+    },
+    "quantize": {"_before_forward": attachment._before_forward},
+}
+
+
+def register() -> None:
+    """Call it once the package is imported, since some of these modules still exist."""
+    for path, names in _NAMES.items():
+        name = f"float8comm.{path}"
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(names)
