@@ -5,6 +5,7 @@ from collections import OrderedDict
 from types import ModuleType
 from typing import Any
 
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat
@@ -18,6 +19,12 @@ class _Mark(module_config.ModuleCommConfig):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, attachment=attachment.Attachment())
+
+
+def _owner_of(module: nn.Module, owner: attachment.Attachment) -> attachment.Attachment:
+    """The second release kept a link to the audit where a module now has its owner."""
+    owner.modules.add(module)
+    return owner
 
 
 _NAMES: dict[str, dict[str, Any]] = {
@@ -39,7 +46,7 @@ _NAMES: dict[str, dict[str, Any]] = {
     "distributed.data_parallel.fsdp": {"install_comms": id},  # likewise
     "marks": {"Mark": _Mark},
     "module_hooks": {
-        "_Watch": lambda module, owner: owner.modules.add(module) or owner,
+        "_Watch": _owner_of,
         "_before_forward": attachment._before_forward,
         "_extra_repr": attachment._extra_repr,
         "_refuse_script": attachment._refuse_script,

@@ -19,6 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.hooks import RemovableHandle
 from torchao.core.config import config_from_dict
 
 from float8comm import (
@@ -118,6 +119,29 @@ def test_a_pickle_holds_only_configs():
     for twin in model, copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert [len(module._forward_pre_hooks) for module in twin.modules()] == hooks
         assert repr(twin) == repr(model) and "__setstate__" not in vars(twin)
+
+
+def test_a_loaded_model_keeps_the_users_hooks(monkeypatch):
+    monkeypatch.setattr(RemovableHandle, "next_id", 0)
+    layer = nn.Linear(4, 4).requires_grad_(False)
+    layer.register_forward_pre_hook(max), layer.register_load_state_dict_pre_hook(max)
+    quantize_(layer, Float8CommConfig(store_frozen=True))
+    torch.save(layer, file := io.BytesIO())
+    for next_id in 0, 1:  # as in a new process
+        monkeypatch.setattr(RemovableHandle, "next_id", next_id)
+        loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+        assert len(loaded._forward_pre_hooks) == len(loaded._load_state_dict_pre_hooks) == 2
+
+
+def test_a_copys_handles_remove_its_own_hooks():
+    quantize_(layer := nn.Linear(4, 4), Float8CommConfig(activation_format=WireFormat()))
+    layer.handles = layer.register_forward_pre_hook(max), layer.register_forward_hook(max)
+    layer._forward_debug_hooks = None
+    for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        for handle in twin.handles:
+            handle.remove()
+        assert_equal(twin(torch.zeros(4)), layer.bias)
+    assert max in layer._forward_pre_hooks.values()
 
 
 @on_ranks(2)

@@ -1,11 +1,11 @@
 """Hooks around a module's call, and the autograd nodes that the call made."""
 
 import dataclasses
-import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from weakref import getweakrefcount
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,14 @@ from torch.utils._pytree import tree_leaves
 from float8comm._compat import next_node_number
 
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+
+_PICKLED_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+)
 
 
 def add_outer_hooks(
@@ -39,8 +47,10 @@ def remove_outer_hooks(module: nn.Module, key: str) -> None:
         table.pop(key, None)
 
 
-def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
-    return hook in module._forward_pre_hooks.values()
+def add_forward_pre_hook(module: nn.Module, key: str, hook: Callable[..., Any]) -> None:
+    """Adds it once. PyTorch's next number for a hook may be one that a loaded module has."""
+    if hook not in module._forward_pre_hooks.values():
+        _hook_tables(module)[0][key] = hook
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
@@ -52,14 +62,19 @@ def child_named(module: nn.Module, name: str) -> nn.Module | None:
     return module._modules.get(name)
 
 
-def stand_in_for(state: Any) -> nn.Module | None:
-    """Returns a module with this pickled state, but with tables of hooks that it can change."""
-    if not isinstance(state, dict) or "_forward_pre_hooks" not in state:
-        return None
-    tables = [*filter(re.compile("_(forward|state_dict|load_state_dict)_.*hooks").match, state)]
-    module = object.__new__(nn.Module)
-    vars(module).update(state | {name: OrderedDict(state[name]) for name in tables})
-    return module
+def is_whole_state(state: Any) -> bool:
+    """Whether a module pickles its attributes, and not something of its own making."""
+    return isinstance(state, dict) and all(name in state for name in _PICKLED_TABLES)
+
+
+def stripped(state: dict[str, Any], strip: Callable[[nn.Module], None]) -> dict[str, Any]:
+    """Returns a module's pickled state as it would be after ``strip``, and changes nothing."""
+    tables = {name: state[name] for name in _PICKLED_TABLES}
+    stand_in = object.__new__(nn.Module)
+    vars(stand_in).update(state | {name: OrderedDict(table) for name, table in tables.items()})
+    strip(stand_in)
+    # A handle that is copied with the model must still refer to the table that holds its hook.
+    return vars(stand_in) | {name: t for name, t in tables.items() if getweakrefcount(t)}
 
 
 def _hook_tables(module: nn.Module) -> tuple[Any, Any, Any]:

@@ -163,9 +163,10 @@ def wait_for(boxed_work: Any) -> None:
 
 
 def add_load_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
-    """Once, and before the state dict is loaded."""
-    remove_load_hook(module, hook)
-    module.register_load_state_dict_pre_hook(hook)
+    """Adds it once, by name: PyTorch's next number may be one that a loaded module has."""
+    hooks: Any = module._load_state_dict_pre_hooks
+    if not any(getattr(wrapped, "hook", None) is hook for wrapped in hooks.values()):
+        hooks[hook.__name__] = torch.nn.modules.module._WrappedHook(hook, module)
 
 
 def remove_load_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:

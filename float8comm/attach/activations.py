@@ -62,7 +62,8 @@ _running = _Running()
 def attach(model: nn.Module, config: Float8CommConfig, *, spares_fast_links: bool = False) -> None:
     """Replaces whatever an earlier config did to this model's activations."""
     earlier = {module: role for module in model.modules() if (role := _role_of(module))}
-    _clear(model)
+    for module in earlier:
+        take_role(module)
     if config.activation_format:
         engine.watch_modules()
         rule = Rule(config.activation_format, config.activation_min_bytes, spares_fast_links)
@@ -97,13 +98,16 @@ def as_if_called(root: nn.Module) -> Iterator[None]:
         _running.calls = [call for call in _running.calls if call.holder is not root]
 
 
-def detach(module: nn.Module) -> None:
-    """For ``dequantize_``, before it removes the configs. The module may lie inside a body."""
-    role = _role_of(module_config.unwrapped(module))
+def is_part_of_marked_model(module: nn.Module) -> bool:
+    """Whether the module is a body or lies in one, whose hooks would go on compressing it."""
+    if role := _role_of(module_config.unwrapped(module)):
+        return role.kind != "holder"
     configs = module_config.configs_in(module_config.comm_configs_under(module))
-    _clear(module)
-    is_part = role.kind != "holder" if role else any(c.activation_format for c in configs)
-    for part in _called_modules(module) if is_part else ():
+    return any(config.activation_format for config in configs)
+
+
+def mark_dequantized(module: nn.Module) -> None:
+    for part in _called_modules(module):
         _give(part, _Role("dequantized"))
 
 
@@ -120,11 +124,6 @@ def restore_role(module: nn.Module, kind: Any, rule: Any, heads: int) -> None:
 
 def _role_of(module: nn.Module) -> _Role | None:
     return vars(module).get(_KEY)
-
-
-def _clear(model: nn.Module) -> None:
-    for module in model.modules():
-        take_role(module)
 
 
 def take_role(module: nn.Module) -> None:

@@ -28,7 +28,7 @@ _OWNER = "_float8comm_watch"  # released pickles hold this name
 
 
 class Attachment:
-    """Owns the modules that one call of ``quantize_`` took. A copy starts afresh."""
+    """Owns the modules that one call of ``quantize_`` took. A deep copy starts afresh."""
 
     live: ClassVar["WeakSet[Attachment]"] = WeakSet()
 
@@ -58,8 +58,7 @@ class Attachment:
             earlier.modules.discard(module)
         self.modules.add(module)
         vars(module).update({_OWNER: self, "__prepare_scriptable__": _refuse_script})
-        if not module_calls.has_forward_pre_hook(module, _before_forward):
-            module.register_forward_pre_hook(_before_forward)
+        module_calls.add_forward_pre_hook(module, _OWNER, _before_forward)
 
     def configure(
         self,
@@ -79,17 +78,19 @@ class Attachment:
 
 def detach(model: nn.Module) -> None:
     """Removes all that any attachment has put on the model's modules."""
+    is_part = activations.is_part_of_marked_model(model)
     for module in model.modules():
         if owner := vars(module).get(_OWNER):
             owner.modules.discard(module)
             if not owner.modules:
                 owner.audit.finish()
-    activations.detach(model)
-    for module in model.modules():
         _strip(module)
+    if is_part:
+        activations.mark_dequantized(model)
 
 
 def _strip(module: nn.Module) -> None:
+    activations.take_role(module)
     module_config.remove_comm_config(module)
     module_calls.remove_forward_pre_hook(module, _before_forward)
     stored_weights.remove_load_hook(module)
@@ -136,15 +137,11 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
     reduced: Any = super(nn.Module, module).__reduce_ex__(protocol)
     own, role = module_config.comm_config_of(module), activations.describe_role(module)
     owner = vars(module).get(_OWNER) or (own and Attachment())  # the first release had none
-    if not (owner or role) or len(reduced) < 3:
+    if not (owner or role) or len(reduced) < 3 or not module_calls.is_whole_state(reduced[2]):
         return reduced
     make, args, state, *items = reduced
-    if (bare := module_calls.stand_in_for(state)) is None:
-        return reduced
-    _strip(bare)
-    activations.take_role(bare)
     configs = own and {"config": own.config, "weights": own.weights, "prefix": own.prefix}
-    return rebuild, (make, args, owner, configs, role), vars(bare), *items
+    return rebuild, (make, args, owner, configs, role), module_calls.stripped(state, _strip), *items
 
 
 def rebuild(make: Callable[..., Any], args: Any, owner: Any, configs: Any, role: Any) -> nn.Module:
@@ -191,7 +188,8 @@ def _before_forward(module: nn.Module, args: Any) -> None:
     elif not _compat.is_in_backward():  # a repeated forward must be what the first was
         owner = vars(module).get(_OWNER)
         if owner is None or owner.audit.is_done:
-            module_calls.remove_forward_pre_hook(module, _before_forward)
+            if owner is None or _compat.is_managed_by_fsdp(module):  # others may yet be exported
+                module_calls.remove_forward_pre_hook(module, _before_forward)
             return
         owner.torchao_call = None
         owner.modules.add(module)  # a class that copies its own __dict__ was not rebuilt

@@ -1,5 +1,6 @@
 """DistributedDataParallel's all-reduce, compressed."""
 
+import time
 from collections.abc import Container
 from typing import Any
 from weakref import ref
@@ -55,18 +56,24 @@ class DDPHookState:
         self.process_group = process_group
         self.config = config_or_default(config)
         self._follows_marks = False  # the modules' own configs; pickles hold this name
+        self._is_copy, self._asked_at = False, time.time()
         self._bound_to: object = None  # what _sources gave
         self._compression: CompressionState | None = None
         self._keys: dict[int, int] = {}  # by id of parameter
         self._buckets: dict[int, tuple[object, Contents]] = {}  # by index
         self._hold: object = watch.hold()  # a hook is shown only buckets, so this finds its DDP
+        Watch.note_change()
 
     def __reduce__(self) -> Any:
-        return DDPHookState, (None, self.config), {"_follows_marks": self._follows_marks}
+        state = {"_follows_marks": self._follows_marks, "_is_copy": True}
+        return DDPHookState, (None, self.config), state
 
     @_compat.plain_modes()
     def _bind(self, ddp: DistributedDataParallel) -> None:
         model, group = model_of(ddp), self.process_group or ddp.process_group
+        if not (self._compression or self._follows_marks or self._is_copy):
+            for module in model.modules():  # the user's hook overrules an earlier dequantize_
+                module_config.unmark_exact(module, made_before=self._asked_at)
         owners = ([(module, name)] for module, name, _, _ in parameters_of(ddp))
         # DDP cannot give up a hook, so after dequantize_ ours stays, and follows the modules.
         if self._follows_marks or all(map(module_config.is_exact, owners)):
@@ -165,7 +172,7 @@ def _install(ddp: DistributedDataParallel) -> list[DistributedDataParallel]:
         state = DDPHookState()
         state._follows_marks = True
     if state is not None:
-        if state._bound_to != state._sources(model):
+        if state._bound_to != state._sources(model) or not _compat.ddp_hook_name(ddp):
             _register(ddp, state)
     elif found and not any(c.replicated for c in found) and not _compat.ddp_hook_name(ddp):
         _compare_in_first_backward(ddp)
@@ -181,12 +188,10 @@ def _register(ddp: DistributedDataParallel, state: DDPHookState) -> None:
 
 
 def _before_hook(ddp: DistributedDataParallel, state: object = None, hook: object = None) -> None:
-    """Binds a state that the user is registering, which overrules an earlier ``dequantize_``."""
+    """A state that starts the watch in that very call is missed here, and met at the forward."""
     if isinstance(state, DDPHookState) and not (state._compression or _compat.ddp_hook_name(ddp)):
-        for module in model_of(ddp).modules():
-            module_config.unmark_exact(module)
+        state._is_copy, state._asked_at, watch.met[ddp] = False, time.time(), None
         state._bind(ddp)
-        watch.met[ddp] = None
 
 
 watch: Watch[DistributedDataParallel] = Watch(

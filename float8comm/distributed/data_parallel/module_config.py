@@ -4,6 +4,8 @@ The parameters themselves stay ordinary tensors, so optimisers, checkpoints and 
 the model as it was. The config takes effect when FSDP2 or DDP first runs the module.
 """
 
+import math
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -55,15 +57,16 @@ def remove_comm_config(module: nn.Module) -> None:
 
 def mark_exact(modules: Iterable[nn.Module]) -> None:
     """Without this, a part that has no config of its own follows the rest of its model."""
-    mark = [True]  # shared, and of a builtin type so that a pickle needs nothing of ours
+    mark = [time.time()]  # shared, and of a builtin type so that a pickle needs nothing of ours
     Watch.note_change()
     for module in modules:
         vars(module)[_EXACT_ATTRIBUTE] = mark
 
 
-def unmark_exact(module: nn.Module) -> None:
+def unmark_exact(module: nn.Module, made_before: float = math.inf) -> None:
     """All that was marked with it is then as if it had never been through ``quantize_``."""
-    vars(module).pop(_EXACT_ATTRIBUTE, []).clear()
+    if all(made < made_before for made in vars(module).get(_EXACT_ATTRIBUTE, ())):
+        vars(module).pop(_EXACT_ATTRIBUTE, []).clear()
 
 
 def is_exact(owners: Owners) -> bool:

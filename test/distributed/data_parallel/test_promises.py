@@ -361,6 +361,40 @@ def hooks_come_and_go():
             assert global_hooks() == before
 
 
+def hooks_made_as_they_are_registered():
+    """Python has looked up the method before the state can override it."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    for is_undone_later in False, True:
+        dequantize_(inner := twins(Llama(32, 1))[1])
+        model = DDP(inner)
+        other = twins(Llama(32, 1))[1]
+        step(model)
+        del other
+        assert not global_hooks()
+        model.register_comm_hook(dist8.DDPHookState(config=DELAYED), dist8.ddp_hook)
+        dequantize_(inner) if is_undone_later else None
+        step(model)
+        assert ("scaling" in CommState(model).state_dict()) != is_undone_later
+        del model, inner
+
+
+def test_a_state_that_is_made_as_it_is_registered():
+    in_new_process(hooks_made_as_they_are_registered)
+
+
+@on_ranks(2)
+def test_copying_and_exporting_a_replica_that_has_run():
+    model = DDP(twins(Llama(32, 1))[1])
+    step(model), step(model)
+    with pytest.warns(UserWarning, match="forgets quantize_"):
+        torch.export.export(model.module.norm, (torch.ones(32),))
+    model = copy.copy(model)
+    gc.collect()  # the first reducer
+    with track() as traffic:
+        step(model)
+    assert 0 < traffic.bytes_sent < 0.3 * traffic.bytes_uncompressed
+
+
 def test_global_hooks_go_with_their_last_user():
     in_new_process(hooks_come_and_go)
 
