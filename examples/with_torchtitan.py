@@ -5,7 +5,7 @@ In a recipe of yours, only the call to ``enable`` is needed. The rest makes a sm
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.config import Configurable
 from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.config.transform import ContextParallelTransform
+from torchtitan.models.common.attention.attention import VarlenInnerAttention
+from torchtitan.models.common.attention.cp_attention import UlyssesVarlenInnerAttention
 from torchtitan.models.llama3 import flavors as llama3
 from torchtitan.models.qwen3 import flavors as qwen3
 from torchtitan.observability.logging import init_logger
@@ -30,6 +33,7 @@ LAYOUTS = {
     "fsdp2": {},
     "hsdp": {"data_parallel_replicate_degree": 2},
     "tp": {"tensor_parallel_degree": 2},
+    "cp": {"context_parallel_degree": 2},
     "3d": {"tensor_parallel_degree": 2, "pipeline_parallel_degree": 2, "num_pp_microbatches": 2},
     "moe": {"expert_parallel_degree": 2},
 }
@@ -82,8 +86,15 @@ def small_recipe(
     layout: str, steps: int, tokens: int, folder: str, text: Path | None = None
 ) -> Trainer.Config:
     parallelism = ParallelismConfig(**LAYOUTS[layout])
-    recipe = llama3_debugmodel(CONTEXT, parallelism=parallelism)
+    # The stock recipe's own model would be refused under context parallelism.
+    recipe = llama3_debugmodel(CONTEXT, parallelism=replace(parallelism, context_parallel_degree=1))
+    recipe.parallelism = parallelism
     recipe.model = small_model(parallelism, has_experts=layout == "moe")
+    if layout == "cp":
+        ulysses = ContextParallelTransform(
+            inner_attention_map={VarlenInnerAttention: UlyssesVarlenInnerAttention}
+        )
+        recipe.model = ulysses.transform(recipe.model)
     recipe.loss.loss_fn.global_vocab_size = 256
     recipe.tokenizer, recipe.dataloader = NoTokenizer.Config(), Bytes.Config(text=text)
     recipe.training.steps, recipe.training.num_tokens_per_microbatch_per_dp_rank = steps, tokens

@@ -33,7 +33,7 @@ def _train(folder, layout, config, load_step):
     # isort: split
     from torchtitan.components.checkpointer import CheckpointManager
 
-    recipe, logged = small_recipe(layout, 4, 512, str(folder)), []
+    recipe, logged = small_recipe(layout, 4, 1024 if layout == "cp" else 512, str(folder)), []
     if load_step is not None:
         recipe.checkpointer = CheckpointManager.Config(
             interval=2, load_step=load_step, last_save_model_only=False
@@ -68,6 +68,7 @@ def train(folder, layout, config, size=2, load_step=None):
         ("fsdp2", 2, []),
         ("hsdp", 4, ["fsdp all_reduce"]),
         ("tp", 4, ["all_gather", "reduce_scatter"]),
+        ("cp", 2, ["all_to_all"]),
         ("3d", 8, ["all_gather", "reduce_scatter", "pipeline gradients"]),
         ("moe", 4, ["all_to_all"]),
     ],
