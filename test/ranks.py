@@ -48,6 +48,9 @@ SMALL_CHUNKS = {
 context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 context.set_forkserver_preload(["float8comm.distributed", "torch._inductor.compile_fx", "pytest"])
 
+# For a long test that shorter ones stand in for on the NCCL route. On gloo it stays in `make test`.
+slow_on_strict = pytest.mark.slow if BACKEND == "strict" else lambda test: test
+
 SKIPPED = "skipped: "
 _bodies = {}
 _pools = {}

@@ -225,6 +225,7 @@ def overwrite_with_ones(x):
     x.copy_(torch.ones(x.shape))
 
 
+@pytest.mark.slow
 def test_another_process_writes_to_shared_memory():
     x = from_hp(randn(4, 32, seed=13))
     assert not x.is_shared() and x.share_memory_().is_shared()

@@ -107,7 +107,8 @@ def test_inductor():
     check_form(torch.compile(function, fullgraph=True), whole, 256)
 
 
-@expand(each(PerRow()), slow=each(PerTensor(), PerGroup(128)))
+@parameterized.expand(each(PerRow(), PerTensor(), PerGroup(128)))
+@pytest.mark.slow
 @on_ranks(2)
 def test_compiled_subclass_and_dtensor(granularity):
     mesh, format = init_device_mesh(DEVICE, (2,)), WireFormat(None, granularity)
@@ -169,7 +170,8 @@ def test_every_redistribution(shape):
     check_redistributions(init_device_mesh(DEVICE, (3,)), shape)
 
 
-@expand(each((7, 50)), slow=each((2, 33)))
+@parameterized.expand(each((7, 50), (2, 33)))
+@pytest.mark.slow
 @on_ranks(4)
 def test_every_redistribution_on_two_dimensions(shape):
     check_redistributions(init_device_mesh(DEVICE, (2, 2)), shape)

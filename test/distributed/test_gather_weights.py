@@ -7,7 +7,7 @@ import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
 from ranks import DEVICE, measured, on_ranks, topology
-from support import assert_between, assert_equal, each, randn
+from support import assert_between, assert_equal, each, expand, randn
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
@@ -97,8 +97,8 @@ def test_fsdp_gives_the_bits_of_the_whole_tensor():
         check(model, expected)
 
 
-@parameterized.expand(
-    each(SMALL_BLOCKS, *(WireFormat(None, g) for g in (PerRow(), PerGroup(8), PerTensor())))
+@expand(
+    each(SMALL_BLOCKS), slow=[(WireFormat(None, g),) for g in (PerRow(), PerGroup(8), PerTensor())]
 )
 @on_ranks(3, 4)
 def test_every_placement_and_uneven_shards(format):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from llama import Llama, next_token_loss
 from parameterized import parameterized
-from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks
+from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, slow_on_strict
 from support import assert_between, assert_near, each, expand, randn
 from tensor_parallel import parallelize
 from torch import nn
@@ -51,6 +51,7 @@ def test_llama(sequence, compiled):
 
 
 @parameterized.expand(each(False, True))
+@slow_on_strict
 @on_ranks(2)
 def test_a_bare_pair_of_layers(compiled):
     plain = nn.Sequential(nn.Linear(256, 64), nn.GELU(), nn.Linear(64, 256)).bfloat16()
@@ -88,6 +89,7 @@ def test_gather_in_fp8_and_reduce_in_bf16():
     assert_same_gradients(ours, plain)
 
 
+@slow_on_strict
 @expand(each(True), slow=each(False))
 @on_ranks(4)
 def test_with_fsdp_replicated_norms_stay_identical(sequence):

@@ -10,7 +10,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from llama import Llama
 from parameterized import parameterized
-from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, shared_directory, topology
+from ranks import (
+    DEVICE,
+    assert_same_on_all_ranks,
+    measured,
+    on_ranks,
+    shared_directory,
+    slow_on_strict,
+    topology,
+)
 from support import assert_between, assert_equal, assert_near, each, error, expand, randn
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -133,6 +141,7 @@ def test_backward_gathers_the_bytes_that_forward_did(config):
 
 
 @parameterized.expand(each(fully_shard, DDP))
+@slow_on_strict
 @on_ranks(4)
 def test_auto_scaling(wrap):
     reduce = Reducer(wrap, grad_scaling=AutoScaling(interval=2, window=2))
@@ -151,6 +160,7 @@ def test_auto_scaling(wrap):
     assert len(result.unique()) <= 255  # the sum is FP8 under one scale
 
 
+@slow_on_strict
 @expand(
     [(fully_shard, True), (DDP, torch.int8)],
     slow=[(fully_shard, torch.int8), (DDP, True), (hybrid, True), (hybrid, torch.int8)],
@@ -196,6 +206,7 @@ def test_a_whole_residual_of_format_1_is_used_on_two_levels(wrap):
 
 
 @parameterized.expand([(w, n) for w in (fully_shard, DDP) for n in (True, False)])
+@slow_on_strict
 @on_ranks(2)
 def test_a_discarded_gradient_leaves_nothing_behind(wrap, set_to_none):
     own, _ = own_and_mean()
@@ -323,6 +334,7 @@ def trainee(way, config):
     return model, torch.optim.SGD(model.parameters(), 0.5)
 
 
+@slow_on_strict
 @expand(
     [("fsdp", EVERYTHING), ("ddp", EVERYTHING)],
     slow=[
@@ -349,6 +361,7 @@ def test_a_resumed_run_equals_an_unbroken_one(way, config):
     assert_equal(train(*second, range(3, 5)), expected)
 
 
+@slow_on_strict
 def test_another_world_size_resets_the_residuals(tmp_path):
     save_on_two_ranks(tmp_path)
     load_on_other_worlds(tmp_path)
@@ -400,6 +413,7 @@ def test_add_to_fp8():
     assert not total.dequantize().isfinite().any()
 
 
+@slow_on_strict
 def test_configs():
     for config in EVERYTHING, Float8CommConfig(error_feedback=torch.int8, seed=3):
         assert config_from_dict(json.loads(json.dumps(config_to_dict(config)))) == config

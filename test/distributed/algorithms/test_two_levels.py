@@ -9,7 +9,14 @@ import torch.distributed.checkpoint as dcp
 import wiretap
 from llama import Llama, next_token_loss
 from parameterized import parameterized
-from ranks import DEVICE, assert_same_on_all_ranks, on_ranks, shared_directory, topology
+from ranks import (
+    DEVICE,
+    assert_same_on_all_ranks,
+    on_ranks,
+    shared_directory,
+    slow_on_strict,
+    topology,
+)
 from support import assert_between, assert_equal, assert_near, each, expand, randn
 from tensor_parallel import parallelize
 from torch.distributed.device_mesh import init_device_mesh
@@ -108,6 +115,7 @@ def test_a_pipeline_of_sharded_stages():
 
 
 @parameterized.expand(each(shard, DDP))
+@slow_on_strict
 @on_ranks(4)
 def test_a_resumed_run_equals_an_unbroken_one(wrap):
     format = WireFormat(torch.int4, rounding="stochastic")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from llama import Llama, next_token_loss
 from parameterized import parameterized
-from ranks import DEVICE, measured, on_ranks
+from ranks import DEVICE, measured, on_ranks, slow_on_strict
 from stock_styles import WITHOUT_HEAD, block_step, calls_of, everything, parallel_block
 from support import assert_between, assert_equal, assert_near, each, expand, gather, randn
 from tensor_parallel import parallelize
@@ -117,6 +117,7 @@ def compile_whole(model):
     model.compile(backend="aot_eager")
 
 
+@slow_on_strict
 @expand(
     [(False, None), (True, None), (True, checkpoint_blocks)],
     slow=[(False, compile_blocks), (False, wrap_blocks), (False, compile_whole)],
@@ -161,6 +162,7 @@ class Stack(nn.Module):
         return self.layers[0](x)
 
 
+@slow_on_strict
 @expand(
     [(True, compile_blocks), (False, wrap_blocks)],
     slow=[(False, compile_blocks), (True, wrap_blocks)],
@@ -243,6 +245,7 @@ class WithValueHead(nn.Module):
 
 
 @parameterized.expand(each(False, True))
+@slow_on_strict
 @on_ranks(2)
 def test_what_follows_a_tied_head_stays_exact(is_compiled):
     torch.compiler.reset()

@@ -27,6 +27,7 @@ from ranks import (
     on_own_ranks,
     on_ranks,
     signal_through_store,
+    slow_on_strict,
     topology,
     wait_in_store,
 )
@@ -302,6 +303,7 @@ def _steps_beside_saves(steps, path):
     assert len(saves) > 1 and len(kernels) == 1 and "BackendSelect" in kernels.pop()
 
 
+@slow_on_strict
 def test_contexts_come_and_go_while_a_thread_saves(tmp_path):
     assert on_own_ranks(_steps_beside_saves, 10_000, tmp_path, size=1) == [0]
 
@@ -553,6 +555,7 @@ class Summing(nn.Module):
 
 
 @parameterized.expand(each(False, True))
+@slow_on_strict
 @on_ranks(2)
 def test_exclude_reaches_code_that_was_compiled_with_no_hooks(has_own_forward):
     model, x = nn.Sequential(Summing(), Summing()), own(512, 256)

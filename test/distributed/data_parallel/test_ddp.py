@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, measured, on_ranks
+from ranks import assert_same_on_all_ranks, measured, on_ranks, slow_on_strict
 from support import assert_between, assert_equal, each, randn
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -52,6 +52,7 @@ def test_bytes_and_gradients(way):
         {"find_unused_parameters": True},
     )
 )
+@slow_on_strict
 @on_ranks(3)
 def test_many_buckets_rebuilt(options):
     model = Llama(64, 2)

@@ -7,7 +7,15 @@ import torch.distributed as dist
 import torchao.quantization
 from llama import Llama, next_token_loss
 from parameterized import parameterized
-from ranks import DEVICE, ON_GLOO, assert_same_on_all_ranks, measured, on_ranks, topology
+from ranks import (
+    DEVICE,
+    ON_GLOO,
+    assert_same_on_all_ranks,
+    measured,
+    on_ranks,
+    slow_on_strict,
+    topology,
+)
 from support import GRANULARITIES, assert_between, assert_equal, assert_near, each, randn, rounded
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -245,6 +253,7 @@ def test_hsdp(shard_on, replicate_on):
 
 
 @parameterized.expand(each(*GRANULARITIES))
+@slow_on_strict
 @on_ranks(1, 2, 3)
 def test_frozen_weights_stay_in_fp8(granularity):
     format = WireFormat(None, granularity)
@@ -282,6 +291,7 @@ def test_blocks_of_each_shard_and_each_expert():
         Float8CommConfig(grad_format=format)
 
 
+@slow_on_strict
 @on_ranks(2)
 def test_training_follows_the_uncompressed_run():
     losses = []

@@ -78,7 +78,8 @@ def test_compiled_blocks(wrap, config):
             step(ours, optimizer)
 
 
-@expand(each("outside"), slow=each("inside", "hook"))
+@parameterized.expand(each("outside", "inside", "hook"))
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_whole_compiled_model_under_ddp(where):
     torch.compiler.reset()

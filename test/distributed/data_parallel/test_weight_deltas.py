@@ -6,7 +6,7 @@ import torch.distributed as dist
 import wiretap
 from llama import Llama
 from parameterized import parameterized
-from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, topology
+from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, slow_on_strict, topology
 from support import assert_between, assert_equal, assert_near, each, error, randn
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -69,6 +69,7 @@ def nudge(model, seed, size=0.01):
 
 
 @parameterized.expand(LAYOUTS)
+@slow_on_strict
 @on_ranks(4)
 def test_the_copy_follows_the_masters(nodes):
     with topology(nodes):
@@ -223,6 +224,7 @@ def test_frozen_weights_cross_once_unless_they_change():
 
 
 @parameterized.expand([(v, first) for v in (torch.nan, torch.inf) for first in (False, True)])
+@slow_on_strict
 @on_ranks(4)
 def test_a_nan_is_visible_and_does_not_stay(value, is_first):
     with topology([0, 0, 1, 1]):

@@ -164,7 +164,8 @@ def stall_after_a_new_timeout(call):
     time.sleep(1)  # so that the others time out too, and do not see this one leave
 
 
-@expand(each("two levels"), slow=each("first", "repeated", "receive", "send"))
+@parameterized.expand(each("two levels", "first", "repeated", "receive", "send"))
+@pytest.mark.slow
 def test_a_timeout_that_is_set_later(call):
     backend = "strict" if call == "two levels" else "gloo"
     codes = on_own_ranks(stall_after_a_new_timeout, call, size=4, survivors=1, backend=backend)
