@@ -206,6 +206,7 @@ def _before_traced_forward() -> None:
             "parallel",
             stacklevel=2,
         )
-    for attachment in list(Attachment.live) if torch.is_grad_enabled() else ():
-        if attachment.modules and not attachment.audit.is_done:
-            attachment.audit.before_forward(None)
+    elif torch.is_grad_enabled():
+        for attachment in list(Attachment.live):
+            if attachment.modules and not attachment.audit.is_done:
+                attachment.audit.before_forward(None)

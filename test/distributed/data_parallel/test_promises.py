@@ -386,6 +386,8 @@ def test_a_state_that_is_made_as_it_is_registered():
 def test_copying_and_exporting_a_replica_that_has_run():
     model = DDP(twins(Llama(32, 1))[1])
     step(model), step(model)
+    other = twins(Llama(32, 1).requires_grad_(False), Float8CommConfig(store_frozen=True))[1]
+    CommState(shard(other))  # it is yet to be audited, which must not happen inside an export
     with pytest.warns(UserWarning, match="forgets quantize_"):
         torch.export.export(model.module.norm, (torch.ones(32),))
     model = copy.copy(model)
