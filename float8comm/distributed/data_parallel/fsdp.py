@@ -36,9 +36,10 @@ def groups_under(root: nn.Module) -> list[ParameterGroup]:
 
 
 def compression_states(root: nn.Module) -> list[CompressionState]:
-    for group in groups_under(root):
+    groups = groups_under(root)
+    for group in groups:
         watch.update(group.stock)
-    comms = (comm for group in groups_under(root) for comm in group.comms)
+    comms = (comm for group in groups for comm in group.comms)
     return list(dict.fromkeys(comm.compression for comm in comms if isinstance(comm, Comm)))
 
 
