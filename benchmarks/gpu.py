@@ -15,6 +15,7 @@ from torchao.quantization import Float8Tensor
 
 from float8comm import PerBlock, PerRow, WireFormat, codec, hardware
 from float8comm.check.measure import COLLECTIVES, Row, alternate, collective, synchronize
+from float8comm.codec import deltas
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
 
@@ -66,17 +67,13 @@ def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
     add("per 128", WireFormat())
     add("per block", WireFormat(None, PerBlock([128, 128])))
     add("int8, rotated", WireFormat(torch.int8, rotate=True))
-    add("int4, rotated", four_bits := WireFormat(torch.int4, rotate=True))
-    layout = Layout.packed([Segment.of(x.shape, four_bits, x.dtype, x.device)])
-    base, message, each = flat * 0.99, codec.encode(layout, flat * 0.01), layout.nbytes / x.numel()
-    calls["encode difference: int4, rotated"] = (
-        lambda: codec.encode_difference(layout, flat, base, message),
-        4 + each,
-    )
-    calls["add difference: int4, rotated"] = (
-        lambda: codec.add_difference(layout, message, base, out.view(1, -1)),
-        6 + each,
-    )
+    add("int4, rotated", WireFormat(torch.int4, rotate=True))
+    masters = 0.02 * flat[0].float()
+    base, moved = masters.bfloat16(), (masters + 6e-5 * torch.randn_like(masters)).bfloat16()
+    delta, copy = deltas.encode(moved, base)[0][None], base[None].clone()
+    calls["encode a delta of 6e-5"] = lambda: deltas.encode(moved, base), 4.35
+    calls["copy, and apply that delta"] = lambda: deltas.apply_(delta, copy.copy_(base)), 8.35
+    calls["checksum"] = lambda: deltas.checksum(base), 2
     return calls
 
 

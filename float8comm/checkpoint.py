@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config
+from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.scaling.state import CompressionState
 
 _VERSION = 2  # format 1 is the same, but has no residuals that lie beside a node's sums
@@ -47,12 +48,13 @@ class CommState:
             updater.step()
 
     def resync(self) -> None:
-        """With ``weight_deltas``, makes the next gather of each weight exact.
+        """Frees the copies that ``weight_deltas`` keeps, so that the next gather is whole.
 
-        Call it on every rank after a large change, such as swapping in a moving average.
+        No write to the weights needs it. Call it on every rank, to lend their memory to other work.
         """
-        for compression in self._compressions:
-            compression.resyncs += 1
+        for group in fsdp.groups_under(self._model):
+            if isinstance(comm := group.all_gather, DeltaAllGather):
+                comm.free_copy()
 
     def set_loss_scale(self, scale: float) -> None:
         """Rescales gradient histories and residuals. Call it with the scale of each next step.
@@ -106,7 +108,6 @@ class CommState:
                 f"reads formats up to {_VERSION}; upgrade float8comm"
             )
         self._check_fits(state)
-        self.resync()
         residuals = self._own_residuals(state)
         for compression, names in self._named_states():
             compression.end_pass()

@@ -20,16 +20,11 @@ _ROTATED_INT4 = WireFormat(INT4, rotate=True)
 RECIPES: dict[str, dict[str, Any]] = {
     "fp8": {},
     "accurate": {"weight_format": _ROTATED_INT8, "grad_format": _ROTATED_INT8},
-    "4bit": {"weight_format": _ROTATED_INT4, "grad_format": _ROTATED_INT4, "weight_deltas": True},
+    "4bit": {"weight_deltas": True, "weight_format": None, "grad_format": _ROTATED_INT4},
+    "lossless": {"weight_deltas": True, "weight_format": None, "grad_format": None},
 }
 _NEEDED_BY = {
-    "weight_format": (
-        "granularity",
-        "store_frozen",
-        "fp8_matmul",
-        "weight_scaling",
-        "weight_deltas",
-    ),
+    "weight_format": ("granularity", "store_frozen", "fp8_matmul", "weight_scaling"),
     "grad_format": ("grad_scaling", "error_feedback"),
 }
 
@@ -55,9 +50,10 @@ class Float8CommConfig(AOBaseConfig):
         error_feedback: add what rounding dropped from a gradient to the next one. Each rank keeps
             a residual as large as its unsharded gradients, divided by the ranks in a node if the
             group spans several; ``torch.int8`` keeps it in 8 bits.
-        weight_deltas: under FSDP2, send only each weight's change since it was last gathered, in
-            ``weight_format``, and no weights between nodes in backward. Each node keeps a copy of
-            the weights, shared out among its ranks. By default this takes every parameter.
+        weight_deltas: under FSDP2, send only each weight's exact change since it was last
+            gathered, and no weights between nodes in backward. Nothing is rounded, so
+            ``weight_format`` is not used. Each node keeps a copy of the weights, shared out among
+            its ranks. By default this takes every parameter.
         activation_format: for the collectives that the model's submodules issue in forward and
             backward, as under tensor, sequence, context or expert parallelism. The output head and
             all that follows it stay exact. ``None`` leaves activations uncompressed.
@@ -88,8 +84,8 @@ class Float8CommConfig(AOBaseConfig):
         """A config by name, for a YAML file or a flag.
 
         Args:
-            name: ``"fp8"`` for the defaults, ``"accurate"`` for rotated INT8, or ``"4bit"`` for
-                weight deltas and gradients in rotated INT4.
+            name: ``"fp8"`` for the defaults, ``"accurate"`` for rotated INT8, ``"4bit"`` for weight
+                deltas and gradients in rotated INT4, or ``"lossless"`` for weight deltas alone.
 
         Raises:
             ValueError: the name is unknown.
@@ -103,6 +99,13 @@ class Float8CommConfig(AOBaseConfig):
         check_format("grad_format", self.grad_format)
         check_format("activation_format", self.activation_format)
         check_min_bytes("activation_min_bytes", self.activation_min_bytes)
+        _check_type("weight_deltas", self.weight_deltas, bool)
+        for option in "store_frozen", "fp8_matmul", "weight_scaling":
+            if self.weight_deltas and getattr(self, option):
+                raise ValueError(
+                    f"{option} cannot work with weight_deltas, under which weights are neither "
+                    "rounded nor scaled; drop one of the two"
+                )
         for format, options in _NEEDED_BY.items():
             for option in options:
                 if getattr(self, option) not in (None, False) and getattr(self, format) is None:
@@ -126,15 +129,6 @@ class Float8CommConfig(AOBaseConfig):
                 "8-bit residual"
             )
         _check_type("seed", self.seed, int)
-        _check_type("weight_deltas", self.weight_deltas, bool)
-        for option in (
-            ("store_frozen", "fp8_matmul", "weight_scaling") if self.weight_deltas else ()
-        ):
-            if getattr(self, option):
-                raise ValueError(
-                    f"{option} cannot work with weight_deltas, under which weights are neither "
-                    "rounded nor scaled as a whole; drop one of the two"
-                )
         self._check_weights_that_stay_in_fp8()
 
     def _check_weights_that_stay_in_fp8(self) -> None:
@@ -178,8 +172,18 @@ def _per_tensor(what: str, format: WireFormat, default: Granularity | None) -> W
 
 
 def weight_spec(config: Float8CommConfig) -> CommSpec:
-    format, scaling = config.weight_format, config.weight_scaling
-    return CommSpec(format, scaling, False, config.seed, config.weight_deltas)
+    if config.weight_deltas:
+        return CommSpec(weight_deltas=True)
+    return CommSpec(config.weight_format, config.weight_scaling, False, config.seed)
+
+
+def rounds_parameters(config: Float8CommConfig) -> bool:
+    """Returns whether the config rounds weights or gradients."""
+    return bool(weight_spec(config).format or config.grad_format)
+
+
+def sends_weights_compressed(config: Float8CommConfig) -> bool:
+    return bool(config.weight_format or config.weight_deltas)
 
 
 def gradient_spec(config: Float8CommConfig) -> CommSpec:

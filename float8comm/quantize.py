@@ -15,7 +15,12 @@ from torchao.quantization import FqnToConfig, register_quantize_module_handler
 from float8comm import _compat, hardware, stored_weights
 from float8comm.attach import activations
 from float8comm.attach.attachment import Attachment, detach
-from float8comm.config import Float8CommConfig, config_or_default
+from float8comm.config import (
+    Float8CommConfig,
+    config_or_default,
+    sends_weights_compressed,
+    weight_spec,
+)
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
 from float8comm.format import HIGH_PRECISION_DTYPES, check_compressible
 from float8comm.tensor import Float8CommTensor
@@ -91,7 +96,8 @@ def quantize_(
             ddp.check_can_compress(replica, compressed)
 
     if not named and (
-        gradients is None or (gradients.weight_format and not gradients.activation_format)
+        gradients is None
+        or (sends_weights_compressed(gradients) and not gradients.activation_format)
     ):
         warnings.warn(
             f"quantize_ found no weights to compress in this {type(model).__name__}; "
@@ -109,7 +115,7 @@ def quantize_(
             comm_config.prefix = prefix
     if gradients is not None:
         activations.attach(model, gradients)
-    taken = [name for name, choice in named.items() if choice.config.weight_format]
+    taken = [name for name, choice in named.items() if sends_weights_compressed(choice.config)]
     logger.info("%d weights will travel compressed: %s", len(taken), ", ".join(taken))
 
 
@@ -215,7 +221,9 @@ class _Checks:
 
     def check_weight(self, choice: _Choice, name: str) -> None:
         module, own_name, config = choice
-        if (format := config.weight_format) is None:
+        if (format := weight_spec(config).format) is None:
+            if config.weight_deltas and (sharded := self.shardings.group_of((module, own_name))):
+                fsdp.check_weight(*sharded, config)
             return
         weight = _parameter(module, own_name)
         check_compressible(name, weight)

@@ -1,5 +1,6 @@
 """Compares a set of kernels with the reference, bit for bit."""
 
+import pytest
 import torch
 from hypothesis import strategies as st
 from support import FLOATS, FP8, assert_equal
@@ -54,8 +55,8 @@ def cases(draw):
 
 
 @st.composite
-def weight_cases(draw):
-    """The arguments of ``check_weights``."""
+def block_cases(draw):
+    """The arguments of ``check_blocks``."""
     dtype = draw(st.sampled_from(FLOATS))
     rows, row = draw(st.integers(2, 20)), draw(st.integers(1, 35) | st.sampled_from([48, 144]))
     block = draw(st.sampled_from([(16, 16), (3, 5), (8, 32), (128, 128)]))
@@ -63,25 +64,23 @@ def weight_cases(draw):
     layout = Layout.packed(draw(st.permutations([blocked, draw(segments(dtype))])))
     gap, size = draw(st.sampled_from([0, 1, 16])), draw(st.sampled_from([1.0, 1e-3, 2e4]))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
-    values = (torch.randn(4, layout.numel + gap, generator=generator) * size).to(dtype)[:, gap:]
+    values = (torch.randn(2, layout.numel + gap, generator=generator) * size).to(dtype)[:, gap:]
     for oddity in draw(st.lists(st.sampled_from(ODDITIES), max_size=2)):
         values[draw(st.integers(0, 1)), draw(st.integers(0, layout.numel - 1))] = torch.tensor(
             oddity
         )
-    return layout, values[:2], values[2:].nan_to_num_()
+    return layout, values
 
 
-def check_weights(kernels, layout, values, base, device="cpu"):
-    """What only weights need: blocks, and differences from a base. Each tensor has two rows."""
+def check_blocks(kernels, layout, values, device="cpu"):
+    """Only weights have blocks, so these are never summed. The values have two rows."""
 
     def results(chosen, place):
-        x, held, found = moved(values, place), moved(base, place), {}
-        for name, options in ("plain", ()), ("difference", (held,)):
-            messages = x.new_full((2, layout.nbytes), 0x55, dtype=torch.uint8)
-            chosen.encode(layout, x, messages, messages, Rounding(3), *options)
-            chosen.decode(layout.over([1, 0]), messages, messages, out := moved(x, place), *options)
-            found |= {name: messages, f"decoded {name}": out}
-        return found | {"base": held}
+        x = moved(values, place)
+        messages = x.new_full((2, layout.nbytes), 0x55, dtype=torch.uint8)
+        chosen.encode(layout, x, messages, messages, Rounding(3))
+        chosen.decode(layout.over([1, 0]), messages, messages, out := moved(x, place))
+        return {"messages": messages, "decoded": out}
 
     found = results(kernels, device)
     for name, expected in results(reference, "cpu").items():
@@ -89,6 +88,15 @@ def check_weights(kernels, layout, values, base, device="cpu"):
             same_bits(found[name], expected)
         except AssertionError as error:
             raise AssertionError(f"{name} differs for {layout}: {error}") from None
+
+
+def on_each_instruction_set(call):
+    from float8comm.codec import native  # which a machine without a C compiler lacks
+
+    with pytest.MonkeyPatch.context() as patch:
+        for index in range(len(native.INSTRUCTION_SETS)):
+            patch.setattr(native, "instruction_set", index)
+            call()
 
 
 def check_other_types_bytes(kernels, device="cpu"):

@@ -74,11 +74,16 @@ def test_a_pickled_model_of_version_1():
 @on_ranks(2)
 def test_a_pickled_model_with_weight_deltas():
     model = fully_shard(torch.load(SAMPLES / "model-2.pt", weights_only=False))
-    for _ in range(2):  # the first gather is exact
+    for _ in range(2):  # the first gather is whole
         with track() as traffic:
             model(torch.ones(4, 128)).sum().backward()
+        for parameter in model.parameters():
+            parameter.data.to_local().add_(1e-8)
     gathered = traffic.operations["fsdp all_gather"]
-    assert 0 < gathered.bytes_sent < 0.15 * gathered.bytes_uncompressed
+    assert 0 < gathered.bytes_sent < 0.2 * gathered.bytes_uncompressed
+    masters = [parameter.full_tensor() for parameter in model.parameters()]
+    model.unshard()
+    assert all(map(torch.equal, model.parameters(), masters))
 
 
 @pytest.mark.skipif(

@@ -15,7 +15,9 @@ from kernel_cases import CODE_TYPES
 
 from float8comm import codec
 from float8comm.codec import triton as kernels
+from float8comm.codec.triton import deltas
 
+_FUNCTIONS = kernels.transcode, deltas.encode_blocks, deltas.apply_blocks, deltas.add_checksum
 _STANDARD, _FNUZ = CODE_TYPES[:2], CODE_TYPES[2:4]
 # Triton's target, and the types that it converts in hardware.
 TARGETS = {
@@ -59,10 +61,13 @@ def launching_on(name):
     (target, native), launches = TARGETS[name], []
 
     def launch(*given):
-        arguments = given[-len(kernels.transcode.arg_names) :]
-        named = dict(zip(kernels.transcode.arg_names, arguments, strict=True))
-        compiled = kernels.transcode.device_caches[name][0].values()
-        (kernel,) = (kernel for kernel in compiled if kernel.function is given[4])
+        ((function, kernel),) = (
+            (function, kernel)
+            for function in _FUNCTIONS
+            for kernel in function.device_caches[name][0].values()
+            if kernel.function is given[4]
+        )
+        named = dict(zip(function.arg_names, given[-len(function.arg_names) :], strict=True))
         launches.append(Launch(given[:3], named, kernel))
 
     _receivers[name] = launch

@@ -188,7 +188,7 @@ class ParameterGroup:
     @property
     def observer(self) -> Any:
         """It has ``before_unshard()``, for whenever FSDP2 needs the weights, even if it has them;
-        and ``after_backward(defers)``, which says if a later backward is to reduce the gradients.
+        and ``on_wait``, which if set is taken and called before FSDP2 reads an all-gather's output.
         """
         return vars(self._group).get("_float8comm_observer")
 
@@ -206,15 +206,17 @@ class ParameterGroup:
                 group.wait_for_unshard()
             kind.pre_backward(group, *args, **kwargs)
 
-        def post_backward(*args: Any, **kwargs: Any) -> None:
-            observer.after_backward(not (group.reduce_grads and group.all_reduce_grads))
-            kind.post_backward(group, *args, **kwargs)
+        def wait_for_unshard() -> None:
+            while (on_wait := observer.on_wait) and (result := group._all_gather_result):
+                observer.on_wait = None
+                on_wait(result.all_gather_output)
+            kind.wait_for_unshard(group)
 
         overrides = {
             "_float8comm_observer": observer,
             "unshard": unshard,
             "pre_backward": torch.compiler.disable(pre_backward),
-            "post_backward": torch.compiler.disable(post_backward),
+            "wait_for_unshard": wait_for_unshard,
         }
         for name, override in overrides.items():
             setattr(group, name, override) if observer else vars(group).pop(name, None)

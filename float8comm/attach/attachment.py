@@ -20,7 +20,7 @@ from float8comm import _compat, stored_weights
 from float8comm._compat import module_calls
 from float8comm.attach import activations
 from float8comm.attach.audit import Audit
-from float8comm.config import Float8CommConfig
+from float8comm.config import Float8CommConfig, weight_spec
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config
 from float8comm.format import describe
 
@@ -167,7 +167,7 @@ def _extra_repr(module: nn.Module) -> str:
     parts = [type(module).extra_repr(module)]
     comm_config = module_config.comm_config_of(module)
     for name, config in comm_config.weights.items() if comm_config else ():
-        formats = describe(config.weight_format), describe(config.grad_format)
+        formats = describe(weight_spec(config).format), describe(config.grad_format)
         deltas = ", weight_deltas=True" * config.weight_deltas
         parts.append(
             "{}=Float8Comm(weight_format={}, grad_format={}{})".format(name, *formats, deltas)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, switch
+from float8comm.config import rounds_parameters
 from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.distributed.collectives.requests import Rule
 from float8comm.distributed.data_parallel import module_config
@@ -22,6 +23,11 @@ _NOTHING_COMPRESSED = (
     "this model has run a step in a distributed job, and quantize_ compressed none of it; wrap it "
     "in fully_shard or DistributedDataParallel, use Float8CommPipelineStage for a pipeline, or "
     "give the config an activation_format for tensor, context or expert parallelism"
+)
+_DELTAS_ALONE = (
+    "this model is training in a distributed job without fully_shard, so weight deltas have "
+    "nothing to compress; wrap it in fully_shard, or choose a recipe that compresses gradients, "
+    'such as "fp8"'
 )
 _LEFT_EXACT = (
     "{} is a DTensor, as under tensor or expert parallelism or SimpleFSDP, and that traffic is "
@@ -49,8 +55,10 @@ class Audit:
         self._remove_hooks()  # the last forward had no backward
         trained = [p for m in self.modules for p in m.parameters(recurse=False) if p.requires_grad]
         configs = module_config.configs_in(self._comm_configs())
-        if not any(config.weight_format or config.grad_format for config in configs):
-            self.finish()
+        if not any(map(rounds_parameters, configs)):
+            has_deltas = any(config.weight_deltas for config in configs)
+            is_wasted = has_deltas and not any(map(_compat.is_managed_by_fsdp, self.modules))
+            self.finish(_DELTAS_ALONE if is_wasted else None)
         elif any(map(_compat.has_python_reducer, trained)):
             problem = f"quantize_ cannot compress this model's gradients: {PYTHON_REDUCER}"
             self.finish(None if compressed_group_names() else problem)

@@ -21,6 +21,8 @@ from float8comm.codec.segment import Segment
 from float8comm.format import HIGH_PRECISION_DTYPES
 
 _VALUES, _BYTES = HIGH_PRECISION_DTYPES, (torch.uint8,)
+_OPERATIONS = ["encode", "decode", "decode_sum", "decode_sum_encode"]
+_OPERATIONS += ["encode_delta", "apply_deltas", "checksum"]
 _DEVICE_TYPES = {"native": "cpu", "triton": "cuda"}
 _REMEDIES = {
     "native": "Install a C compiler and Python's headers, then reinstall float8comm.",
@@ -36,7 +38,7 @@ def encode(
     if out is None:
         out = values.new_empty((parts, layout.nbytes), dtype=torch.uint8)
     else:
-        _check("messages", out, (parts, layout.nbytes), _BYTES)
+        check_tensor("messages", out, (parts, layout.nbytes), _BYTES)
     if rounding.limits is not None:
         _check_limits(layout, rounding.limits, out)
     select(values, out).encode(layout, values, out, out, rounding)
@@ -44,25 +46,8 @@ def encode(
 
 
 def decode(layout: Layout, messages: Tensor, out: Tensor) -> None:
-    _check("messages", messages, (_check_values(layout, out), layout.nbytes), _BYTES)
+    check_tensor("messages", messages, (_check_values(layout, out), layout.nbytes), _BYTES)
     select(messages, out).decode(layout, messages, messages, out)
-
-
-def encode_difference(
-    layout: Layout, values: Tensor, base: Tensor, out: Tensor, rounding: Rounding = PLAIN
-) -> None:
-    """Encodes ``values - base``; in an uncompressed segment, the values themselves.
-
-    ``base`` has a row for each part, whatever rows the layout takes from the values.
-    """
-    _check("messages", out, (_check_base(layout, values, base), layout.nbytes), _BYTES)
-    select(values, base, out).encode(layout, values, out, out, rounding, base)
-
-
-def add_difference(layout: Layout, messages: Tensor, base: Tensor, out: Tensor) -> None:
-    """The inverse, into both ``out`` and ``base``. A NaN in a difference reaches only ``out``."""
-    _check("messages", messages, (_check_base(layout, out, base), layout.nbytes), _BYTES)
-    select(messages, base, out).decode(layout, messages, messages, out, base)
 
 
 def decode_sum(
@@ -73,7 +58,7 @@ def decode_sum(
     The terms are ``messages``, of shape (terms, parts, nbytes). The unrounded values ``own``, if
     given, stand in for term ``own_at``, which is not read. ``out`` may be that part of ``own``.
     """
-    _check("sums", out, (_check_terms(layout, messages, own, own_at), layout.numel), _VALUES)
+    check_tensor("sums", out, (_check_terms(layout, messages, own, own_at), layout.numel), _VALUES)
     chosen = select(messages, out) if own is None else select(messages, own, out)
     chosen.decode_sum(layout, messages, own, -1 if own is None else own_at, factor, out)
 
@@ -88,7 +73,9 @@ def decode_sum_encode(
     rounding: Rounding = PLAIN,
 ) -> None:
     """As ``decode_sum``, but encodes the fp32 sums as the messages ``out``."""
-    _check("messages", out, (_check_terms(layout, messages, own, own_at), layout.nbytes), _BYTES)
+    check_tensor(
+        "messages", out, (_check_terms(layout, messages, own, own_at), layout.nbytes), _BYTES
+    )
     if rounding.limits is not None:
         _check_limits(layout, rounding.limits, out)
     chosen = select(messages, own, out)
@@ -98,7 +85,7 @@ def decode_sum_encode(
 def pack(layout: Layout, values: Tensor, factor: float, out: Tensor) -> None:
     """Copies ``factor`` times the values that the layout names into a row of ``out`` each."""
     parts = _check_values(layout, values)
-    _check("packed values", out, (parts, layout.numel), _VALUES)
+    check_tensor("packed values", out, (parts, layout.numel), _VALUES)
     # A sum whose only term is the values. The kernels skip the message that they stand in for.
     unread = out.new_empty_strided((1, parts, layout.nbytes), (0, 0, 1), dtype=torch.uint8)
     select(values, out).decode_sum(layout, unread, values, 0, factor, out)
@@ -129,8 +116,8 @@ def dequantize(segment: Segment, codes: Tensor, scales: Tensor, out: Tensor) -> 
     if not segment.numel:
         return
     code_bytes, scale_bytes = _bytes(codes), _bytes(scales)
-    _check("codes", code_bytes, (1, segment.numel), _BYTES)
-    _check("scales", scale_bytes, (1, 4 * segment.scale_count), _BYTES)
+    check_tensor("codes", code_bytes, (1, segment.numel), _BYTES)
+    check_tensor("scales", scale_bytes, (1, 4 * segment.scale_count), _BYTES)
     select(codes, scales, out).decode(layout, code_bytes, scale_bytes, flat)
 
 
@@ -152,7 +139,7 @@ def select(*tensors: Tensor) -> ModuleType:
 def _with_profiler_ranges(kernels: ModuleType) -> ModuleType:
     wrapped = ModuleType(kernels.__name__)
     vars(wrapped).update(vars(kernels))
-    for name in "encode", "decode", "decode_sum", "decode_sum_encode":
+    for name in _OPERATIONS:
         setattr(wrapped, name, _compat.profiled(f"float8comm::{name}")(getattr(kernels, name)))
     return wrapped
 
@@ -199,21 +186,15 @@ def _check_values(layout: Layout, values: Tensor) -> int:
         shape = 1, layout.partitioned_numel
     else:
         shape = (rows if rows > layout.last_row else layout.last_row + 1), layout.numel
-    _check("values", values, shape, _VALUES)
+    check_tensor("values", values, shape, _VALUES)
     return layout.parts or rows
-
-
-def _check_base(layout: Layout, values: Tensor, base: Tensor) -> int:
-    """Returns the number of parts."""
-    _check("base", base, (parts := _check_values(layout, values), layout.numel), (values.dtype,))
-    return parts
 
 
 def _check_terms(layout: Layout, messages: Tensor, own: Tensor | None, own_at: int) -> int:
     """Returns the number of parts."""
     terms = messages.shape[0]
     parts = (layout.parts or messages.shape[1]) if own is None else _check_values(layout, own)
-    _check("messages", messages, (terms, parts, layout.nbytes), _BYTES)
+    check_tensor("messages", messages, (terms, parts, layout.nbytes), _BYTES)
     if not 0 <= own_at < terms:
         raise ValueError(f"cannot replace term {own_at} of {terms}")
     return parts
@@ -222,11 +203,11 @@ def _check_terms(layout: Layout, messages: Tensor, own: Tensor | None, own_at: i
 def _check_limits(layout: Layout, limits: AmaxState, like: Tensor) -> None:
     count = max(len(limits.limit), layout.last_key + 1)
     for column, dtype in zip(limits, (torch.float32, torch.float32, torch.int64), strict=True):
-        _check("limits", column, (count,), (dtype,))
+        check_tensor("limits", column, (count,), (dtype,))
     select(like, *limits)
 
 
-def _check(
+def check_tensor(
     name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
 ) -> None:
     # The C and Triton kernels trust these, so this is all that stands before a wild pointer.

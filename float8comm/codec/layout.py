@@ -92,14 +92,6 @@ class Layout:
         return _packed(tuple(segments))
 
     @staticmethod
-    def scattered(placed: Sequence[tuple[int, Segment]], numel: int) -> "Layout":
-        """For segments that follow one another in the message, and have these starts."""
-        dense = Layout.packed(segment for _, segment in placed)
-        table = dense.table.copy()
-        table["start"] = [start for start, segment in placed if segment.numel]
-        return Layout(table, numel, dense.nbytes)
-
-    @staticmethod
     def partitioned(shares: Sequence[Segment], extents: Sequence[int], ranks: int) -> "Layout":
         """For consecutive pieces of ``extents`` elements, each cut into ``ranks`` of its share."""
         dense = Layout.packed(shares)

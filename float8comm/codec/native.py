@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 import float8comm.codec._native as _native
+from float8comm.codec.delta_reference import MALFORMED, MANTISSA_BITS
 from float8comm.codec.layout import TYPE_IDS, Layout
 from float8comm.codec.rounding import Rounding
 
@@ -12,21 +13,14 @@ instruction_set = 0
 
 
 def encode(
-    layout: Layout,
-    values: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    rounding: Rounding,
-    base: Tensor | None = None,
+    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding
 ) -> None:
-    job = _job(layout, codes, base)
+    job = _job(layout, codes)
     _native.encode(job, _values(values), _encoded(codes, scales), _options(rounding))
 
 
-def decode(
-    layout: Layout, codes: Tensor, scales: Tensor, out: Tensor, base: Tensor | None = None
-) -> None:
-    _native.decode(_job(layout, codes, base), _encoded(codes, scales), _values(out))
+def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+    _native.decode(_job(layout, codes), _encoded(codes, scales), _values(out))
 
 
 def decode_sum(
@@ -49,6 +43,28 @@ def decode_sum_encode(
     _native.decode_sum_encode(_job(layout, out), terms, _encoded(out, out), _options(rounding))
 
 
+def encode_delta(values: Tensor, base: Tensor, out: Tensor) -> None:
+    _native.encode_delta(*_delta_job(base), _rows(values), _rows(base), _rows(out))
+
+
+def apply_deltas(messages: Tensor, bases: Tensor) -> None:
+    if not _native.apply_deltas(*_delta_job(bases), _rows(messages), _rows(bases), len(bases)):
+        raise ValueError(MALFORMED)
+
+
+def checksum(words: Tensor) -> Tensor:
+    found = _native.checksum(instruction_set, torch.get_num_threads(), _rows(words))
+    return words.new_full((1,), found)
+
+
+def _delta_job(base: Tensor) -> tuple[object, ...]:
+    return instruction_set, torch.get_num_threads(), (base.itemsize, MANTISSA_BITS[base.dtype])
+
+
+def _rows(tensor: Tensor) -> tuple[int, int, int]:
+    return tensor.data_ptr(), tensor.stride(0) * tensor.itemsize, tensor.shape[-1]
+
+
 def _terms(messages: Tensor, own: object, own_at: int, factor: float) -> tuple[object, ...]:
     address, (term_pitch, part_pitch, _) = messages.data_ptr(), messages.stride()
     return (address, address, part_pitch), messages.shape[0], term_pitch, own, own_at, factor
@@ -59,9 +75,9 @@ def _options(rounding: Rounding) -> tuple[int, ...]:
     return rounding.seed, *limits
 
 
-def _job(layout: Layout, parts: Tensor, base: Tensor | None = None) -> tuple[object, ...]:
-    threads, held = torch.get_num_threads(), (0, 0, 0) if base is None else _values(base)
-    return instruction_set, layout.table_bytes, parts.shape[0], threads, layout.rows_bytes, held
+def _job(layout: Layout, parts: Tensor) -> tuple[object, ...]:
+    threads = torch.get_num_threads()
+    return instruction_set, layout.table_bytes, parts.shape[0], threads, layout.rows_bytes
 
 
 def _values(values: Tensor) -> tuple[int, int, int]:

@@ -22,6 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from float8comm.codec.delta_reference import apply_deltas, checksum, encode_delta  # noqa: F401
 from float8comm.codec.layout import SKIP, Layout, Slot
 from float8comm.codec.rounding import AmaxState, Rounding, scrambled
 from float8comm.codec.segment import Segment, ceil_div
@@ -33,40 +34,21 @@ LARGEST_AMAX = float.fromhex("0x1.fffffap127")
 
 
 def encode(
-    layout: Layout,
-    values: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    rounding: Rounding,
-    base: Tensor | None = None,
+    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding
 ) -> None:
     for parts, row in _runs(layout):
-        own = _read(layout, values, row), codes[parts], scales[parts]
-        _encode(layout, *own, rounding, parts, None if base is None else base[parts])
+        _encode(layout, _read(layout, values, row), codes[parts], scales[parts], rounding, parts)
 
 
-def decode(
-    layout: Layout, codes: Tensor, scales: Tensor, out: Tensor, base: Tensor | None = None
-) -> None:
+def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
     for parts, row in _runs(layout):
         for slot in layout.slots:
             if slot.segment.group:
                 decoded = _decoded(slot, codes[parts], scales[parts], 1.0, out.dtype)
             else:
                 decoded = _codes(slot, codes[parts]).view(slot.segment.dtype)
-            if base is not None:
-                decoded = _update(_values(slot, base[parts]), decoded, slot.segment)
             place = _place(slot, out, row)
             place.copy_(decoded[:, : place.size(1)])
-
-
-def _update(base: Tensor, decoded: Tensor, segment: Segment) -> Tensor:
-    if not segment.group:
-        return base.copy_(decoded)
-    largest = torch.finfo(base.dtype).max
-    total = (decoded + base).clamp(-largest, largest)
-    base.copy_(torch.where(total.isnan(), base, total))
-    return total
 
 
 def decode_sum(
@@ -131,16 +113,13 @@ def _encode(
     scales: Tensor,
     rounding: Rounding,
     parts: slice,
-    base: Tensor | None = None,
 ) -> None:
     for slot in layout.slots:
         segment = slot.segment
         if not segment.group:
             _codes(slot, codes).view(segment.dtype).copy_(_values(slot, values))
             continue
-        exact = _values(slot, values).float()
-        exact = exact if base is None else exact - _values(slot, base)
-        groups = _grouped(exact, segment.row, segment.group)
+        groups = _grouped(_values(slot, values).float(), segment.row, segment.group)
         if segment.rotate:
             groups = _hadamard(groups * (_signs(groups) / segment.group))
         amax = groups.abs().amax(-1, keepdim=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from float8comm.attach import activations
-from float8comm.config import Float8CommConfig, config_or_default
+from float8comm.config import Float8CommConfig, config_or_default, rounds_parameters
 from float8comm.format import WireFormat
 from float8comm.quantize import quantize_
 
@@ -36,6 +36,8 @@ class Settings:
             config = Float8CommConfig.from_recipe_name(config)
         config = config_or_default(config)
         is_default = activation_format is ACROSS_NODES and not config.activation_format
+        if is_default and config.weight_deltas and not rounds_parameters(config):
+            is_default, activation_format = False, None  # a lossless run stays lossless
         if is_default or activation_format is not ACROSS_NODES:
             config = replace(config, activation_format=activation_format)
         if min_bytes is not None:

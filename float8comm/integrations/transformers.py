@@ -16,7 +16,7 @@ from transformers import Trainer
 from float8comm import stored_weights
 from float8comm._compat import transformers_trainer
 from float8comm.checkpoint import CommState
-from float8comm.config import Float8CommConfig
+from float8comm.config import Float8CommConfig, weight_spec
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state
 from float8comm.integrations.byte_share import ByteShare
@@ -47,7 +47,7 @@ def enable(
         config: for weights and gradients; or a recipe's name, or ``None`` for the defaults.
         filter_fn: chooses the weights, as for ``quantize_``.
         activation_format: replaces the config's. By default it is ``WireFormat()``, except among
-            GPUs that share a node. ``None`` leaves activations exact.
+            GPUs that share a node and under ``"lossless"``. ``None`` leaves activations exact.
         min_bytes: replaces the config's ``activation_min_bytes``.
 
     Raises:
@@ -115,7 +115,7 @@ def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> str:
         p.requires_grad for p in model.parameters()
     )
     is_rounded = {
-        "weights": (is_sharded and settings.config.weight_format) or has_frozen,
+        "weights": (is_sharded and weight_spec(settings.config).format) or has_frozen,
         "activations": _groups_of(model) and settings.config.activation_format,
     }
     return " and ".join(kind for kind, is_so in is_rounded.items() if is_so)

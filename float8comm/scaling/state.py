@@ -3,9 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakSet, finalize, ref
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -85,13 +84,7 @@ class CompressionState:
         self.loss_scale = 0.0  # unknown
         self.checked_groups: WeakSet[object] = WeakSet()  # whose ranks have compared configs
         self.updater: Any = None  # kept alive here
-        self.optimizer_calls = 0  # unlike steps, also those with no traffic before them
-        self.resyncs = 0  # each makes the next gather of every weight exact
-        self._has_copies = any(spec.weight_deltas for spec in specs)
-        self.follows_steps = any((self.scales, self.feedback, self.is_stochastic, self._has_copies))
-        for module in {param.owner[0] for param in params} if self._has_copies else ():
-            hook = module.register_load_state_dict_post_hook(partial(_resync, ref(self)))
-            finalize(self, hook.remove)
+        self.follows_steps = any((self.scales, self.feedback, self.is_stochastic))
 
     def segment(
         self, key: int, shape: Sequence[int], dtype: torch.dtype, *, groups_cross_rows: bool = True
@@ -166,12 +159,10 @@ class CompressionState:
                 )
 
     def _use(self) -> None:
-        if (self.scales or self.feedback or self._has_copies) and hardware.is_capturing(
-            self._device
-        ):
+        if (self.scales or self.feedback) and hardware.is_capturing(self._device):
             raise RuntimeError(
-                "a CUDA graph cannot capture a scaling policy, error feedback or weight_deltas, "
-                "which change from step to step; turn those off, or capture only the model's blocks"
+                "a CUDA graph cannot capture a scaling policy or error feedback, which change from "
+                "step to step; turn those off, or capture only the model's blocks"
             )
         self._is_used = True
 
@@ -208,8 +199,3 @@ class CompressionState:
             for part in filter(None, (self.scales, self.feedback)):
                 part.rescale(scale / self.loss_scale)  # type: ignore[attr-defined]
         self.loss_scale = scale
-
-
-def _resync(state: Callable[[], CompressionState | None], *_: object) -> None:
-    if (compression := state()) is not None:
-        compression.resyncs += 1

@@ -8,12 +8,13 @@ import torch
 from hypothesis import given, settings
 from kernel_cases import (
     CODE_TYPES,
+    block_cases,
     cases,
     check,
+    check_blocks,
     check_every_value_and_code,
     check_other_types_bytes,
-    check_weights,
-    weight_cases,
+    on_each_instruction_set,
 )
 from parameterized import parameterized
 from support import FLOATS, FP8, assert_between, assert_equal, each, error, randn
@@ -25,13 +26,6 @@ from float8comm.codec.rounding import Rounding
 from float8comm.codec.segment import Segment
 
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", 400))
-
-
-def on_each_instruction_set(call):
-    with pytest.MonkeyPatch.context() as patch:
-        for index in range(len(native.INSTRUCTION_SETS)):
-            patch.setattr(native, "instruction_set", index)
-            call()
 
 
 def round_trip(x, format, seed=0):
@@ -50,9 +44,9 @@ def test_c_matches_the_reference(case):
 
 
 @settings(deadline=None, derandomize=True, max_examples=EXAMPLES // 2, database=None)
-@given(weight_cases())
-def test_blocks_and_differences_in_c(case):
-    on_each_instruction_set(lambda: check_weights(native, *case))
+@given(block_cases())
+def test_blocks_in_c(case):
+    on_each_instruction_set(lambda: check_blocks(native, *case))
 
 
 def test_uncompressed_segments_keep_their_bits():
@@ -88,7 +82,7 @@ def test_threads_change_nothing(code_type):
                 check(native, layout, randn(3, numel, seed=0), limit=limit)
         for block in (128, 128), (1, 128):
             layout = Layout.packed([Segment.blocked(700 * 300, 300, block, FP8[0])])
-            check_weights(native, layout, *randn(2, 2, layout.numel, seed=0))
+            check_blocks(native, layout, *randn(2, 2, layout.numel, seed=0))
     finally:
         torch.set_num_threads(before)
 

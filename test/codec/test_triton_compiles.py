@@ -9,6 +9,7 @@ from parameterized import parameterized
 from support import each, expand
 
 from float8comm import PerRow, WireFormat, codec
+from float8comm.codec import deltas
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import PLAIN, AmaxState, Rounding
 from float8comm.codec.segment import Segment, ceil_div
@@ -94,22 +95,35 @@ def test_a_row_of_an_all_to_all_gets_a_tile_that_fits(numel, warps):
     assert numel < 512 or max(launches[0].accesses("st")) == 16
 
 
-def test_blocks_and_differences_compile():
+def test_blocks_compile():
     blocked = Segment.blocked(256 * 1024, 1024, (128, 128), E4M3)
     with launching_on("sm90") as launches:
         layout = Layout.packed([blocked])
         values = torch.empty(2, layout.numel, dtype=BF16)
         codec.decode(layout, codec.encode(layout, values), values)
-        layout = Layout.packed([segment(torch.int4, rotate=True), Segment.uncompressed(4096, BF16)])
-        values, base = torch.empty(2, 2, layout.numel, dtype=BF16)
-        messages = torch.empty(2, layout.nbytes, dtype=torch.uint8)
-        codec.encode_difference(layout, values, base, messages)
-        codec.add_difference(layout, messages, base, values)
-    assert len(launches) == 6
+    assert len(launches) == 2
     for each_launch in launches:
         assert re.search(r"STACK:0 .*LOCAL:0 ", each_launch.cuobjdump("-res-usage")), each_launch
         assert max(each_launch.accesses("ld")) >= 8, each_launch
         assert_no_fused_multiply_add(each_launch)
+
+
+@expand(
+    [("sm90", BF16)],
+    slow=[("sm90", torch.float32), ("sm90", E4M3), *((t, BF16) for t in TARGETS if t != "sm90")],
+)
+def test_deltas_compile_without_spills(name, dtype):
+    values, base = torch.zeros(2, 3 * 4096).to(dtype)
+    with launching_on(name) as launches:
+        message, _ = deltas.encode(values, base)
+        deltas.apply_(message[None], base[None])
+        deltas.checksum(base)
+    assert [found.grid[0] for found in launches[:3]] == [3, 3, 3] and len(launches) == 4
+    for found in launches:
+        if name.startswith("sm"):
+            assert re.search(r"STACK:0 .*LOCAL:0 ", found.cuobjdump("-res-usage")), found
+        else:
+            assert ".vgpr_spill_count: 0" in found.kernel.asm["amdgcn"], found
 
 
 @pytest.mark.slow

@@ -5,19 +5,20 @@ import os
 import numpy as np
 import pytest
 import torch
+from delta_cases import applied, check_round_trip, damaged, pairs
 from kernel_cases import (
     CODE_TYPES,
+    block_cases,
     cases,
     check,
+    check_blocks,
     check_every_value_and_code,
     check_other_types_bytes,
-    check_weights,
-    weight_cases,
 )
 from parameterized import parameterized
 from support import assert_equal, each, expand, for_examples, randn
 
-from float8comm.codec import reference
+from float8comm.codec import deltas, reference
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
 
@@ -32,17 +33,23 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True, scope="module")
-def quick_xor():
-    """The interpreter would make a Python call for each element of a rotation's reductions."""
-    from triton.runtime.interpreter import ReduceOps
+def quick_reductions():
+    """The interpreter would make a Python call for each element of these reductions and scans."""
+    from triton.runtime.interpreter import ReduceOps, ScanOps
 
     def reduce(op, tensors):
         assert op.combine_fn.fn.__name__ == "_xor_combine"
         found = np.bitwise_xor.reduce(tensors[0].handle.data, op.axis, keepdims=op.keep_dims)
         return op.to_tensor(found, tensors[0].dtype)
 
+    def scan(op, tensors):
+        assert op.combine_fn.fn.__name__ == "_larger"
+        found = np.maximum.accumulate(tensors[0].handle.data, op.axis)
+        return [op.to_tensor(found, tensors[0].dtype)]
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ReduceOps, "generic_reduce", reduce)
+        patch.setattr(ScanOps, "generic_scan", scan)
         yield
 
 
@@ -57,10 +64,23 @@ def test_matches_the_reference(examples):
 
 
 @counts(2, 5, on_gpu=8)
-def test_blocks_and_differences(examples):
-    for_examples(
-        examples, lambda case: check_weights(kernels, *case, device=DEVICE), weight_cases()
-    )
+def test_blocks(examples):
+    for_examples(examples, lambda case: check_blocks(kernels, *case, device=DEVICE), block_cases())
+
+
+@counts(20, 150, on_gpu=60)
+def test_deltas_match_the_reference(examples):
+    for_examples(examples, lambda pair: check_round_trip(kernels, *pair, DEVICE), pairs())
+
+
+@counts(10, 150, on_gpu=60)
+def test_a_damaged_delta_stays_in_its_row(examples):
+    def check(case):
+        message, base = case
+        if len(message) >= deltas.message_bytes(len(base), 0):
+            applied(kernels, message.to(DEVICE), base.to(DEVICE))  # which checks the guards
+
+    for_examples(examples, check, damaged())
 
 
 def test_uncompressed_segments_keep_their_bits():

@@ -38,5 +38,13 @@ int main(void) {
         printf("%08x\n", hash(hash(hash(0, message, sizeof message), summed, sizeof summed), decoded, sizeof decoded));
       }
     }
+    const Element element = {type_size(type), type == F32 ? 23 : type == BF16 ? 7 : 10};
+    memcpy(decoded, values, sizeof values);
+    for (uint32_t i = 0; i < COUNT; i += 1 + SCRAMBLE(i) % (1 + i / 2048)) decoded[i * element.size] += i % 7;
+    encode_delta(&baseline_loops, 1, element, decoded, values, COUNT, message);
+    if (!apply_deltas(&baseline_loops, 1, element, (Rows){message, 0, COUNT / 2}, (Rows){values, 0, COUNT}, 1) ||
+        memcmp(values, decoded, sizeof values))
+      return 1;
+    printf("%08x\n", checksum_words(&baseline_loops, 1, message, COUNT / 2));
   }
 }

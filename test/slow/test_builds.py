@@ -50,7 +50,8 @@ def test_under_sanitizers(tmp_path):
     options = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "cwd": tmp_path}
     found = output_of("-c", "import float8comm.codec._native as n; print(n.__file__)", **options)
     assert found.strip() == str(library)
-    output_of("-m", "pytest", "-s", "test/codec/test_kernels.py", KERNEL_EXAMPLES="2000", **options)
+    tests = "test/codec/test_kernels.py", "test/codec/test_deltas.py"
+    output_of("-m", "pytest", "-s", *tests, KERNEL_EXAMPLES="2000", **options)
 
 
 @pytest.mark.skipif(
@@ -61,6 +62,7 @@ def test_neon_gives_the_same_bytes(tmp_path):
     sources = (
         Path(__file__).with_name("digest.c"),
         SOURCES / "codec.c",
+        SOURCES / "deltas.c",
         SOURCES / "loops_baseline.c",
     )
     outputs = []
@@ -69,7 +71,7 @@ def test_neon_gives_the_same_bytes(tmp_path):
             compiler, *FLAGS, "-O2", "-static", f"-I{SOURCES}", *sources, "-o", tmp_path / "digest"
         )
         outputs.append(call(*runner, tmp_path / "digest").splitlines())
-    assert outputs[1][0] == "neon" and len(set(outputs[0])) == 1 + 3 * 6 * 3
+    assert outputs[1][0] == "neon" and len(set(outputs[0])) == 1 + 3 * (6 * 3 + 1)
     assert outputs[1][1:] == outputs[0][1:]
 
 

@@ -4,28 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define ELEMENTS_PER_THREAD 32768 /* below this, waking a thread costs more than it saves */
-#define SUM_TILE 2048             /* fp32 partial sums that stay in the L1 cache */
-
-#define PRAGMA(text) _Pragma(#text)
-
-/* Runs a body on `threads` even shares [first, last) of `count` items. */
-#define SHARE(threads, count, clauses, ...)                                    \
-  PRAGMA(omp parallel for num_threads(threads) if (threads > 1) clauses)       \
-  for (int share = 0; share < threads; share++) {                              \
-    const int64_t first = (count) * share / threads;                           \
-    const int64_t last = (count) * (share + 1) / threads;                      \
-    if (first < last) __VA_ARGS__                                              \
-  }
+#define SUM_TILE 2048 /* fp32 partial sums that stay in the L1 cache */
 
 float rotation_signs[LARGEST_ROTATION];
 
 void fill_rotation_signs(void) {
   for (int i = 0; i < LARGEST_ROTATION; i++) rotation_signs[i] = __builtin_parity(i & i >> 1) ? -1 : 1;
-}
-
-static int threads_for(const Job *job, int64_t elements) {
-  return (int)min64(job->threads, elements / ELEMENTS_PER_THREAD + 1);
 }
 
 static int64_t group_count(const Segment *segment) {
@@ -81,7 +65,7 @@ static int64_t rounded_down(int64_t element, const Segment *segment) {
 }
 
 static void decode_segment(const Job *job, const Segment *segment, Encoded from, char *out, int type) {
-  const int threads = threads_for(job, segment->numel);
+  const int threads = threads_for(job->threads, segment->numel);
   const int64_t size = type_size(type);
   const Terms alone = {.first = from, .count = 1, .own_at = -1, .factor = 1.f};
   SHARE(threads, segment->numel, , {
@@ -108,7 +92,7 @@ static void encode_groups(const Job *job, const Segment *segment, const char *va
 /* For a scale group too large to leave to one thread. */
 static void encode_shared_group(const Job *job, const char *values, int type, int64_t count,
                                 char *codes, int code_type, char *scale_out) {
-  const int threads = threads_for(job, count);
+  const int threads = threads_for(job->threads, count);
   const int64_t size = type_size(type);
   uint32_t largest = 0;
   SHARE(threads, count, reduction(max : largest), {
@@ -129,7 +113,7 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
     decode_segment(job, &plain, (Encoded){values, NULL, 0}, to.codes, segment->type);
     return;
   }
-  const int threads = threads_for(job, segment->numel);
+  const int threads = threads_for(job->threads, segment->numel);
   const int64_t groups = group_count(segment);
   const int can_split_groups =
       !segment->rotate && !segment->stochastic && !rounding->has_limits && segment->type != INT4;
@@ -173,7 +157,7 @@ static void sum_tile(const Job *job, const Segment *segment, const Terms *terms,
 
 static void sum_segment(const Job *job, const Segment *segment, const Terms *terms,
                         char *out, int type) {
-  const int threads = threads_for(job, segment->numel);
+  const int threads = threads_for(job->threads, segment->numel);
   const Segment total = {.type = F32};
   SHARE(threads, segment->numel, , {
     _Alignas(64) char sums[4 * SUM_TILE];
@@ -211,7 +195,7 @@ static int encode_sum_of_segment(const Job *job, const Segment *segment, const T
     sum_segment(job, segment, terms, to.codes, segment->type);
     return 1;
   }
-  const int threads = threads_for(job, segment->numel);
+  const int threads = threads_for(job->threads, segment->numel);
   uint32_t largest = 0;
   int64_t saturated = 0, failures = 0;
   SHARE(threads, group_count(segment), reduction(max : largest) reduction(+ : saturated, failures), {
@@ -222,13 +206,6 @@ static int encode_sum_of_segment(const Job *job, const Segment *segment, const T
   })
   rounding->amax = largest, rounding->saturated = saturated;
   return !failures;
-}
-
-/* Writes `a + factor * b` in fp32. */
-static void combine(const Job *job, const char *a, int a_type, const char *b, int b_type, float factor,
-                    int64_t count, char *out) {
-  if (a != out) job->loops->decode(&(Segment){.type = a_type}, a, NULL, 0, count, 1.f, out, F32, F32);
-  job->loops->decode(&(Segment){.type = b_type}, b, NULL, 0, count, factor, out, ACCUMULATE, F32);
 }
 
 /* The blocks that share these rows. Each maximum waits in the place of its scale. */
@@ -262,100 +239,31 @@ static void encode_band(const Job *job, const Segment *segment, const char *valu
 #undef FOR_EACH_GROUP
 }
 
-/* `base` may be null. False if out of memory. */
-static int encode_blocks(const Job *job, const Segment *segment, const char *values, const char *base,
-                         int type, Encoded to) {
-  const int threads = threads_for(job, segment->numel);
-  const int64_t band = segment->height * segment->row, size = type_size(type);
-  int64_t failures = 0;
-  SHARE(threads, (segment->numel + band - 1) / band, reduction(+ : failures), {
-    char *difference = base ? malloc(4 * min64(band, segment->numel)) : NULL;
-    failures += base && !difference;
-    for (int64_t index = first; index < last && (!base || difference); index++) {
-      const int64_t at = index * band, count = min64(band, segment->numel - at);
-      if (base) combine(job, values + at * size, type, base + at * size, type, -1.f, count, difference);
-      encode_band(job, segment, base ? difference : values + at * size, base ? F32 : type, count,
+static void encode_blocks(const Job *job, const Segment *segment, const char *values, int type, Encoded to) {
+  const int threads = threads_for(job->threads, segment->numel);
+  const int64_t band = segment->height * segment->row;
+  SHARE(threads, (segment->numel + band - 1) / band, , {
+    for (int64_t index = first; index < last; index++) {
+      const int64_t at = index * band;
+      encode_band(job, segment, values + at * type_size(type), type, min64(band, segment->numel - at),
                   to.codes + at, to.scales + 4 * index * groups_per_row(segment));
     }
-    free(difference);
   })
-  return !failures;
-}
-
-/* False if out of memory. */
-static int encode_difference(const Job *job, const Segment *segment, const char *values,
-                             const char *base, int type, Encoded to, const Rounding *rounding) {
-  const int threads = threads_for(job, segment->numel);
-  const int64_t size = type_size(type), step = segment->group < SUM_TILE ? SUM_TILE / segment->group : 1;
-  int64_t failures = 0;
-  SHARE(threads, group_count(segment), reduction(+ : failures), {
-    char *difference = malloc(4 * step * segment->group);
-    Rounding own = *rounding;
-    failures += !difference;
-    for (int64_t index = first; difference && index < last; index += step) {
-      const int64_t end = min64(index + step, last), at = start_of(segment, index);
-      combine(job, values + at * size, type, base + at * size, type, -1.f, start_of(segment, end) - at,
-              difference);
-      encode_groups(job, segment, difference, F32, to, index, end, &own);
-    }
-    free(difference);
-  })
-  return !failures;
-}
-
-static void add_difference(const Job *job, const Segment *segment, Encoded from, char *base, char *out,
-                           int type) {
-  const int threads = threads_for(job, segment->numel);
-  const int64_t size = type_size(type);
-  const float largest = largest_value(type);
-  SHARE(threads, segment->numel, , {
-    _Alignas(64) float sums[SUM_TILE];
-    const int64_t end = rounded_down(last, segment);
-    for (int64_t at = rounded_down(first, segment); at < end; at += SUM_TILE) {
-      const int64_t count = min64(SUM_TILE, end - at);
-      char *const held = base + at * size, *const to = out + at * size;
-      job->loops->decode(segment, from.codes, from.scales, at, at + count, 1.f, (char *)sums, F32, type);
-      combine(job, (char *)sums, F32, held, type, 1.f, count, (char *)sums);
-      uint32_t bits = job->loops->amax((char *)sums, F32, count);
-      float amax;
-      memcpy(&amax, &bits, 4);
-      const int is_in_range = amax <= largest;
-      for (int64_t i = 0; i < count && !is_in_range; i++)
-        sums[i] = sums[i] > largest ? largest : sums[i] < -largest ? -largest : sums[i];
-      job->loops->decode(&(Segment){.type = F32}, (char *)sums, NULL, 0, count, 1.f, to, type, F32);
-      if (is_in_range) memcpy(held, to, count * size);
-      for (int64_t i = 0; i < count && !is_in_range; i++)
-        if (sums[i] == sums[i]) memcpy(held + i * size, to + i * size, size);
-    }
-  })
-}
-
-/* Any segment without blocks. `base` may be null. */
-static void decode_onto(const Job *job, const Segment *segment, Encoded from, char *base, char *out,
-                        int type) {
-  if (base && segment->group) return add_difference(job, segment, from, base, out, type);
-  decode_segment(job, segment, from, out, type);
-  if (base) memcpy(base, out, segment->numel * type_size(type));
 }
 
 /* Each row is a segment of its own, with its band's scales. */
-static void decode_blocks(const Job *job, const Segment *segment, Encoded from, char *base, char *out,
-                          int type) {
-  const int threads = threads_for(job, segment->numel);
+static void decode_blocks(const Job *job, const Segment *segment, Encoded from, char *out, int type) {
+  const int threads = threads_for(job->threads, segment->numel);
   Segment row = *segment;
   Job alone = *job;
   row.numel = row.row, row.height = 0, alone.threads = 1;
   SHARE(threads, segment->numel / segment->row, , {
     for (int64_t index = first; index < last; index++) {
-      const int64_t at = index * row.row, bytes = at * type_size(type);
+      const int64_t at = index * row.row;
       const Encoded own = {from.codes + at, from.scales + index / segment->height * 4 * groups_per_row(&row), 0};
-      decode_onto(&alone, &row, own, base ? base + bytes : NULL, out + bytes, type);
+      decode_segment(&alone, &row, own, out + at * type_size(type), type);
     }
   })
-}
-
-static char *base_of(const Job *job, int64_t part, const Segment *segment) {
-  return job->base.data ? values_of(job->base, part, segment) : NULL;
 }
 
 static Rounding rounding_of(const Options *options, const Segment *segment, int64_t part) {
@@ -391,23 +299,20 @@ static Terms terms_of(Terms terms, int64_t part, const Segment *segment, Span ow
   }
 
 int encode_parts(const Job *job, Values values, Encoded out, const Options *options) {
-  int done = 1;
   FOR_EACH_SEGMENT(job, values, 0, {
     Rounding rounding = rounding_of(options, segment, part);
     const Encoded to = encoded_of(out, part * out.pitch, segment);
-    const char *base = segment->group ? base_of(job, part, segment) : NULL;
-    if (segment->height) done &= encode_blocks(job, segment, span.data, base, values.type, to);
-    else if (base) done &= encode_difference(job, segment, span.data, base, values.type, to, &rounding);
+    if (segment->height) encode_blocks(job, segment, span.data, values.type, to);
     else encode_segment(job, segment, span.data, values.type, to, &rounding);
     record(options, segment, rounding);
   })
-  return done;
+  return 1;
 }
 
 int decode_parts(const Job *job, Encoded encoded, Values out) {
   FOR_EACH_SEGMENT(job, out, 1, {
-    (segment->height ? decode_blocks : decode_onto)(job, segment, encoded_of(encoded, part * encoded.pitch, segment),
-                                                    base_of(job, part, segment), span.data, out.type);
+    const Encoded from = encoded_of(encoded, part * encoded.pitch, segment);
+    (segment->height ? decode_blocks : decode_segment)(job, segment, from, span.data, out.type);
   })
   return 1;
 }

@@ -22,6 +22,20 @@ static inline float largest_value(int type) {
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 
+/* With fewer than 32768 elements each, waking a thread costs more than it saves. */
+static inline int threads_for(int most, int64_t elements) { return (int)min64(most, elements / 32768 + 1); }
+
+#define PRAGMA(text) _Pragma(#text)
+
+/* Runs a body on `threads` even shares [first, last) of `count` items. */
+#define SHARE(threads, count, clauses, ...)                                    \
+  PRAGMA(omp parallel for num_threads(threads) if (threads > 1) clauses)       \
+  for (int share = 0; share < threads; share++) {                              \
+    const int64_t first = (count) * share / threads;                           \
+    const int64_t last = (count) * (share + 1) / threads;                      \
+    if (first < last) __VA_ARGS__                                              \
+  }
+
 /* SLOT in codec/layout.py. `group` is 0 for an uncompressed segment. */
 typedef struct {
   int64_t type, numel, row, group, rotate, stochastic, key, offset, height, row_bytes;
@@ -59,6 +73,18 @@ typedef int64_t QuickSum(const Segment *, const Terms *, int64_t first, int64_t 
 QuickEncode e4m3_avx2_encode;
 QuickSum e4m3_avx2_sum;
 
+/* As in codec/delta_reference.py. */
+#define DELTA_BLOCK 4096
+#define DELTA_ESCAPE 8
+#define CHECKSUM_STRIDE 0x9e3779b9u
+
+/* All that the delta code knows of a dtype. */
+typedef struct {
+  int size, mantissa_bits;
+} Element;
+
+static inline int words_of(Element element, int length) { return (length * element.size + 3) / 4; }
+
 /* The loops of one instruction set. Pointers need no alignment. */
 typedef struct {
   const char *name;
@@ -73,6 +99,11 @@ typedef struct {
    * segment saturates at the largest number of `value_type`. */
   void (*decode)(const Segment *, const char *codes, const char *scales, int64_t first,
                  int64_t last, float factor, char *out, int out_type, int value_type);
+  /* Returns the words of the block's code. */
+  int (*encode_block)(Element, const char *values, const char *base, int length, char *out);
+  /* The code has at least one word, and no more than the block's elements fill. False if it is malformed. */
+  int (*apply_block)(Element, const char *code, int words, char *base, int length);
+  uint32_t (*checksum)(const char *words, int64_t first, int64_t last);
   QuickEncode *quick_encode; /* these three are optional */
   QuickSum *quick_decode, *quick_sum;
 } Loops;
@@ -98,7 +129,6 @@ typedef struct {
   int64_t segment_count, parts;
   int threads;
   const int64_t *rows; /* of the values, for each part; negative to skip it. Null: in order. */
-  Values base;         /* if it has data, messages hold differences from its row for each part */
 } Job;
 
 /* The terms of a sum: messages `pitch` bytes apart, with `own` in place of number `own_at`, if any. */
@@ -123,3 +153,14 @@ int encode_parts(const Job *, Values, Encoded, const Options *);
 int decode_parts(const Job *, Encoded, Values);
 int sum_parts(const Job *, const Terms *, Values);
 int sum_and_encode_parts(const Job *, const Terms *, Encoded, const Options *);
+
+/* `length` counts a message's words, or a base's elements. */
+typedef struct {
+  char *data;
+  int64_t pitch, length;
+} Rows;
+
+void encode_delta(const Loops *, int threads, Element, const char *values, const char *base, int64_t numel, char *out);
+/* Each message has at least a word for each block. False if one is malformed. */
+int apply_deltas(const Loops *, int threads, Element, Rows messages, Rows bases, int64_t rows);
+uint32_t checksum_words(const Loops *, int threads, const char *words, int64_t count);

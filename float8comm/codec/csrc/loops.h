@@ -292,4 +292,7 @@ TARGET static void decode(const Segment *segment, const char *codes, const char 
 #undef CALL
 }
 
-#define LOOPS(name, ...) {name, amax, scale_for, cast, encode, decode, __VA_ARGS__}
+#include "delta_loops.h"
+
+#define LOOPS(name, ...) \
+  {name, amax, scale_for, cast, encode, decode, encode_block, apply_block, checksum, __VA_ARGS__}

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define LANES 8
-#define TARGET __attribute__((target("avx2,f16c")))
+#define TARGET __attribute__((target("avx2,f16c,bmi,bmi2")))
 #include "vectors.h"
 
 INLINE vh load_bytes(const char *from) { return (vh)_mm_cvtepi8_epi16(_mm_loadl_epi64((void *)from)); }
@@ -48,6 +48,25 @@ INLINE vf swap_lanes(vf v, int distance) {
 }
 
 INLINE vf add_signed(vf a, vf b, vf signs) { return a + b * signs; }
+
+INLINE unsigned lanes_set(vi v) { return _mm256_movemask_ps((__m256)v); }
+INLINE vu permuted(vu v, vu from) { return (vu)_mm256_permutevar8x32_epi32((__m256i)v, (__m256i)from); }
+
+/* For each choice of lanes, their numbers in order, 4 bits each. */
+#define PLACED(lanes, i) ((((lanes) >> i & 1u) * i) << 4 * __builtin_popcount((lanes) & ((1 << i) - 1)))
+#define ORDER(n) (PLACED(n, 1) | PLACED(n, 2) | PLACED(n, 3) | PLACED(n, 4) | PLACED(n, 5) | PLACED(n, 6) | PLACED(n, 7))
+#define ORDERS_4(n) ORDER(n), ORDER(n + 1), ORDER(n + 2), ORDER(n + 3)
+#define ORDERS_16(n) ORDERS_4(n), ORDERS_4(n + 4), ORDERS_4(n + 8), ORDERS_4(n + 12)
+#define ORDERS_64(n) ORDERS_16(n), ORDERS_16(n + 16), ORDERS_16(n + 32), ORDERS_16(n + 48)
+static const uint32_t orders[256] = {ORDERS_64(0), ORDERS_64(64), ORDERS_64(128), ORDERS_64(192)};
+
+INLINE void store_chosen(uint32_t *to, vu v, unsigned lanes) {
+  STORE(to, permuted(v, ((vu){} + orders[lanes]) >> 4 * lane_numbers()));
+}
+
+INLINE vu evens(const uint32_t *from) {
+  return (vu)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(LOAD(__m256, from), LOAD(__m256, from + LANES), 0x88), 0xd8);
+}
 
 #include "loops.h"
 

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define LANES 16
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,bmi,bmi2")))
 #include "vectors.h"
 
 INLINE vh load_bytes(const char *from) { return (vh)_mm256_cvtepi8_epi16(_mm_loadu_si128((void *)from)); }
@@ -44,6 +44,18 @@ INLINE vf swap_lanes(vf v, int distance) {
 }
 
 INLINE vf add_signed(vf a, vf b, vf signs) { return _mm512_fmadd_ps(b, signs, a); }
+
+INLINE unsigned lanes_set(vi v) { return _mm512_movepi32_mask((__m512i)v); }
+
+INLINE void store_chosen(uint32_t *to, vu v, unsigned lanes) {
+  STORE(to, _mm512_mask_compress_epi32((__m512i)v, lanes, (__m512i)v));
+}
+
+INLINE vu permuted(vu v, vu from) { return (vu)_mm512_permutexvar_epi32((__m512i)from, (__m512i)v); }
+
+INLINE vu evens(const uint32_t *from) {
+  return (vu)_mm512_permutex2var_epi32(LOAD(__m512i, from), (__m512i)(2 * lane_numbers()), LOAD(__m512i, from + LANES));
+}
 
 #include "loops.h"
 

@@ -39,6 +39,15 @@ INLINE vf swap_lanes(vf v, int distance) {
 
 INLINE vf add_signed(vf a, vf b, vf signs) { return a + b * signs; }
 
+INLINE unsigned lanes_set(vi v) { return (v[0] & 1) | (v[1] & 2) | (v[2] & 4) | (v[3] & 8); }
+
+INLINE void store_chosen(uint32_t *to, vu v, unsigned lanes) {
+  for (int lane = 0; lane < LANES; lane++) *to = v[lane], to += lanes >> lane & 1;
+}
+
+INLINE vu permuted(vu v, vu from) { return (vu){v[from[0] % 4], v[from[1] % 4], v[from[2] % 4], v[from[3] % 4]}; }
+INLINE vu evens(const uint32_t *from) { return (vu){from[0], from[2], from[4], from[6]}; }
+
 #ifdef __aarch64__
 #include <arm_neon.h>
 #define NAME "neon"

@@ -11,10 +11,11 @@ static int supported_count;
 static void find_supported(void) {
   supported_count = 0;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+  const int has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
+  if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
     supported[supported_count++] = &avx512_loops;
-  if (__builtin_cpu_supports("avx2")) supported[supported_count++] = &avx2_loops;
+  if (has_avx2) supported[supported_count++] = &avx2_loops;
 #endif
   supported[supported_count++] = &baseline_loops;
 }
@@ -29,20 +30,25 @@ static int parse_values(PyObject *tuple, Values *values) {
   return 1;
 }
 
-/* (instruction set, table, parts, threads, rows or nothing, base) */
+/* The number of an instruction set. */
+static int parse_loops(PyObject *number, const Loops **loops) {
+  const long index = PyLong_AsLong(number);
+  if (index < 0 || index >= supported_count) {
+    PyErr_Format(PyExc_ValueError, "this processor has no instruction set %ld", index);
+    return 0;
+  }
+  *loops = supported[index];
+  return 1;
+}
+
+/* (instruction set, table, parts, threads, rows or nothing) */
 static int parse_job(PyObject *tuple, Job *job) {
-  int index;
   const char *table, *rows;
   Py_ssize_t size, rows_size;
   long long parts;
-  if (!PyArg_ParseTuple(tuple, "iy#Liy#O&", &index, &table, &size, &parts, &job->threads, &rows, &rows_size,
-                        parse_values, &job->base))
+  if (!PyArg_ParseTuple(tuple, "O&y#Liy#", parse_loops, &job->loops, &table, &size, &parts, &job->threads, &rows,
+                        &rows_size))
     return 0;
-  if (index < 0 || index >= supported_count) {
-    PyErr_Format(PyExc_ValueError, "this processor has no instruction set %d", index);
-    return 0;
-  }
-  job->loops = supported[index];
   job->segments = (const Segment *)table;
   job->segment_count = size / sizeof(Segment);
   job->parts = parts;
@@ -135,6 +141,56 @@ static PyObject *decode_sum_encode(PyObject *module, PyObject *args) {
   return done ? Py_BuildValue("") : PyErr_NoMemory();
 }
 
+/* (address, pitch, length) */
+static int parse_rows(PyObject *tuple, Rows *rows) {
+  unsigned long long data;
+  long long pitch, length;
+  if (!PyArg_ParseTuple(tuple, "KLL", &data, &pitch, &length)) return 0;
+  *rows = (Rows){(char *)(uintptr_t)data, pitch, length};
+  return 1;
+}
+
+static PyObject *delta_encode(PyObject *module, PyObject *args) {
+  const Loops *loops;
+  int threads;
+  Element element;
+  Rows values, base, out;
+  if (!PyArg_ParseTuple(args, "O&i(ii)O&O&O&", parse_loops, &loops, &threads, &element.size, &element.mantissa_bits,
+                        parse_rows, &values, parse_rows, &base, parse_rows, &out))
+    return NULL;
+  Py_BEGIN_ALLOW_THREADS
+  encode_delta(loops, threads, element, values.data, base.data, base.length, out.data);
+  Py_END_ALLOW_THREADS
+  return Py_BuildValue("");
+}
+
+static PyObject *delta_apply(PyObject *module, PyObject *args) {
+  const Loops *loops;
+  int threads, done;
+  Element element;
+  Rows messages, bases;
+  long long rows;
+  if (!PyArg_ParseTuple(args, "O&i(ii)O&O&L", parse_loops, &loops, &threads, &element.size, &element.mantissa_bits,
+                        parse_rows, &messages, parse_rows, &bases, &rows))
+    return NULL;
+  Py_BEGIN_ALLOW_THREADS
+  done = apply_deltas(loops, threads, element, messages, bases, rows);
+  Py_END_ALLOW_THREADS
+  return PyBool_FromLong(done);
+}
+
+static PyObject *checksum(PyObject *module, PyObject *args) {
+  const Loops *loops;
+  int threads;
+  Rows words;
+  uint32_t sum;
+  if (!PyArg_ParseTuple(args, "O&iO&", parse_loops, &loops, &threads, parse_rows, &words)) return NULL;
+  Py_BEGIN_ALLOW_THREADS
+  sum = checksum_words(loops, threads, words.data, words.length);
+  Py_END_ALLOW_THREADS
+  return PyLong_FromLong((int32_t)sum);
+}
+
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
   PyObject *names = PyTuple_New(supported_count);
   for (int i = 0; names && i < supported_count; i++) {
@@ -149,6 +205,9 @@ static PyMethodDef methods[] = {
     {"decode", decode, METH_VARARGS, NULL},
     {"decode_sum", decode_sum, METH_VARARGS, NULL},
     {"decode_sum_encode", decode_sum_encode, METH_VARARGS, NULL},
+    {"encode_delta", delta_encode, METH_VARARGS, NULL},
+    {"apply_deltas", delta_apply, METH_VARARGS, NULL},
+    {"checksum", checksum, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

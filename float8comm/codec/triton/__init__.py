@@ -14,6 +14,7 @@ from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import PLAIN, Rounding
 from float8comm.codec.segment import ALIGNMENT, Segment
 from float8comm.codec.triton import plan
+from float8comm.codec.triton.deltas import apply_deltas, checksum, encode_delta  # noqa: F401
 from float8comm.codec.triton.kernel import transcode
 
 _NATIVE_TYPES = {
@@ -34,26 +35,19 @@ def load_driver() -> None:
 
 
 def encode(
-    layout: Layout,
-    values: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    rounding: Rounding,
-    base: Tensor | None = None,
+    layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding
 ) -> None:
-    _run(layout, "codes", (values, None, None, codes, scales, base), -1, 1.0, rounding)
+    _run(layout, "codes", (values, None, None, codes, scales), -1, 1.0, rounding)
 
 
-def decode(
-    layout: Layout, codes: Tensor, scales: Tensor, out: Tensor, base: Tensor | None = None
-) -> None:
-    _run(layout, "values", (out, codes, scales, None, None, base), -1, 1.0, PLAIN)
+def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
+    _run(layout, "values", (out, codes, scales, None, None), -1, 1.0, PLAIN)
 
 
 def decode_sum(
     layout: Layout, messages: Tensor, own: Tensor | None, own_at: int, factor: float, out: Tensor
 ) -> None:
-    _run(layout, "sums", (own, messages, messages, out, None, None), own_at, factor, PLAIN)
+    _run(layout, "sums", (own, messages, messages, out, None), own_at, factor, PLAIN)
 
 
 def decode_sum_encode(
@@ -65,7 +59,7 @@ def decode_sum_encode(
     out: Tensor,
     rounding: Rounding,
 ) -> None:
-    _run(layout, "codes", (own, messages, messages, out, out, None), own_at, factor, rounding)
+    _run(layout, "codes", (own, messages, messages, out, out), own_at, factor, rounding)
 
 
 def upload(device: torch.device, *uses: tuple[Layout, bool]) -> None:
@@ -105,8 +99,8 @@ class _Calls(NamedTuple):
     calls: list[_Call]
 
 
-# The kernel's first six arguments: values, codes, scales, out, out_scales and base.
-_Operands = tuple[Any, Any, Any, Any, Any, Any]
+# The kernel's first five arguments: values, codes, scales, out and out_scales.
+_Operands = tuple[Any, Any, Any, Any, Any]
 
 
 def _run(
@@ -161,7 +155,7 @@ def _calls(
     device: torch.device,
     native: bool | None,
 ) -> _Calls:
-    values, codes, _, out, _, base = operands
+    values, codes, _, out, _ = operands
     encodes = writes == "codes"
     if (device, encodes) not in layout.launches:
         upload(device, (layout, encodes))
@@ -178,7 +172,6 @@ def _calls(
         "term_pitch": _pitch(codes, 0) if has_terms else 0,
         "own_at": own_at,
         "out_pitch": _pitch(out, 0),
-        "base_pitch": _pitch(base, 0),
         "VALUES": plan.type_name(dtype),
         "READS_VALUES": values is not None and writes != "values",
         "READS_CODES": codes is not None,
@@ -201,9 +194,7 @@ def _calls(
             "tiles": launch.tiles,
             "maxima_pitch": launch.groups if encodes and kind.wide and kind.compressed else 0,
             "VALUES_ALIGNMENT": (alignment := _alignment(values, multiple)),
-            "BASE_ALIGNMENT": _alignment(base, multiple),
             "REALIGNS": alignment < 8
-            and (base is None or encodes)
             and has_aligned_codes
             and kind.can_realign(dtype, writes == "values"),
             "SUM_ALIGNMENT": _alignment(out if writes == "sums" else None, launch.start_multiple),
@@ -260,10 +251,8 @@ def _gives_the_same_bytes(device: torch.device, dtype: torch.dtype) -> bool:
     def round_trip(native: bool) -> Tensor:
         message = values.new_zeros((1, layout.nbytes), dtype=torch.uint8)
         decoded = torch.empty_like(values)
-        _run(layout, "codes", (values, None, None, message, message, None), -1, 1.0, PLAIN, native)
-        _run(
-            layout, "values", (decoded, message, message, None, None, None), -1, 1.0, PLAIN, native
-        )
+        _run(layout, "codes", (values, None, None, message, message), -1, 1.0, PLAIN, native)
+        _run(layout, "values", (decoded, message, message, None, None), -1, 1.0, PLAIN, native)
         return torch.cat([message, decoded.view(torch.uint8)], 1)
 
     expected = round_trip(False)

@@ -1,8 +1,7 @@
 """The one Triton kernel. It reads a tile from values, messages or both, and writes either.
 
 A tile is ``GROUPS`` scale groups of up to ``WIDTH`` elements. A ``WIDE`` group spans several tiles,
-so encoding it takes an earlier launch that writes only its maximum. With a ``base``, messages hold
-differences from it, and decoding adds them to it.
+so encoding it takes an earlier launch that writes only its maximum.
 """
 
 import triton
@@ -67,10 +66,10 @@ def _aligned(pointer, TYPE: tl.constexpr, offset, BYTES: tl.constexpr):
 @triton.jit(do_not_specialize=["seed", "entries", "tiles", "terms", "own_at", "maxima_pitch"])
 def transcode(
     # What changes from call to call.
-    values, codes, scales, out, out_scales, base, factor, seed, limits, amaxes, saturated, maxima,
+    values, codes, scales, out, out_scales, factor, seed, limits, amaxes, saturated, maxima,
     # What a plan fixes.
     table, entries, tiles, rows, values_pitch, codes_pitch, terms, term_pitch, own_at, out_pitch,
-    base_pitch, maxima_pitch,
+    maxima_pitch,
     VALUES: tl.constexpr,  # the type of the values, whether they are read or written
     READS_VALUES: tl.constexpr,
     READS_CODES: tl.constexpr,
@@ -92,7 +91,6 @@ def transcode(
     PARTITIONED: tl.constexpr,
     VALUES_ALIGNMENT: tl.constexpr,  # in bytes, of every segment's first element
     SUM_ALIGNMENT: tl.constexpr,
-    BASE_ALIGNMENT: tl.constexpr,
     REALIGNS: tl.constexpr,  # the values, in registers
     HARDWARE: tl.constexpr,
     AMD: tl.constexpr,
@@ -184,11 +182,6 @@ def transcode(
         x = load_shifted(tile_values, misalignment(tile_values), at, present, 0, WIDTH, VALUES)
     elif READS_VALUES:
         x = load_values(tile_values + at + columns, columns < present, VALUES)
-    if base is not None:
-        held = _aligned(base, VALUES, part * base_pitch + start + tile_at, BASE_ALIGNMENT)
-        held += at + columns
-        if READS_VALUES and PLAIN == "":
-            x -= load_values(held, mask, VALUES)
     if WRITES == "values" and PLAIN != "":
         plain = _as_pointer(codes + part * codes_pitch + codes_at, PLAIN)
         x = load_values(plain + tile_at + at + columns, mask, PLAIN)
@@ -229,13 +222,6 @@ def transcode(
                 x += own
 
     if WRITES == "values":
-        if base is not None:
-            kept = x
-            if PLAIN == "":
-                old = load_values(held, mask, VALUES)
-                x = _saturated(x + old, LARGEST_VALUE)
-                kept = tl.where(x == x, x, old)
-            store_values(held, kept, mask, VALUES, HARDWARE)
         store_values(tile_values + at + columns, x, columns < present, VALUES, HARDWARE)
     elif WRITES != "codes" and WRITES != "maxima":
         sums_at = _aligned(out, WRITES, part * out_pitch + start + tile_at, SUM_ALIGNMENT)

@@ -4,7 +4,6 @@
 """
 
 from float8comm.distributed.algorithms.all_to_all import Runs, all_to_all
-from float8comm.distributed.algorithms.differences import gather_differences
 from float8comm.distributed.algorithms.gather import all_gather, broadcast, gather_bytes
 from float8comm.distributed.algorithms.reduce import all_reduce, reduce_scatter
 
@@ -15,6 +14,5 @@ __all__ = [
     "all_to_all",
     "broadcast",
     "gather_bytes",
-    "gather_differences",
     "reduce_scatter",
 ]

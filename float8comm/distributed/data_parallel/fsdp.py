@@ -20,6 +20,7 @@ from float8comm.distributed.data_parallel.fsdp_comms import (
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
 from float8comm.distributed.data_parallel.watch import Watch
+from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.distributed.transport.launch import connect_early
 from float8comm.format import refuse_wide
 from float8comm.scaling.state import CommSpec, CompressionState, Owner, ParamInfo
@@ -107,7 +108,8 @@ def install(root: nn.Module) -> None:
     weights = _compression("weights", groups, names, _of_weight, lambda group: group.shard_ranks)
     for group in groups:
         if not _is_custom(group.all_gather):
-            group.all_gather = AllGather(weights, group)
+            has_deltas = any(_of_weight(p).weight_deltas for p in group.parameters)
+            group.all_gather = (DeltaAllGather if has_deltas else AllGather)(weights, group)
     follow_optimizer([weights, *compressions], _process_groups(groups))
     for other in found:
         other.sharded = True
@@ -195,17 +197,21 @@ def _remove_comms(groups: Sequence[ParameterGroup], fresh: Sequence[ParameterGro
 
 
 def _of_weight(parameter: ShardedParameter) -> CommSpec:
-    config = None if parameter.has_own_all_gather else module_config.weight_config(parameter.owners)
-    return weight_spec(config) if config else CommSpec()
+    config = module_config.weight_config(parameter.owners)
+    if config is None or (parameter.has_own_all_gather and not config.weight_deltas):
+        return CommSpec()
+    return weight_spec(config)
 
 
 def check_weight(
     group: ParameterGroup, parameter: ShardedParameter, config: Float8CommConfig | None
 ) -> None:
-    if config is None or config.weight_format is None:
+    if config is not None and config.weight_deltas:
+        _refuse_custom(group.all_gather, "all-gather", "weight_deltas=False, weight_format=None")
+    if config is None or (format := weight_spec(config).format) is None:
         return
     if not config.emulate:
-        hardware.check_weight_format(config.weight_format, group.device)
+        hardware.check_weight_format(format, group.device)
     _refuse_custom(group.all_gather, "all-gather", "weight_format=None")
     if config.fp8_matmul:
         fp8_weights.check_device(config, group.device)

@@ -20,13 +20,11 @@ from float8comm.distributed import algorithms
 from float8comm.distributed.collectives.arguments import parameter_rows, reduction_factor
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
-from float8comm.distributed.data_parallel.weight_deltas import Due, WeightDeltas
 from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import Call, connect_early, launch
 from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.format import check_compressible
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
-from float8comm.scaling.weight_copy import WeightCopy
 
 
 class Comm:
@@ -51,16 +49,31 @@ class _Stage(NamedTuple):
     dtype: torch.dtype
     spans: list[slice] | None  # in bytes, or None for the whole buffer
     contents: Contents | None  # None if they travel as they are
-    copy: WeightCopy
 
 
-class AllGather(Comm, _compat.AllGather):
+class WeightComm(Comm, _compat.AllGather):
     def __init__(self, compression: CompressionState, group: _compat.ParameterGroup) -> None:
         super().__init__(compression)
         self._group, self._mode = group, GatherMode.of(group)
+
+    def _gather_exact(
+        self, output: Tensor, own: Tensor, group: dist.ProcessGroup, async_op: bool
+    ) -> dist.Work | None:
+        with sending_exact("fsdp all_gather", output.nbytes - own.nbytes):
+            return _compat.all_gather_single(output, own, group, async_op)
+
+    def _prepare(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        if group not in self.compression.checked_groups:
+            check_same_config(self.compression, group)
+            if group.size() == self._group.shard_ranks:
+                connect_early(group, device, compresses(self._group.reduce_scatter))
+
+
+class AllGather(WeightComm):
+    def __init__(self, compression: CompressionState, group: _compat.ParameterGroup) -> None:
+        super().__init__(compression, group)
         # A buffer has one form, or two with an integer reshard_after_forward.
         self._plans: dict[tuple[torch.dtype, int], tuple[list[_Stage], float]] = {}
-        self._deltas = WeightDeltas.if_any(compression, group)
 
     def __call__(
         self,
@@ -69,38 +82,28 @@ class AllGather(Comm, _compat.AllGather):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        # After an integer reshard_after_forward, a few ranks hold the weights that forward saw.
-        if self._mode.is_exact or (self._deltas and group.size() != self._group.shard_ranks):
-            if self._deltas and self._mode.is_exact:
-                self._deltas.has_missed_a_gather = True
-            with sending_exact("fsdp all_gather", output_tensor.nbytes - input_tensor.nbytes):
-                return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
-        if group not in self.compression.checked_groups:
-            check_same_config(self.compression, group)
-            if group.size() == self._group.shard_ranks:
-                connect_early(group, input_tensor.device, compresses(self._group.reduce_scatter))
+        if self._mode.is_exact:
+            return self._gather_exact(output_tensor, input_tensor, group, async_op)
+        self._prepare(group, input_tensor.device)
         if (form := (input_tensor.dtype, input_tensor.nbytes)) not in self._plans:
             self._plans[form] = self._plan(input_tensor)
         stages, input_ratio = self._plans[form]
-        due = self._deltas.next_gather() if self._deltas else None
 
         def gather(call: Call) -> None:
             call.context, call.meter.input_ratio = self.compression.gathering(), input_ratio
             # FSDP2 gathers in place: the input is this rank's row of the output.
             buffer = output_tensor.view(call.size, input_tensor.shape[0])
             for stage in stages:
-                self._gather(call, stage, buffer, due)
+                self._gather(call, stage, buffer)
 
         return launch("fsdp all_gather", group, gather, [], [output_tensor], async_op)
 
-    def _gather(self, call: Call, stage: _Stage, buffer: Tensor, due: Due | None) -> None:
+    def _gather(self, call: Call, stage: _Stage, buffer: Tensor) -> None:
         if stage.spans is not None:
             places = [buffer.view(torch.uint8)[:, span] for span in stage.spans]
             buffer = torch.cat(places, dim=1)
         if stage.contents is None:
             algorithms.gather_bytes(call, buffer.view(torch.uint8))
-        elif due is not None:
-            due.gather(call, stage.contents, stage.copy, buffer.view(stage.dtype))
         else:
             parts = buffer.view(stage.dtype)
             own = parts[call.rank : call.rank + 1]
@@ -116,12 +119,10 @@ class AllGather(Comm, _compat.AllGather):
             return [], 1.0
         dtypes = {found.dtype for found in inputs if self._format(found)}
         if not dtypes:
-            stages = [_Stage(torch.uint8, None, None, WeightCopy())]
+            stages = [_Stage(torch.uint8, None, None)]
         elif len(dtypes) == 1 and not any(i.nbytes % d.itemsize for i in inputs for d in dtypes):
             (dtype,) = dtypes
-            stages = [
-                _Stage(dtype, None, self._contents(inputs, dtype, buffer.device), WeightCopy())
-            ]
+            stages = [_Stage(dtype, None, self._contents(inputs, dtype, buffer.device))]
         else:
             # The kernels take one dtype at a time, aligned, so these go through a copy.
             stages = []
@@ -129,7 +130,7 @@ class AllGather(Comm, _compat.AllGather):
                 alike = [found for found in inputs if found.dtype == dtype]
                 spans = [slice(found.start, found.start + found.nbytes) for found in alike]
                 contents = self._contents(alike, dtype, buffer.device) if dtype in dtypes else None
-                stages.append(_Stage(dtype, spans, contents, WeightCopy()))
+                stages.append(_Stage(dtype, spans, contents))
         return stages, _uncompressed_bytes(inputs) / buffer.nbytes
 
     def _format(self, found: GatherInput) -> object:
@@ -146,7 +147,7 @@ class AllGather(Comm, _compat.AllGather):
             if self._format(found):
                 check_compressible(f"the weight {owner[1]!r}", like)
                 rows = _rows(found.parameter)
-                shard = weight_segment(self.compression, key, rows, dtype, bool(self._deltas))
+                shard = weight_segment(self.compression, key, rows, dtype)
             # With an integer reshard_after_forward, a rank holds several shards as they were
             # decoded. Encoding those again under the same groups gives the same values.
             pairs += [(key, shard)] * (numel // shard.numel)
@@ -239,11 +240,7 @@ def _rows(parameter: ShardedParameter) -> tuple[int, ...]:
 
 
 def weight_segment(
-    compression: CompressionState,
-    key: int,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    is_difference: bool = False,
+    compression: CompressionState, key: int, shape: tuple[int, ...], dtype: torch.dtype
 ) -> Segment:
     """Of a shard; or of each of its matrices, if a block would otherwise straddle two."""
     granularity = getattr(compression.params[key].spec.format, "granularity", None)
@@ -253,7 +250,7 @@ def weight_segment(
         and shape[-2] % granularity.block_size[0]
     ):
         shape = shape[-2:]
-    return compression.segment(key, shape, dtype, groups_cross_rows=is_difference)
+    return compression.segment(key, shape, dtype, groups_cross_rows=False)
 
 
 def _check_size(buffer: str, expected: int, found: int) -> None:

@@ -4,7 +4,10 @@ FSDP2 holds weights between uses: the root's after a forward, and any that it ha
 neither ``disabled()`` nor a late ``quantize_`` can simply wait for the next all-gather.
 """
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from float8comm import _compat, switch
 from float8comm.scaling.state import Owner
@@ -18,16 +21,14 @@ class GatherMode:
         self.is_exact = False
         self._hooks: dict[Owner, _compat.Hooks] = {}
         self._rounded_by_hooks: set[Owner] = set()  # unlike stored weights, which are FP8 anyway
-        self.is_mid_step = False  # whether the last backward left its gradients to a later one
+        self.is_lossless = False  # whether the group's all-gather rounds nothing in either mode
+        self.on_wait: Callable[[Tensor], None] | None = None  # given the all-gather's output, once
 
     @staticmethod
     def of(group: _compat.ParameterGroup) -> "GatherMode":
         if group.observer is None:
             group.observer = GatherMode(group)
         return group.observer
-
-    def after_backward(self, defers: bool) -> None:
-        self.is_mid_step = defers
 
     def before_unshard(self) -> None:
         group = self._group
@@ -37,6 +38,9 @@ class GatherMode:
                 "enter it outside the checkpoint, or pass use_reentrant=False"
             )
         if (is_exact := switch.was_off_in_forward()) == self.is_exact:
+            return
+        if self.is_lossless and not self._rounded_by_hooks:
+            self.is_exact = is_exact
             return
         if group.is_in_backward or torch.is_grad_enabled():
             self._refuse_to_strand_gradients("disabled() cannot begin or end")
@@ -53,7 +57,8 @@ class GatherMode:
         self._group.forget_gathered_forms()
         self._group.set_all_gather_hooks(hooks)
         self._hooks, self._rounded_by_hooks = hooks, rounded_by_hooks
-        self.is_exact = False
+        self.is_exact = self.is_lossless = False
+        self.on_wait = None
 
     def _refuse_to_strand_gradients(self, what: str, others: set[Owner] | None = None) -> None:
         owners = self._rounded_by_hooks | (others or set())

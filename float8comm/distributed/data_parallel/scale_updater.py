@@ -49,8 +49,6 @@ class ScaleUpdater:
 
     @_compat.plain_modes()
     def step(self) -> None:
-        for compression in self._live:
-            compression.optimizer_calls += 1
         if switch.state.is_off:
             return
         own = {c: observed for c in self._live if (observed := c.end_step()) is not None}

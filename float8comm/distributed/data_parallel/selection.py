@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from float8comm.format import HIGH_PRECISION_DTYPES
-
 _MATRIX_LAYERS = (
     nn.Linear,
     nn.Conv1d,
@@ -42,11 +40,10 @@ def default_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
 
 
 def every_weight(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Differences cost no layer its accuracy."""
+    """Yields every parameter, since deltas are exact."""
     for module in model.modules():
-        for name, parameter in module.named_parameters(recurse=False):
-            if parameter.dtype in HIGH_PRECISION_DTYPES:
-                yield module, name
+        for name, _ in module.named_parameters(recurse=False):
+            yield module, name
 
 
 def filtered_weights(

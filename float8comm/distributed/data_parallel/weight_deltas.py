@@ -1,62 +1,143 @@
-"""Decides what each of a group's gathers must send under ``weight_deltas``, alike on every rank."""
+"""FSDP2's all-gather under ``weight_deltas``: when to update the copy, and when the host waits.
 
-from typing import NamedTuple
+[Note: which gathers update the copy]
+Every gather outside a backward does, so a forward sees the masters, whatever has written to them.
+A backward takes the copy as it is, if that still holds what its own forward saw. Autograd numbers
+its nodes as it makes them, so it is enough to remember the first number that was given out under
+the present copy. A prefetch cannot know which forward it is for, so the check is made when the
+weights are used, and they are gathered again if it fails. All of this follows from the order of the
+program and from the sizes that ranks exchanged, so every rank decides alike.
 
+[Note: when the host waits for sizes]
+NCCL must be told a message's size, so the host has to see the sizes before it can send the deltas.
+A prefetch is issued before the current block is launched, and waiting then would idle the GPU. So
+inside a forward or a backward, the second half of the gather is enqueued only when FSDP2 asks for
+the weights. It goes on the gather's own stream, where it overlaps the blocks queued by then.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat
-from float8comm.distributed import algorithms
-from float8comm.distributed.algorithms import plans
-from float8comm.distributed.data_parallel.gather_mode import GatherMode
-from float8comm.distributed.transport.launch import Call
-from float8comm.scaling.state import CompressionState, Contents
-from float8comm.scaling.weight_copy import Changes, WeightCopy
+from float8comm import _compat, hardware
+from float8comm.codec import deltas
+from float8comm.distributed.algorithms.node_copy import NodeCopy, Proposal
+from float8comm.distributed.data_parallel.fsdp_comms import WeightComm
+from float8comm.distributed.transport.launch import Call, launch, uses_gloo
+from float8comm.distributed.transport.own_calls import own_calls
+from float8comm.distributed.transport.work import has_streams
+from float8comm.scaling.state import CompressionState
 
 
-class Due(NamedTuple):
-    sent: tuple[bool, ...] | None  # for each parameter; None for all of them, exact
-    first_key: int
-    omits_frozen: bool = False
+class DeltaAllGather(WeightComm):
+    def __init__(self, compression: CompressionState, group: _compat.ParameterGroup) -> None:
+        super().__init__(compression, group)
+        self._mode.is_lossless = True
+        self.copy: NodeCopy | None = None
+        self._first_node = math.inf  # whose forward saw what the copy holds
+        self._elements: dict[tuple[torch.dtype, int], torch.dtype] = {}
 
-    def gather(self, call: Call, contents: Contents, copy: WeightCopy, parts: Tensor) -> None:
-        sent = self.sent and tuple([self.sent[key - self.first_key] for key in contents.keys])
-        geometry = call.transport.geometry
-        if self.omits_frozen and sent and not all(sent) and copy.geometry is geometry:
-            row = plans.rank_order(geometry).own
-            copy.check_unchanged(contents.segments, sent, parts[call.rank], row)
-        algorithms.gather_differences(call, contents.segments, sent, copy, parts)
+    def free_copy(self) -> None:
+        if self.copy is not None and has_streams(self.copy.rows):
+            torch.accelerator.synchronize(self.copy.rows.device)  # a prefetch may be reading it
+        self.copy, self._first_node = None, math.inf
 
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> dist.Work | None:
+        self._mode.on_wait = None  # FSDP2 drops a prefetch that it turned out not to need
+        # After an integer reshard_after_forward, a few ranks hold the weights that forward saw.
+        is_among_few = group.size() != self._group.shard_ranks
+        if is_among_few or self._mode.is_exact or not input_tensor.numel():
+            if not is_among_few:
+                self._first_node = math.inf
+            return self._gather_exact(output_tensor, input_tensor, group, async_op)
+        if hardware.is_capturing(input_tensor.device):
+            raise RuntimeError(
+                "a CUDA graph cannot capture weight_deltas, whose sizes change from step to step; "
+                "turn them off, or capture only the model's blocks"
+            )
+        self._prepare(group, input_tensor.device)
+        element, in_backward = self._element(input_tensor), _compat.is_in_backward()
+        may_reuse = in_backward and self._first_node < math.inf
+        first_node = math.inf if in_backward else _compat.first_node_of_forward()
+        is_in_pass = self._group.is_in_forward or self._group.is_in_backward
+        defers = is_in_pass and not uses_gloo(group, input_tensor.device)
+        if may_reuse:
+            self._mode.on_wait = self._check_forward
 
-class WeightDeltas:
-    def __init__(
-        self, compression: CompressionState, group: _compat.ParameterGroup, first_key: int
+        def gather(call: Call) -> None:
+            call.meter.add_uncompressed(output_tensor.nbytes - input_tensor.nbytes)
+            copy, own, geometry = self.copy, input_tensor.view(element), call.transport.geometry
+            if copy is None or copy.geometry is not geometry or copy.numel != own.numel():
+                self.copy = None  # first, or there would be two
+                self.copy = copy = NodeCopy(geometry, own)
+            elif may_reuse:
+                return copy.gather(call, output_tensor.view(call.size, -1))
+            if_unchanged, self._first_node = min(self._first_node, first_node), math.inf
+            proposal = copy.propose(call, own)
+            finish = partial(self._finish, call, copy, proposal, (if_unchanged, first_node))
+            if not defers:
+                return finish(output_tensor)
+            stream = torch.accelerator.current_stream(own.device) if has_streams(own) else None
+            self._mode.on_wait = partial(_resume, finish, stream)
+            return None
+
+        return launch("fsdp all_gather", group, gather, [], [output_tensor], async_op)
+
+    def _finish(
+        self,
+        call: Call,
+        copy: NodeCopy,
+        proposal: Proposal,
+        first_nodes: tuple[float, float],
+        output: Tensor,
     ) -> None:
-        self._compression, self._group, self._first_key = compression, group, first_key
-        self._mode, self._changes = GatherMode.of(group), Changes()
-        self._resyncs, self._optimizer_calls = -1, 0  # as of the last gather
-        self.has_missed_a_gather = False
+        # FSDP2 gathers in place, so this rank's row of the output still holds its input.
+        parts = output.view(call.size, -1)
+        has_changed = copy.update(call, proposal, parts[call.rank])
+        copy.gather(call, parts)
+        if copy is self.copy:
+            self._first_node = first_nodes[has_changed]
 
-    @staticmethod
-    def if_any(
-        compression: CompressionState, group: _compat.ParameterGroup
-    ) -> "WeightDeltas | None":
-        keys = [compression.key_of[parameter.owners[0]] for parameter in group.parameters]
-        is_on = any(compression.params[key].spec.weight_deltas for key in keys)
-        return WeightDeltas(compression, group, keys[0]) if is_on else None
+    def _check_forward(self, _: Tensor) -> None:
+        """See [Note: which gathers update the copy]."""
+        node = _compat.outer_node_number()
+        if node is not None and node < self._first_node:
+            self._group.drop_gathered_weights()
+            self._first_node = math.inf
+            self._group.stock.unshard()
 
-    def next_gather(self) -> Due:
-        parameters = self._group.sharded_parameters
-        nothing = Due((False,) * len(parameters), self._first_key)
-        if self._resyncs != self._compression.resyncs:
-            self._resyncs = self._compression.resyncs
-            self._changes.restart(parameters)
-            return Due(None, self._first_key)
-        if _compat.is_in_backward():
-            return nothing
-        calls = self._compression.optimizer_calls
-        is_in_doubt = self.has_missed_a_gather or calls != self._optimizer_calls
-        self.has_missed_a_gather, self._optimizer_calls = False, calls
-        is_mid_step, self._mode.is_mid_step = self._mode.is_mid_step, False
-        if not self._changes.look(parameters) and is_mid_step and not is_in_doubt:
-            return nothing
-        return Due(self._changes.moving, self._first_key, omits_frozen=True)
+    def _element(self, buffer: Tensor) -> torch.dtype:
+        """Returns the dtype to read the buffer as. Any is exact, but the right one is smallest."""
+        if buffer.dtype in deltas.DTYPES:
+            return buffer.dtype
+        if (form := (buffer.dtype, buffer.nbytes)) not in self._elements:
+            group, nbytes = self._group, Counter[torch.dtype]()
+            pairs = zip(group.parameters, group.sharded_parameters, strict=True)
+            trained = {described.owners for described, p in pairs if p.requires_grad}
+            for found in group.all_gather_inputs():
+                nbytes[found.dtype] += found.nbytes * (found.parameter.owners in trained)
+            fitting = [d for d in nbytes if d in deltas.DTYPES and not buffer.nbytes % d.itemsize]
+            self._elements[form] = max(fitting, key=nbytes.__getitem__, default=torch.float8_e4m3fn)
+        return self._elements[form]
+
+
+@_compat.profiled("float8comm::fsdp all_gather")
+def _resume(finish: Callable[[Tensor], None], stream: torch.Stream | None, output: Tensor) -> None:
+    """See [Note: when the host waits for sizes]."""
+    with own_calls():
+        if stream is None:
+            return finish(output)
+        with stream:
+            finish(output)
+        return torch.accelerator.current_stream(output.device).wait_stream(stream)

@@ -1,265 +1,545 @@
 import copy
+import random
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 import wiretap
 from llama import Llama
 from parameterized import parameterized
-from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, slow_on_strict, topology
-from support import assert_between, assert_equal, assert_near, each, error, randn
+from ranks import DEVICE, ON_GLOO, measured, on_ranks, shared_directory, slow_on_strict, topology
+from support import assert_between, assert_equal, each, expand, randn
 from torch import nn
+from torch.distributed import pipelining
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    CheckpointImpl,
+    checkpoint_wrapper,
+)
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
-from training import BF16, assert_same_gradients, full, shard, step, tokens, twins
+from training import BF16, assert_same_gradients, shard, step, tokens, twins
 
 from float8comm import (
     CommState,
     DelayedScaling,
     Float8CommConfig,
-    PerBlock,
-    PerTensor,
-    WireFormat,
     disabled,
+    hardware,
     quantize_,
     track,
 )
+from float8comm.codec import deltas
+from float8comm.codec.delta_reference import INTEGERS
+from float8comm.distributed.algorithms.node_copy import NodeCopy
 from float8comm.distributed.data_parallel import fsdp
 
-FOUR_BITS = Float8CommConfig.from_recipe_name("4bit")
-LAYOUTS = each([0, 0, 0, 0], [0, 0, 1, 1], [0, 1, 0, 0])
 
+class Small(nn.Module):
+    """Its shards are uneven, and its root has parameters too."""
 
-class Probe(nn.Module):
-    """Keeps the weights that its forward and its backward saw."""
-
-    def __init__(self):
+    def __init__(self, width=101, depth=2):
         super().__init__()
-        self.weight = nn.Parameter(randn(301, 200, seed=0))
-        self.frozen = nn.Parameter(randn(7, 33, seed=1), requires_grad=False)
-        self.bias = nn.Parameter(randn(3, seed=2))
+        self.scale = nn.Parameter(torch.ones(width))
+        self.layers = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
 
     def forward(self, x):
-        self.seen = self.flat()
-        y = self.weight.sum() * x + self.bias.sum()
-        if y.requires_grad:
-            y.register_hook(lambda _: setattr(self, "seen_in_backward", self.flat()))
-        return y * 1
-
-    def flat(self):
-        return torch.cat([full(p).detach().flatten() for p in self.parameters()])
+        for layer in self.layers:
+            x = layer(x * self.scale).tanh()
+        return x
 
 
-def probe(config=FOUR_BITS, **options):
-    quantize_(model := Probe(), config)
-    return fully_shard(model, **{"reshard_after_forward": True} | options)
+def pair(make=Small, **options):
+    """Stock FSDP2, and the same model under "lossless"."""
+    return [shard(model, **{"mp_policy": BF16} | options) for model in twins(make(), "lossless")]
 
 
-def run(model):
-    """Returns the bytes that the gathers sent."""
+def loss_of(model, seed=0):
+    return model(randn(4, 101, seed=100 * seed + dist.get_rank())).float().square().sum()
+
+
+def shards(model):
+    """Aliases of the masters, which no version counter follows."""
+    groups = fsdp.groups_under(model)
+    return [p.data.to_local() for group in groups for p in group.sharded_parameters]
+
+
+def nudge(model, seed, size=1e-3):
+    for own in shards(model):
+        own += size * randn(*own.shape, seed=seed + dist.get_rank()).to(own)
+
+
+def assert_same_bits(ours, plain):
+    for found, expected in zip(ours, plain, strict=True):
+        assert torch.equal(*(x.detach().view(INTEGERS[x.itemsize]) for x in (found, expected)))
+
+
+def assert_same_results(program, models):
+    """Of a function that takes a model and yields tensors; and the same parameters after it."""
+    plain, ours = ([x.detach().clone() for x in program(model)] + shards(model) for model in models)
+    assert_same_bits(ours, plain)
+
+
+def gradients(model):
+    groups = fsdp.groups_under(model)
+    return [p.grad.to_local() for g in groups for p in g.sharded_parameters if p.grad is not None]
+
+
+def training(steps, first=0):
+    def program(model):
+        optimizer = torch.optim.Adam(model.parameters(), 3e-4)
+        for number in range(first, first + steps):
+            (loss := loss_of(model, number)).backward()
+            optimizer.step(), optimizer.zero_grad()
+            yield loss
+
+    return program
+
+
+def copies(model):
+    return [group.all_gather.copy for group in fsdp.groups_under(model)]
+
+
+@contextmanager
+def exchanges():
+    """Counts the exchanges of sizes."""
+    with mock.patch.object(NodeCopy, "propose", autospec=True, side_effect=NodeCopy.propose) as spy:
+        yield spy
+
+
+def gathered_by(call):
     with track() as traffic:
-        model(torch.ones(())).backward()
-    return traffic.operations["fsdp all_gather"].bytes_sent
+        call()
+    row = traffic.operations["fsdp all_gather"]
+    return row.bytes_sent / row.bytes_uncompressed
 
 
-def nudge(model, seed, size=0.01):
-    local = model.weight.data.to_local()  # which no version counter sees
-    local += size * randn(*local.shape, seed=seed)
+@expand(each(4), slow=each(200))
+@on_ranks(2, 3)
+def test_adam_ends_with_stock_bits(steps):
+    assert_same_results(training(steps), pair())
 
 
-@parameterized.expand(LAYOUTS)
-@slow_on_strict
-@on_ranks(4)
-def test_the_copy_follows_the_masters(nodes):
-    with topology(nodes):
-        model = probe()
-        run(model)
-        assert_equal(model.seen, model.flat())
-        for seed in range(5):
-            nudge(model, seed)
-            run(model)
-            assert_between(error(model.seen, model.flat()), 0.0005, 0.0015)
-            assert_equal(model.seen_in_backward, model.seen)
-            assert_same_on_all_ranks(model.seen)
-        for _ in range(3):
-            run(model)
-        assert_near(model.seen, model.flat(), 1e-5)
-    nudge(model, 9)
-    run(model)  # on other nodes, perhaps
-    assert_near(model.seen, model.flat(), 0.0015)
-
-
-@parameterized.expand(
-    each(
-        Float8CommConfig(weight_deltas=True),
-        Float8CommConfig(weight_deltas=True, granularity=PerTensor()),
-        Float8CommConfig(weight_deltas=True, granularity=PerBlock([16, 128])),
-        Float8CommConfig(weight_deltas=True, weight_format=WireFormat(rounding="stochastic")),
-    )
+@expand(
+    [(3, [0, 0, 1, 1]), (3, [0, 1, 0, 0])],
+    slow=[(200, [0, 0, 1, 1]), (20, [0, 1, 1, 0]), (20, [0, 1, 2, 0])],
 )
 @on_ranks(4)
-def test_any_format_and_replicas(config):
+def test_on_nodes(steps, nodes):
+    models = pair()
+    with topology(nodes):
+        assert_same_results(training(steps), models)
+        with exchanges() as spy, mock.patch.object(deltas, "apply_", wraps=deltas.apply_) as apply:
+            assert_same_results(training(1), models)
+        # No checksum has failed. The root's few weights are ones, which so few steps leave be.
+        assert spy.call_count == 3 and apply.call_count >= 2
+        losses = [loss_of(model) for model in models]
+    for loss in losses:
+        loss.backward()  # on other nodes
+    assert_same_results(gradients, models)
+
+
+@expand(each(3), slow=each(200))
+@on_ranks(4)
+def test_replicas_and_resharding_to_fewer_ranks(steps):
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
-    for options in {"mesh": mesh, "mp_policy": BF16}, {"reshard_after_forward": 2}:
-        model = probe(config, **options)
-        for seed in range(3):
-            nudge(model, seed)
-            run(model)
-        assert_between(error(model.seen, model.flat()), 1e-5, 0.003)
-        assert_equal(model.seen_in_backward, model.seen)
-        assert_same_on_all_ranks(model.seen)
+    for options in {"mesh": mesh}, {"reshard_after_forward": 2}:
+        assert_same_results(training(steps), pair(**options))
+
+
+@expand(each(2), slow=each(100))
+@on_ranks(2)
+def test_a_resumed_run_equals_an_unbroken_stock_one(steps):
+    (plain, ours), (_, resumed) = (pair(lambda: Llama(64, 1)) for _ in range(2))
+    optimizers = {
+        model: torch.optim.Adam(model.parameters(), 3e-4) for model in (plain, ours, resumed)
+    }
+
+    def train(model, numbers):
+        for number in numbers:
+            step(model, optimizers[model], tokens(2 * number + dist.get_rank()))
+
+    train(plain, range(2 * steps)), train(ours, range(steps)), train(resumed, [0])
+    with shared_directory() as path:
+        dcp.save(dict(enumerate(get_state_dict(ours, optimizers[ours]))), checkpoint_id=path)
+        dcp.load(
+            state := dict(enumerate(get_state_dict(resumed, optimizers[resumed]))),
+            checkpoint_id=path,
+        )
+    set_state_dict(
+        resumed, optimizers[resumed], model_state_dict=state[0], optim_state_dict=state[1]
+    )
+    train(resumed, range(steps, 2 * steps))
+    assert_same_bits(shards(resumed), shards(plain))
+
+
+def random_program(seed, length):
+    def program(model):
+        choose, optimizer = random.Random(seed), torch.optim.Adam(model.parameters(), 1e-3)
+        parameters, saved = list(model.parameters()), copy.deepcopy(model.state_dict())
+        for number in range(length):
+            action = choose.choice(
+                ["step", "step", "load", "write", "freeze", "look", "swap", "free"]
+            )
+            with disabled() if choose.random() < 0.25 and model.is_ours else nullcontext():
+                if action in ("step", "swap"):
+                    yield (loss := loss_of(model, number))
+                    if action == "swap":  # as for a reference model that shares the policy's memory
+                        before = [own.clone() for own in shards(model)]
+                        nudge(model, number)
+                        with torch.no_grad():
+                            yield loss_of(model, number)
+                        torch._foreach_copy_(shards(model), before)
+                    loss.backward()
+                    yield from gradients(model)
+                    optimizer.step(), optimizer.zero_grad()
+                elif action == "load":
+                    model.reshard()
+                    model.load_state_dict(saved)
+                elif action == "write":
+                    nudge(model, number, choose.choice([1e-5, 1e-2, 1]))
+                elif action == "freeze":
+                    model.reshard()
+                    chosen = choose.choice(parameters[:-1])
+                    chosen.requires_grad_(not chosen.requires_grad)
+                elif action == "look":
+                    with choose.choice([torch.no_grad, torch.enable_grad])():
+                        yield loss_of(model, number)
+                elif model.is_ours:
+                    CommState(model).resync()
+
+    return program
+
+
+@expand([(0, 25), (1, 25)], slow=[(seed, 60) for seed in range(2, 22)])
+@on_ranks(2)
+def test_random_programs_give_stock_bits(seed, length):
+    models = pair(reshard_after_forward=[None, True, False][seed % 3])
+    models[0].is_ours, models[1].is_ours = False, True
+    assert_same_results(random_program(seed, length), models)
 
 
 @on_ranks(2)
-def test_bytes_of_a_step():
-    plain, ours = (shard(m, mp_policy=BF16) for m in twins(Llama(128, 1), FOUR_BITS))
-    assert_equal(step(ours), step(plain))
-    assert_same_gradients(ours, plain, 0.15)
+def test_writes_that_no_module_is_told_of():
+    def program(model):
+        yield loss_of(model)
+        model.reshard()
+        dcp.save(model.state_dict(), checkpoint_id=path)
+        torch._foreach_lerp_(shards(model), [2 * own for own in shards(model)], 0.5)
+        yield loss_of(model)
+        model.reshard()
+        dcp.load(model.state_dict(), checkpoint_id=path)
+        yield loss_of(model)
+
+    with shared_directory() as path:
+        assert_same_results(program, [model.requires_grad_(False) for model in pair()])
+
+
+@on_ranks(2)
+def test_every_bit_arrives():
+    for dtype in torch.float32, torch.bfloat16, torch.float16, torch.float64:
+
+        def program(model):
+            for oddity in 0.5, torch.nan, torch.inf, -0.0, 0.0, -torch.inf, 0.5:
+                shards(model)[0][0, :3] = oddity
+                model.unshard()
+                yield model.weight
+                model.reshard()
+
+        assert_same_results(
+            program, map(fully_shard, twins(nn.Linear(99, 7).to(dtype), "lossless"))
+        )
+
+
+@on_ranks(2)
+def test_a_group_of_several_dtypes():
+    def make():
+        model = Small()
+        for layer in model.layers:
+            codes = torch.arange(14 * 1001).view(14, -1).to(torch.uint8)
+            layer.codes = nn.Parameter(
+                codes[:, : 1000 + (layer is model.layers[0])].contiguous(), False
+            )
+            layer.table = nn.Parameter(torch.ones(14, 1000, dtype=torch.bfloat16), False)
+        return model
+
+    if torch.__version__ < "2.13":
+        pytest.skip("FSDP2 takes several dtypes since PyTorch 2.13")
+    models = [shard(model) for model in twins(make(), "lossless")]
+    assert_same_results(training(3), models)
+    assert [copy.dtype for copy in copies(models[1])][1:] == [torch.float8_e4m3fn, torch.float32]
+
+
+@parameterized.expand([(6e-5, 0.19), (4e-6, 0.055), (2e-7, 0.012), (0, 0.003), (1, 1.01)])
+@on_ranks(2)
+def test_bytes_of_a_forward_and_its_backward(change, share):
+    def make():
+        nn.init.normal_((layer := nn.Linear(1024, 1024, bias=False)).weight, std=0.02)
+        return layer
+
+    plain, ours = twins(make(), "lossless")
+    fully_shard(ours, mp_policy=BF16, reshard_after_forward=True).set_requires_gradient_sync(False)
+    ours(x := torch.ones(1, 1024)).sum().backward()
+    nudge(ours, 1, change)
     with measured() as sent:
-        step(ours)
-    one_way = sum(parameter.numel() for parameter in ours.parameters())  # half of them, in bf16
-    assert_between(sent.wire / one_way, 0.53, 0.58)
-    assert sent.traffic.bytes_sent < 0.2 * sent.traffic.bytes_uncompressed
+        loss = ours(x).sum()
+    assert_between(sent.wire / plain.weight.numel(), 0.5 * share * bool(change), share)
+    with measured() as sent:
+        loss.backward()
+    assert sent.traffic.bytes_sent == 0 and sent.wire < 400  # which the barriers take
 
 
 @on_ranks(4)
 def test_what_leaves_a_node_and_what_a_rank_keeps():
-    with topology([0, 0, 1, 1]):
-        model = probe(Float8CommConfig(**vars(FOUR_BITS) | {"grad_format": None}))
+    with topology(nodes := [0, 0, 1, 1]):
+        quantize_(model := nn.Linear(512, 512, bias=False), "lossless")
+        fully_shard(model, mp_policy=BF16, reshard_after_forward=True)
         model.set_requires_gradient_sync(False)
-        leaving = []
-        for _ in range(3):
+        leaving, whole = [], 2 * 512 * 512
+        for change in 0, 6e-5, 0:
+            nudge(model, 0, change)
             with wiretap.recording() as calls:
-                loss = model(torch.ones(()))
-                if leaving:
-                    loss.backward()
-            sent = wiretap.bytes_by_destination(calls)
-            leaving.append(sum(n for to, n in sent.items() if to // 2 != dist.get_rank() // 2))
-    shard_bytes = 4 * (76 * 200 + 2 * 33 + 1)
-    assert_between(leaving[0] / shard_bytes, 1, 1.01)
-    assert_between(leaving[1] / shard_bytes, 0.13, 0.145)  # with its backward
-    assert leaving[2] < 200  # a further micro-batch; on gloo, ranks compare their calls
-    (group,) = fsdp.groups_under(model)
-    ((stages, _),) = group.all_gather._plans.values()
-    assert stages[0].copy.rows.nbytes == 4 * shard_bytes // 2
+                model(torch.ones(512)).sum().backward()
+            leaving.append(wiretap.bytes_leaving_node(calls, nodes) / whole)
+    assert_between(leaving[0], 0.5, 0.505)
+    assert_between(leaving[1], 0.06, 0.095)
+    assert leaving[2] < 0.002
+    assert [copy.rows.nbytes for copy in copies(model)] == [whole // 2]
 
 
-@on_ranks(2)
-def test_no_stale_copy():
-    model = probe()
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
-    exact = run(model)
-    optimizer.step()
-    assert run(model) < 0.14 * exact
-    assert_near(model.seen, model.flat(), 0.002)
-
-    model.set_requires_gradient_sync(False)
-    run(model)
-    assert run(model) == 0
-    optimizer.step()  # on the gradients from before, and with no version counted
-    assert run(model) > 0
-    with torch.no_grad():
-        model.weight.mul_(1.01)
-    model.set_requires_gradient_sync(True)
-    assert run(model) > 0
-    assert_near(model.seen, model.flat(), 0.002)
-
-    with disabled():
-        nudge(model, 0)
-        run(model)
-        assert_equal(model.seen, model.flat())
-    run(model)
-    assert_near(model.seen, model.flat(), 0.002)
-
-    state, weights = CommState(model), copy.deepcopy(model.state_dict())
-    for start_again in (
-        state.resync,
-        lambda: model.load_state_dict(weights),
-        lambda: state.load_state_dict(state.state_dict()),
-    ):
-        nudge(model, 1, size=1)
-        start_again()
-        assert run(model) == exact
-        assert_equal(model.seen, model.flat())
-
-
-@on_ranks(2)
-def test_a_micro_batch_that_gives_one_rank_no_gradient():
-    class Expert(nn.Linear):
-        is_used = True
-
-        def forward(self, x):
-            return super().forward(x) if self.is_used else 2 * x
-
-    quantize_(model := nn.Sequential(nn.Linear(8, 8), Expert(8, 8)), FOUR_BITS)
-    fully_shard(model[1]), fully_shard(model)
-    sent = []
-    for is_last in False, True:
-        model[1].is_used = is_last or dist.get_rank() == 0
-        model.set_requires_gradient_sync(is_last)
-        with track() as traffic:
-            model(torch.ones(8)).sum().backward()
-        sent.append(traffic.operations["fsdp all_gather"].bytes_sent)
-    assert sent[0] > 0 == sent[1]
-
-
-@on_ranks(2)
-def test_frozen_weights_cross_once_unless_they_change():
-    model = probe()
-    model.weight.requires_grad_(False)
-    exact = run(model)
-    assert run(model) <= 32
-    assert_equal(model.seen, model.flat())
-    with torch.no_grad():
-        model.weight.mul_(1.01)
-    assert 0.1 * exact < run(model) < 0.14 * exact
-    assert_near(model.seen, model.flat(), 0.002)
-    if DEVICE == "cpu":  # a GPU's assertion ends the process
-        model = probe()
-        run(model)
-        model.frozen.data.to_local().add_(1)
-        with pytest.raises(RuntimeError, match="resync"):
-            run(model)
-
-
-@parameterized.expand([(v, first) for v in (torch.nan, torch.inf) for first in (False, True)])
+@parameterized.expand(each([0, 1, 2, 3], [0, 0, 1, 1], [0, 1, 0, 0]))
 @slow_on_strict
 @on_ranks(4)
-def test_a_nan_is_visible_and_does_not_stay(value, is_first):
-    with topology([0, 0, 1, 1]):
-        model = probe()
-        if not is_first:
-            run(model)
-        local = model.weight.data.to_local()
-        before = local.clone()
-        local[0, 0] = value if dist.get_rank() == 1 else local[0, 0]
-        for _ in range(2):
-            run(model)
-            assert not model.seen[76 * 200].isfinite()
-        local.copy_(before)
-        run(model)
-    assert_near(model.seen, model.flat(), 0.001 if is_first else 0)
+def test_copies_that_have_come_apart_are_gathered_whole(nodes):
+    with topology(nodes):
+        models = pair()
+        assert_same_results(training(1), models)
+        for rank in range(4):
+            if dist.get_rank() == rank:
+                copies(models[1])[1].rows[-1 - (rank == 1), 5] ^= 1
+            assert_same_results(training(1), models)
+        if dist.get_rank() == 1:
+            CommState(models[1]).resync()
+        assert_same_results(training(1), models)
 
 
 @on_ranks(2)
-def test_the_recipe_under_ddp_compresses_gradients():
+def test_an_error_on_one_rank_leaves_no_trace():
+    models = [fully_shard(m, mp_policy=BF16) for m in twins(Small(), "lossless")]
+    assert_same_results(training(1), models)
+    failing = mock.patch.object(deltas, "apply_", side_effect=MemoryError)
+    if dist.get_rank() == 1:
+        with failing, pytest.raises(MemoryError):
+            models[1].unshard()
+    else:
+        models[1].unshard()
+    models[1].reshard()
+    assert_same_results(training(2), models)
+
+
+@on_ranks(2)
+def test_resync_frees_the_copies():
+    _, model = pair(reshard_after_forward=True)
+    loss = loss_of(model)
+    assert gathered_by(lambda: loss_of(model)) < 0.01
+    CommState(model).resync()
+    assert copies(model) == [None] * 3
+    assert gathered_by(loss.backward) > 0.99
+
+
+def prefetching(model):
+    for block, following in zip([model, *model.layers], range(len(model.layers)), strict=False):
+        block.set_modules_to_forward_prefetch(list(model.layers[following : following + 2]))
+
+
+def checkpointed(kind, is_outside):
+    def arrange(model):
+        for index, layer in enumerate(model.layers):
+            wrapped = model.layers[index] = checkpoint_wrapper(layer, kind)
+            fully_shard(layer if is_outside else wrapped, mp_policy=BF16)
+        fully_shard(model, mp_policy=BF16)
+
+    return arrange
+
+
+ARRANGEMENTS = {
+    "default": lambda model: shard(model, mp_policy=BF16),
+    "explicit prefetch": lambda model: prefetching(shard(model, mp_policy=BF16)),
+    "asynchronous": lambda model: shard(model, mp_policy=BF16)._set_unshard_async_op(True),
+    "offloaded": lambda m: shard(
+        m, mp_policy=BF16, offload_policy=CPUOffloadPolicy(DEVICE != "cpu")
+    ),
+    "checkpointed inside": checkpointed(CheckpointImpl.NO_REENTRANT, False),
+    "checkpointed outside": checkpointed(CheckpointImpl.NO_REENTRANT, True),
+    "reentrant inside": checkpointed(CheckpointImpl.REENTRANT, False),
+    "reentrant outside": checkpointed(CheckpointImpl.REENTRANT, True),
+}
+
+
+@parameterized.expand(each(*ARRANGEMENTS))
+@on_ranks(2)
+def test_backward_exchanges_nothing_unless_a_later_forward_changed_the_copy(name):
+    models, counts = twins(Small(depth=3), "lossless"), []
+    for model in models:
+        ARRANGEMENTS[name](model)
+    assert_same_results(training(2), models)
+
+    def program(model):
+        for later in "nothing", "the same weights", "other weights", "other weights, disabled":
+            nudge(model, 0)
+            with exchanges() as in_forward:
+                loss = loss_of(model)
+            before = [own.clone() for own in shards(model)]
+            nudge(model, 1, 0.1 * ("other" in later))
+            with torch.no_grad(), disabled() if "disabled" in later else nullcontext():
+                later == "nothing" or loss_of(model, 1)
+            torch._foreach_copy_(shards(model), before)
+            with exchanges() as in_backward:
+                loss.backward()
+            counts.append((in_forward.call_count, in_backward.call_count))
+            yield from gradients(model)
+
+    assert_same_results(program, models)
+    assert counts[4:] == [(4, 0), (4, 0), (4, 3), (4, 3)]  # the root keeps its weights
+
+
+@on_ranks(2)
+def test_a_prefetch_waits_for_sizes_only_once_the_current_block_is_launched():
+    if ON_GLOO:
+        pytest.skip("on gloo every gather blocks the host, as stock's does")
+    _, model = pair(lambda: Small(depth=3))
+    prefetching(model)
+    loss_of(model).backward()
+    events, known = [], copies(model)
+    for number, layer in enumerate(model.layers, 1):
+        layer.register_forward_hook(lambda *_, n=number: events.append(f"launch {n}"))
+
+    def logged(name):
+        def call(copy, *args, method=getattr(NodeCopy, name)):  # noqa: B008
+            events.append(f"{name} {known.index(copy)}")
+            return method(copy, *args)
+
+        return mock.patch.object(NodeCopy, name, call)
+
+    nudge(model, 0)
+    with logged("propose"), logged("update"):
+        loss_of(model).backward()
+    assert ", ".join(events) == (
+        "propose 0, update 0, propose 1, propose 2, update 1, propose 3, launch 1, "
+        "update 2, launch 2, update 3, launch 3"
+    )
+
+
+@on_ranks(2)
+def test_a_prefetch_that_is_never_used():
+    def program(model):
+        model.layers[0].set_modules_to_forward_prefetch([model.layers[1]])
+        layers = list(model.layers)
+        for used in 2, 1, 1, 2:
+            with mock.patch.object(
+                type(model.layers), "__iter__", lambda _, n=used: iter(layers[:n])
+            ):
+                yield from training(1)(model)
+
+    assert_same_results(program, pair())
+
+
+@expand(each("Interleaved1F1B"), slow=each("LoopedBFS", "InterleavedZeroBubble"))
+@on_ranks(4)
+def test_interleaved_pipelines(name):
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("pp", "dp"))
+    place, x = mesh["pp"].get_local_rank(), randn(8, 101, seed=mesh["dp"].get_local_rank())
+
+    def program(parts):
+        stages = [
+            pipelining.PipelineStage(
+                shard(part, mesh=mesh["dp"], mp_policy=BF16),
+                place + 2 * index,
+                4,
+                torch.device(DEVICE),
+                group=mesh["pp"].get_group(),
+            )
+            for index, part in enumerate(parts)
+        ]
+        schedule = getattr(pipelining, f"Schedule{name}")(stages, 4, F.mse_loss)
+        optimizer = torch.optim.Adam(parts.parameters(), 3e-4)
+        for _ in range(3):
+            with track() as traffic:
+                schedule.step(target=x.bfloat16()) if place else schedule.step(x)
+            yield from gradients(parts)
+            optimizer.step(), optimizer.zero_grad()
+        assert traffic.operations.keys() <= {"fsdp all_gather", "fsdp reduce_scatter"}
+        shares.extend(r.bytes_sent / r.bytes_uncompressed for r in traffic.operations.values())
+
+    shares = []
+    assert_same_results(program, twins(nn.ModuleList([Small(), Small()]), "lossless"))
+    assert min(shares) < 0.3
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_merging_an_adapter_and_generating():
+    import peft
+    import transformers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1}
+    base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes))
+    adapters = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    models = twins(peft.get_peft_model(base, adapters), "lossless")
+
+    def program(model):
+        inner = model.base_model.model
+        for module in *inner.model.layers, inner:
+            fully_shard(module, mp_policy=BF16, reshard_after_forward=True)
+        for change in lambda: None, model.merge_adapter, model.unmerge_adapter:
+            change()
+            with torch.no_grad():
+                yield inner(tokens()).logits
+
+    assert_same_results(program, models)
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False}
+    assert gathered_by(lambda: models[1].generate(input_ids=tokens(), **options)) < 0.001
+
+
+@on_ranks(2)
+def test_a_weight_format_is_not_used_and_needs_no_hardware():
+    config = Float8CommConfig(weight_deltas=True)
+    with mock.patch.object(hardware, "check_weight_format", side_effect=AssertionError):
+        plain, ours = (shard(m, mp_policy=BF16) for m in twins(Llama(64, 1), config))
+        for seed in range(2):
+            nudge(plain, seed), nudge(ours, seed)
+            assert_equal(step(ours), step(plain))
+    assert_same_gradients(ours, plain)
+
+
+@on_ranks(2)
+def test_under_ddp_only_gradients_are_compressed():
     with track() as traffic:
-        step(model := DDP(twins(Llama(64, 1), FOUR_BITS)[1]))
-    assert traffic.bytes_sent < 0.14 * traffic.bytes_uncompressed
+        step(model := DDP(twins(Llama(64, 1), "4bit")[1]))
+    assert traffic.bytes_sent < 0.15 * traffic.bytes_uncompressed
     used = model.module.embedding.weight.grad.any(1).nonzero().flatten().tolist()
     assert set(used) == {token for rank in range(2) for token in tokens(rank).flatten().tolist()}
+    with pytest.warns(UserWarning, match="weight deltas have nothing to compress"):
+        step(DDP(twins(Llama(64, 1), "lossless")[1]))
+
+
+@on_ranks(2)
+def test_a_capture_is_refused():
+    _, model = pair()
+    with (
+        mock.patch.object(hardware, "is_capturing", return_value=True),
+        pytest.raises(RuntimeError, match="cannot capture weight_deltas"),
+    ):
+        loss_of(model)
 
 
 def test_options_that_cannot_go_with_deltas():
-    for option in (
-        {"store_frozen": True},
-        {"fp8_matmul": True},
-        {"weight_scaling": DelayedScaling()},
-    ):
-        with pytest.raises(
-            ValueError, match=f"{next(iter(option))} cannot work with weight_deltas"
-        ):
-            Float8CommConfig(weight_deltas=True, **option)
-    with pytest.raises(ValueError, match="weight_format, which is None"):
-        Float8CommConfig(weight_deltas=True, weight_format=None)
+    options = {"store_frozen": True, "fp8_matmul": True, "weight_scaling": DelayedScaling()}
+    for name, value in options.items():
+        with pytest.raises(ValueError, match=f"{name} cannot work with weight_deltas"):
+            Float8CommConfig(weight_deltas=True, weight_format=None, **{name: value})

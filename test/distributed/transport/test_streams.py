@@ -20,9 +20,14 @@ from parameterized import parameterized
 from ranks import SMALL_CHUNKS, in_new_process
 from tensor_parallel import parallelize
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import float8comm.distributed as dist8
-from float8comm import codec, track
+from float8comm import codec, quantize_, track
+from float8comm.distributed.algorithms import node_copy
+from float8comm.distributed.algorithms.node_copy import NodeCopy
+from float8comm.distributed.data_parallel import weight_deltas
+from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.distributed.transport import nccl
 
 
@@ -169,6 +174,42 @@ def tensor_parallel_step(kind):
 @parameterized.expand([("styles", False), ("context", True)])
 def test_a_tensor_parallel_step_records_nothing(kind, on_side_stream):
     assert in_new_process(tensor_parallel_step, kind) == (0, on_side_stream)
+
+
+def gathers_of_deltas(waits):
+    """FSDP2 has no streams on a CPU, so this gives its all-gather one."""
+    gathering, seen = Stream(), []
+    start, gather = DeltaAllGather.__call__, NodeCopy.gather
+
+    def on_its_stream(*args, **options):
+        with gathering:
+            return start(*args, **options)
+
+    def watched(copy, call, parts):
+        gather(copy, call, parts)
+        touch(parts, True)
+        seen.append((Stream.entered[-1] is gathering, parts))
+
+    with fake_cluster(4, 2), simulated_streams(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DeltaAllGather, "__call__", on_its_stream)
+        patch.setattr(NodeCopy, "gather", watched)
+        patch.setattr(weight_deltas, "has_streams", lambda _: True)
+        patch.setattr(node_copy, "has_streams", lambda _: True)
+        patch.setattr(Counter, "synchronize", lambda _: seen.append("host"), raising=False)
+        if not waits:
+            patch.setattr(Stream, "wait_stream", lambda *_: None)
+        quantize_(model := torch.nn.Linear(64, 64), "lossless")
+        fully_shard(model, mesh=init_device_mesh("cpu", (4,)))
+        model(torch.ones(64))
+        first, (is_on_its_stream, output) = seen
+        touch(output, False)
+    return first, is_on_its_stream
+
+
+def test_deltas_finish_on_the_gathers_stream_and_the_forward_waits_for_it():
+    assert in_new_process(gathers_of_deltas, True) == ("host", True)
+    with pytest.raises(Race):
+        in_new_process(gathers_of_deltas, False)
 
 
 def blocking_call_after_one_in_flight():
