@@ -12,9 +12,10 @@ from report import Table, report
 from float8comm.check import launcher, links, machine
 from float8comm.check.measure import COLLECTIVES, Row
 from float8comm.distributed.algorithms.cost_model import (
+    DELTA_RECIPES,
     Cluster,
     compressed_seconds,
-    four_bit_seconds,
+    delta_step_seconds,
     plain_seconds,
 )
 
@@ -48,7 +49,8 @@ def on_paper() -> list[Row]:
         step = sum(
             plain_seconds(cluster, name, nbytes) for name in (COLLECTIVES[0], *COLLECTIVES[:2])
         )
-        row["FSDP2 layer, 4bit"] = step / four_bit_seconds(cluster, nbytes)
+        for recipe, share in DELTA_RECIPES.items():
+            row[f"FSDP2 layer, {recipe}"] = step / delta_step_seconds(cluster, nbytes, share)
         flat = compressed_seconds(cluster, "all_to_all", nbytes)
         rows.append(
             row | {"flat exchange": plain_seconds(cluster, "reduce_scatter", nbytes) / flat}

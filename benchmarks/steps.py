@@ -39,8 +39,6 @@ def sharded(side: str) -> nn.Module:
     model = Llama(512, 4)
     if side == "float8comm":
         quantize_(model, Float8CommConfig())
-    elif side == "4bit":
-        quantize_(model, Float8CommConfig.from_recipe_name(side))
     elif side == "torchao":
         config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
         convert_to_float8_training(model.layers, config=config)

@@ -1,7 +1,7 @@
 """Trains with FSDP2, without and with compressed traffic.
 
 torchrun --nproc-per-node 2 examples/train_fsdp2.py
-torchrun --nproc-per-node 2 examples/train_fsdp2.py --recipe 4bit
+torchrun --nproc-per-node 2 examples/train_fsdp2.py --recipe lossless
 torchrun --nproc-per-node 2 examples/train_fsdp2.py --model distilbert/distilgpt2 --text FILE
 """
 
@@ -54,7 +54,7 @@ def from_hugging_face(name: str, text: str) -> tuple[Callable[[], nn.Module], Te
 def main() -> None:
     parser = trainer.options(__doc__, steps=0)
     parser.add_argument("--model", help="a Hugging Face causal language model to fine-tune")
-    parser.add_argument("--recipe", default="fp8", help="fp8, accurate or 4bit")
+    parser.add_argument("--recipe", default="fp8", help="fp8, accurate, 4bit or lossless")
     args = parser.parse_args()
     try:
         config = Float8CommConfig.from_recipe_name(args.recipe)

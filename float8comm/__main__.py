@@ -11,9 +11,10 @@ import torch.distributed as dist
 from float8comm.check import accuracy_command, launcher, links, machine
 from float8comm.check.measure import markdown
 from float8comm.distributed.algorithms.cost_model import (
+    DELTA_RECIPES,
     Cluster,
     compressed_seconds,
-    four_bit_seconds,
+    delta_step_seconds,
     plain_seconds,
 )
 
@@ -115,9 +116,9 @@ def _project(args: argparse.Namespace, measured: dict[str, float]) -> None:
             for seconds in (plain_seconds, compressed_seconds)
         )
         row = {"step": name, "bf16 ms": plain * 1e3, "fp8 ms": ours * 1e3, "speed-up": plain / ours}
-        if name == "FSDP2":
-            four_bits = layers * four_bit_seconds(cluster, 2 * parameters / layers)
-            row |= {"4bit ms": four_bits * 1e3, "4bit speed-up": plain / four_bits}
+        for recipe, share in DELTA_RECIPES.items() if name == "FSDP2" else ():
+            taken = layers * delta_step_seconds(cluster, 2 * parameters / layers, share)
+            row |= {f"{recipe} ms": taken * 1e3, f"{recipe} speed-up": plain / taken}
         rows.append(row | {"pays": "yes, if communication is exposed" if plain > ours else "no"})
     _say(
         f"\nProjection, not a measurement: the communication of one step, beside a bf16 ring.\n"

@@ -19,7 +19,6 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from training import shard
 
 from float8comm import Float8CommConfig, PerTensor, WireFormat, quantize_
-from float8comm.config import RECIPES
 from float8comm.distributed import functional
 
 CPU, STEPS = torch.device("cpu"), 30
@@ -110,13 +109,13 @@ def cases(kinds, recipes, quick=()):
     return expand(quick, slow=[case for case in product(kinds, recipes) if case not in quick])
 
 
-@cases(["fsdp2", "ddp"], RECIPES, quick=[("fsdp2", "fp8")])
+@cases(["fsdp2", "ddp"], THRESHOLDS, quick=[("fsdp2", "fp8")])
 @on_ranks(2)
 def test_data_parallelism(kind, recipe):
     check(kind, recipe)
 
 
-@cases(["hsdp"], RECIPES)
+@cases(["hsdp"], THRESHOLDS)
 @on_ranks(4)
 def test_hybrid_sharding(kind, recipe):
     check(kind, recipe)

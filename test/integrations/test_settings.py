@@ -22,6 +22,8 @@ def test_activations_inside_a_node_stay_exact_unless_a_format_is_passed():
     assert is_compressed([0, 0], format=WireFormat())
     assert is_compressed([0, 0], Float8CommConfig(activation_format=WireFormat()))
     assert not is_compressed([0, 1], format=None)
+    assert not is_compressed([0, 1], "lossless") and is_compressed([0, 1], "4bit")
+    assert is_compressed([0, 1], "lossless", WireFormat())
 
 
 def test_a_filter_chooses_the_weights():

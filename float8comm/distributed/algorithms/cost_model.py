@@ -11,7 +11,9 @@ from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 
 FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
-INT4_SHARE = (1 / 2 + 4 / 128) / 2
+DELTA_RECIPES = {"lossless": None, "4bit": (1 / 2 + 4 / 128) / 2}  # and their gradients' shares
+DELTA_SHARE = 0.175  # for weights of deviation 0.02 that move by 6e-5, as under Adam at 3e-4
+_DELTA_COST = 6  # of coding a delta, over that of coding FP8; as measured on a CPU
 _PEER_RATE = 40e9  # bytes a second to one peer on another node: NCCL gives its sends two channels
 _ENTRY_COST = 0.1  # of a launch, for each further tensor of a coalesced call; assumed
 
@@ -89,20 +91,25 @@ def _reduce_scatter_seconds(cluster: Cluster, nbytes: float, chunks: int, share:
     return _overlapped(cluster, _phase(cluster, "reduce_scatter", nbytes, share, packs), chunks, 1)
 
 
-def four_bit_seconds(cluster: Cluster, nbytes: float) -> float:
-    """A layer's two gathers and its reduce-scatter, under the "4bit" recipe."""
+def delta_step_seconds(cluster: Cluster, nbytes: float, grad_share: float | None) -> float:
+    """A layer's two gathers under weight deltas, and its reduce-scatter, exact for ``None``."""
     chunks = _chunk_count(cluster, "all_gather", nbytes)
-    forward = _phase(cluster, "all_gather", nbytes, INT4_SHARE)
-    # The copy is read and written, and with two levels the node gathers it uncompressed.
     sharers = cluster.ranks_per_node if cluster.has_two_levels else 1
+    # The sizes, the deltas and the node's gather follow one another. Only the last has chunks.
+    deltas = _phase(cluster, "all_gather", nbytes, DELTA_SHARE)
+    hops = 2 * deltas.network_latency + deltas.local_latency * (2 if sharers == 1 else 1)
+    coded = _DELTA_COST * (1 / cluster.ranks + 1 / sharers) + 1 / sharers  # and the checksum
+    update = deltas.network + deltas.local * (sharers == 1) + hops
+    update += nbytes * coded / cluster.codec + 14 * cluster.launch
     inside, copying = nbytes * (sharers - 1) / sharers / cluster.local, nbytes / cluster.codec
-    backward = _Phase(0, inside, copying / sharers + copying * (sharers > 1), 0, 0, 1)
     if sharers > 1:
-        backward = backward._replace(local_latency=forward.local_latency, launches=3)
-        forward = forward._replace(local=inside, launches=5)
-    forward = forward._replace(codec=forward.codec + backward.codec)
-    gathers = sum(_overlapped(cluster, phase, chunks, 1) for phase in (forward, backward))
-    return gathers + _reduce_scatter_seconds(cluster, nbytes, chunks, INT4_SHARE)
+        sharing = _Phase(0, inside, copying * (1 + 1 / sharers), 0, deltas.local_latency, 3)
+    else:
+        sharing = _Phase(0, 0, copying, 0, 0, 1)
+    gathers = update + 2 * _overlapped(cluster, sharing, chunks if sharers > 1 else 1, 1)
+    if grad_share is None:
+        return gathers + plain_seconds(cluster, "reduce_scatter", nbytes)
+    return gathers + _reduce_scatter_seconds(cluster, nbytes, chunks, grad_share)
 
 
 def _overlapped(cluster: Cluster, total: _Phase, chunks: int, steps: int) -> float:
