@@ -122,12 +122,11 @@ has-gpu: $(DEV)
 accuracy: $(DEV)
 	$(PYTHON) -m pytest test/accuracy
 	$(PYTHON) benchmarks/pretrained.py --docs
-	$(PYTHON) benchmarks/zero_gradients.py --docs
 
 # Needs root, for the limited link, and about 40 minutes on two cores.
 bench: $(DEV)
 	for name in codec collectives steps deltas attaching export host projection accuracy pretrained \
-		zero_gradients fine_tuning convergence; do \
+		fine_tuning convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \
 		--data-type fp16 bf16 e4m3fn e5m2 int8 int4

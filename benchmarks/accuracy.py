@@ -13,7 +13,16 @@ from report import Plot, Table, report
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import AutoScaling, CommState, Float8CommConfig, PerRow, PerTensor, WireFormat
+from float8comm import (
+    MXFP8,
+    NVFP4,
+    AutoScaling,
+    CommState,
+    Float8CommConfig,
+    PerRow,
+    PerTensor,
+    WireFormat,
+)
 from float8comm.check.measure import Row, alternate
 from float8comm.distributed import compress_gradients
 
@@ -31,6 +40,8 @@ FORMATS = {
     "int8 per 128, rotated": WireFormat(torch.int8, rotate=True),
     "int4 per 128": WireFormat(torch.int4),
     "int4 per 128, rotated": WireFormat(torch.int4, rotate=True),
+    "MXFP8": MXFP8,
+    "NVFP4": NVFP4,
 }
 
 

@@ -47,7 +47,7 @@ def before_and_after(like: torch.Tensor, change: float | None) -> list[torch.Ten
 def moving(side: str, change: float | None) -> tuple[nn.Module, Step]:
     """A sharded model, and a call that moves all its masters by that much."""
     model, in_node = Llama(512, 4), dist.get_world_size() // 2
-    if config := CONFIGS[side]:
+    if config := CONFIGS.get(side, side):  # or any other recipe
         quantize_(model, config)
     reshards = (in_node > 1 and in_node) if "resharding" in side else None
     for layer in model.layers:

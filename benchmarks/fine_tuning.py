@@ -89,7 +89,7 @@ def fine_tune(recipe: str | None, seed: int, steps: int) -> tuple[float, list[Ro
 
 
 def tables(steps: int) -> Iterator[Table]:
-    runs = [(None, 0), (None, 1), *((recipe, 0) for recipe in RECIPES)]
+    runs = [(None, 0), (None, 1), *((recipe, 0) for recipe in RECIPES if recipe != "lossless")]
     results = [harness.on_ranks(fine_tune, *run, steps) for run in runs]
     rows = [
         {"recipe": recipe or "plain", "seed": seed, "held-out loss": f"{loss:.4f}"}

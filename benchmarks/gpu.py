@@ -13,7 +13,7 @@ from report import Plot, Table, report
 from torch import Tensor
 from torchao.quantization import Float8Tensor
 
-from float8comm import PerBlock, PerRow, WireFormat, codec, hardware
+from float8comm import MXFP8, NVFP4, PerBlock, PerRow, WireFormat, codec, hardware
 from float8comm.check.measure import COLLECTIVES, Row, alternate, collective, synchronize
 from float8comm.codec import deltas
 from float8comm.codec.layout import Layout
@@ -68,6 +68,8 @@ def calls_on(x: Tensor) -> dict[str, tuple[Callable[[], object], float]]:
     add("per block", WireFormat(None, PerBlock([128, 128])))
     add("int8, rotated", WireFormat(torch.int8, rotate=True))
     add("int4, rotated", WireFormat(torch.int4, rotate=True))
+    add("MXFP8", MXFP8)
+    add("NVFP4", NVFP4)
     masters = 0.02 * flat[0].float()
     base, moved = masters.bfloat16(), (masters + 6e-5 * torch.randn_like(masters)).bfloat16()
     delta, copy = deltas.encode(moved, base)[0][None], base[None].clone()

@@ -2,13 +2,17 @@
 
 import copy
 from collections.abc import Iterator
+from functools import cache
 
 import harness
 import torch
+from accuracy import FORMATS
+from adam_error import STEPS, adam_error, gradients_of
+from deltas import moving_step
 from report import Table, report
-from torch import nn
+from torch import Tensor, nn
 
-from float8comm import Float8CommConfig, Float8CommTensor, check_accuracy
+from float8comm import Float8CommConfig, Float8CommTensor, check_accuracy, track
 from float8comm.check import accuracy_command
 from float8comm.check.accuracy import compare_logits
 from float8comm.check.measure import Row, alternate
@@ -16,23 +20,68 @@ from float8comm.config import RECIPES
 from float8comm.distributed.data_parallel.selection import default_weights
 
 MODELS = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+ADVICE = {
+    "fp8": "To pretrain, and under DDP",
+    "accurate": "To fine-tune, and for DPO or RL",
+    "lossless": "When no number may change",
+    "4bit": "When the network is very slow",
+}
 
 
 @torch.no_grad()
-def kl_by_hand(model: nn.Module, batch: torch.Tensor) -> tuple[float, float]:
-    """Of the default recipe's weights, rounded in a copy of the model; and of bf16 weights."""
-    exact, fp8, bf16 = model(batch).logits, copy.deepcopy(model), copy.deepcopy(model)
+def kl_by_hand(model: nn.Module, batch: Tensor) -> float:
+    """Of the default recipe's weights, rounded in a copy of the model."""
+    exact, fp8 = model(batch).logits, copy.deepcopy(model)
     for module, name in default_weights(fp8):
         weight = module.get_parameter(name)
         weight.copy_(Float8CommTensor.from_hp(weight).dequantize())
-    for parameter in bf16.parameters():
-        parameter.copy_(parameter.bfloat16())
-    return compare_logits(exact, fp8(batch).logits)[0], compare_logits(exact, bf16(batch).logits)[0]
+    return compare_logits(exact, fp8(batch).logits)[0]
+
+
+@cache
+def block_gradients(name: str) -> list[Tensor]:
+    """Of the matrices in the first, middle and last blocks, on 512 new tokens at each step."""
+    model, batch = accuracy_command.load(name, accuracy_command.default_text(), STEPS * 512)
+    blocks = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
+    chosen = blocks[0], blocks[len(blocks) // 2], blocks[-1]
+    matrices = [p for block in chosen for p in block.parameters() if p.ndim == 2]
+    return gradients_of((model(rows, labels=rows).loss for rows in batch.chunk(STEPS)), matrices)
+
+
+def by_format() -> list[Row]:
+    return [
+        {"gradient format": label}
+        | {
+            f"{name.split('/')[1]}, %": 100 * adam_error(block_gradients(name), f)
+            for name in MODELS
+        }
+        for label, f in FORMATS.items()
+    ]
+
+
+def step_bytes(recipe: str) -> float:
+    """``track()`` counts the uncompressed bytes as NCCL would send them."""
+    _, step = moving_step(recipe, 6e-5)
+    step()
+    with track() as traffic:
+        step()
+    return traffic.bytes_sent / traffic.bytes_uncompressed
+
+
+def by_recipe(kls: dict[str, float]) -> list[Row]:
+    rows = []
+    for recipe, advice in ADVICE.items():
+        config = Float8CommConfig.from_recipe_name(recipe)
+        error = adam_error(block_gradients(MODELS[1]), config.grad_format)
+        row = {"recipe": f'`"{recipe}"`', "bytes": harness.on_ranks(step_bytes, recipe)}
+        row["extra memory"] = "a copy of the weights a node" if config.weight_deltas else "none"
+        rows.append(row | {"KL": kls[recipe], "Adam's error": f"{error:.1%}", "choose it": advice})
+    return rows
 
 
 def measure(name: str, repeats: int) -> tuple[list[Row], Row]:
     model, batch = accuracy_command.load(name, accuracy_command.default_text())
-    reports = accuracy_command.reports_for(model, batch, [*RECIPES])
+    reports = accuracy_command.reports_for(model, batch, [accuracy_command.BASELINE, *RECIPES])
     label = {"model": name.split("/")[1]}
     rows = [label | row for row in accuracy_command.rows_of(reports)]
     for row in rows:
@@ -45,11 +94,8 @@ def measure(name: str, repeats: int) -> tuple[list[Row], Row]:
     def checked() -> None:
         check_accuracy(model, lambda model: model(batch, labels=batch), Float8CommConfig())
 
-    times, (fp8, bf16) = (
-        alternate({"plain": plain, "checked": checked}, repeats),
-        kl_by_hand(model, batch),
-    )
-    cost = {"KL / KL by hand": reports["fp8"].kl / fp8, "KL of bf16 weights": bf16}
+    times, fp8 = alternate({"plain": plain, "checked": checked}, repeats), kl_by_hand(model, batch)
+    cost = {"KL / KL by hand": reports["fp8"].kl / fp8}
     return rows, label | cost | {"time / a plain step's": times["checked"] / times["plain"]}
 
 
@@ -57,6 +103,11 @@ def tables(repeats: int) -> Iterator[Table]:
     recipes, costs = zip(*(measure(name, repeats) for name in MODELS), strict=True)
     yield Table("pretrained", "One step on 512 tokens", [row for rows in recipes for row in rows])
     yield Table("pretrained-check", "check_accuracy itself, with the default recipe", list(costs))
+    yield Table(
+        "adam-error", "The error in how 8 steps of Adam would move the weights", by_format()
+    )
+    kls = {row["recipe"]: row["KL"] for row in recipes[1]}
+    yield Table("recipes", "Each recipe under FSDP2", by_recipe(kls))
 
 
 if __name__ == "__main__":

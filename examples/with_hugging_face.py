@@ -18,7 +18,7 @@ if __name__ == "__main__":
     parser = trainer.options(__doc__, steps=50)
     parser.add_argument("--fsdp-size", type=trainer.positive, default=1)
     parser.add_argument("--tp-size", type=trainer.positive, default=1)
-    parser.add_argument("--recipe", default="fp8", help="float8comm's")
+    parser.add_argument("--recipe", default="accurate", help="float8comm's")
     args = parser.parse_args()
     rows = trainer.bytes_of(trainer.read_text(args.text)).unfold(0, 64, 64)
     sizes = {"hidden_size": 128, "intermediate_size": 352, "num_hidden_layers": 2}

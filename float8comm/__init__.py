@@ -7,7 +7,7 @@ from float8comm import released_names
 from float8comm.check.accuracy import check_accuracy
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
-from float8comm.format import WireFormat
+from float8comm.format import MXFP8, NVFP4, WireFormat
 from float8comm.hardware import UnsupportedHardwareError
 from float8comm.quantize import dequantize_, quantize_
 from float8comm.scaling.accumulate import add_to_fp8
@@ -19,6 +19,8 @@ from float8comm.tracking import track
 released_names.register()
 
 __all__ = [
+    "MXFP8",
+    "NVFP4",
     "AutoScaling",
     "CommState",
     "DelayedScaling",

@@ -7,7 +7,7 @@ import torch
 from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
 from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
-from float8comm.format import INT4, Granularity, WireFormat, check_format, is_storable
+from float8comm.format import NVFP4, Granularity, WireFormat, check_format, is_storable
 from float8comm.scaling.policies import AutoScaling, DelayedScaling
 from float8comm.scaling.state import CommSpec
 
@@ -16,11 +16,10 @@ MIN_BYTES = 1 << 20
 _DEFAULT_WEIGHT_FORMAT = WireFormat(granularity=PerRow())
 _DEFAULT_GRAD_FORMAT = WireFormat()
 _ROTATED_INT8 = WireFormat(torch.int8, rotate=True)
-_ROTATED_INT4 = WireFormat(INT4, rotate=True)
 RECIPES: dict[str, dict[str, Any]] = {
     "fp8": {},
-    "accurate": {"weight_format": _ROTATED_INT8, "grad_format": _ROTATED_INT8},
-    "4bit": {"weight_deltas": True, "weight_format": None, "grad_format": _ROTATED_INT4},
+    "accurate": {"weight_format": _ROTATED_INT8},
+    "4bit": {"weight_deltas": True, "weight_format": None, "grad_format": NVFP4},
     "lossless": {"weight_deltas": True, "weight_format": None, "grad_format": None},
 }
 _NEEDED_BY = {
@@ -84,8 +83,9 @@ class Float8CommConfig(AOBaseConfig):
         """A config by name, for a YAML file or a flag.
 
         Args:
-            name: ``"fp8"`` for the defaults, ``"accurate"`` for rotated INT8, ``"4bit"`` for weight
-                deltas and gradients in rotated INT4, or ``"lossless"`` for weight deltas alone.
+            name: ``"fp8"`` for the defaults, ``"accurate"`` for weights in rotated INT8,
+                ``"lossless"`` for weight deltas alone, or ``"4bit"`` for weight deltas and
+                gradients in NVFP4.
 
         Raises:
             ValueError: the name is unknown.

@@ -16,8 +16,11 @@ FP8_DTYPES = (
     torch.float8_e5m2fnuz,
 )
 INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
-_LARGEST_INTEGERS = {torch.int8: 127.0, INT4: 7.0}
-WIRE_DTYPES = (*FP8_DTYPES, *_LARGEST_INTEGERS)
+E2M1, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+_LARGEST_CODES = {torch.int8: 127.0, INT4: 7.0, E2M1: 6.0, E8M0: 448.0}
+WIRE_DTYPES = (*FP8_DTYPES, torch.int8, INT4)  # those that have fp32 scales
+# The kernels know MXFP8 by its scales' dtype and NVFP4 by its codes'. Here are their groups.
+MICRO_GROUPS = {E8M0: 32, E2M1: 16}
 HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 LARGEST_ROTATION = 4096  # as in codec/csrc/codec.h
 LARGEST_BLOCK = 256  # along each side, since one GPU thread block holds it
@@ -25,24 +28,26 @@ LARGEST_BLOCK = 256  # along each side, since one GPU thread block holds it
 
 @dataclass(frozen=True)
 class WireFormat:
-    """A narrow type, and how many elements share one fp32 scale.
+    """A narrow type, and how many elements share one scale.
 
     Args:
         dtype: one of the four FP8 types, ``torch.int8`` or ``torch.int4``. ``None`` is the device's
-            own e4m3: ``float8_e4m3fnuz`` on MI300 and ``float8_e4m3fn`` elsewhere.
+            own e4m3: ``float8_e4m3fnuz`` on MI300 and ``float8_e4m3fn`` elsewhere. NVFP4 has
+            ``float4_e2m1fn_x2``.
         granularity: ``PerTensor()``, ``PerRow()``, ``PerGroup(size)`` or, for weights,
             ``PerBlock([rows, columns])``. A row runs along the last dimension. A group is ``size``
             neighbours in a row, and a block is a tile of the last two dimensions. Those at the
-            edges may be short. Each scale costs four bytes.
+            edges may be short. An fp32 scale costs four bytes.
         rounding: ``"nearest"``, with ties to even, or ``"stochastic"``, which is unbiased and has
             twice the squared error.
         rotate: spread each group's outliers with a Hadamard rotation before rounding, which helps
             the integer types. It needs ``PerGroup`` of a power of two, pads a short group, and
             keeps zeros exact only in an all-zero group.
+        scale_dtype: ``torch.float32``, except in ``float8comm.MXFP8`` and ``float8comm.NVFP4``.
 
     Raises:
         TypeError: the granularity is none of those, or ``rotate`` is not a bool.
-        ValueError: the dtype, group size or rounding is unknown, or cannot be rotated.
+        ValueError: the dtype, group size or rounding is unknown, or the options cannot go together.
     """
 
     dtype: torch.dtype | None = None
@@ -51,8 +56,11 @@ class WireFormat:
     _: KW_ONLY
     rounding: str = "nearest"
     rotate: bool = False
+    scale_dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
+        if self.scale_dtype != torch.float32 or self.dtype == E2M1:
+            return _check_microscaled(self)
         if self.dtype is not None and self.dtype not in WIRE_DTYPES:
             raise ValueError(
                 f"dtype={self.dtype!r} is not a wire type; use one of "
@@ -74,13 +82,37 @@ class WireFormat:
                 f"rotate=True cannot work with {self.granularity!r}; use PerGroup of a power of "
                 f"two up to {LARGEST_ROTATION}, such as PerGroup(128)"
             )
+        return None
 
     def __hash__(self) -> int:
         return hash((self.dtype, type(self.granularity), self.rounding, self.rotate))
 
 
+def _check_microscaled(format: WireFormat) -> None:
+    parts = format.dtype, format.granularity, format.scale_dtype
+    known = (torch.float8_e4m3fn, PerGroup(32), E8M0), (E2M1, PerGroup(16), torch.float8_e4m3fn)
+    if parts not in known or format.rounding != "nearest" or format.rotate is not False:
+        raise ValueError(
+            f"{format} is not supported: torch.float4_e2m1fn_x2 and scales other than fp32 exist "
+            "only as float8comm.MXFP8 and float8comm.NVFP4, with nearest rounding and no rotation"
+        )
+
+
+MXFP8 = WireFormat(torch.float8_e4m3fn, PerGroup(32), scale_dtype=E8M0)
+NVFP4 = WireFormat(E2M1, PerGroup(16), scale_dtype=torch.float8_e4m3fn)
+_MICROSCALED = {"MXFP8": MXFP8, "NVFP4": NVFP4}
+
+
 def largest_code(dtype: torch.dtype) -> float:
-    return _LARGEST_INTEGERS.get(dtype) or torch.finfo(dtype).max
+    return _LARGEST_CODES.get(dtype) or torch.finfo(dtype).max
+
+
+def stored_dtypes(wire_dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
+    """Returns the dtypes of a ``Float8CommTensor``'s codes and scales.
+
+    MXFP8's scales are held as bytes, since few operators and compilers take their own dtype.
+    """
+    return (torch.float8_e4m3fn, torch.uint8) if wire_dtype == E8M0 else (wire_dtype, torch.float32)
 
 
 def is_storable(format: WireFormat) -> bool:
@@ -122,6 +154,8 @@ def describe(format: WireFormat | None) -> str:
     """For people, such as ``float8_e4m3 per row``."""
     if format is None:
         return "exact"
+    if format.scale_dtype != torch.float32:
+        return name_of(format)
     granularity = format.granularity
     sizes = getattr(granularity, "block_size", [getattr(granularity, "group_size", 0)])
     per = "x".join(map(str, sizes)) if sizes[0] else type(granularity).__name__[3:].lower()
@@ -134,6 +168,8 @@ def name_of(format: WireFormat | None) -> str:
     """A format as a string, which a custom operator can take."""
     if format is None:
         return ""
+    if format.scale_dtype != torch.float32:
+        return "MXFP8" if format.scale_dtype == E8M0 else "NVFP4"
     granularity = format.granularity
     per = "row" if isinstance(granularity, PerRow) else "tensor"
     if isinstance(granularity, PerGroup):
@@ -143,8 +179,8 @@ def name_of(format: WireFormat | None) -> str:
 
 @cache
 def format_named(name: str) -> WireFormat | None:
-    if not name:
-        return None
+    if not name or name in _MICROSCALED:
+        return _MICROSCALED.get(name)
     dtype, per, rounding, rotate = name.split()
     granularity = PerGroup(int(per)) if per.isdigit() else PerRow() if per == "row" else PerTensor()
     dtypes = {str(known): known for known in WIRE_DTYPES}

@@ -8,7 +8,7 @@ import pynvml
 import torch
 from torchao.quantization import PerTensor
 
-from float8comm.format import FP8_DTYPES, WireFormat
+from float8comm.format import E8M0, FP8_DTYPES, INT4, MXFP8, NVFP4, WireFormat, describe
 
 
 class UnsupportedHardwareError(RuntimeError):
@@ -20,6 +20,7 @@ class _Gpu(NamedTuple):
     per_tensor: bool
     per_row: bool
     fnuz: bool = False
+    microscaled: tuple[WireFormat, ...] = ()
 
 
 def _describe(device: torch.device) -> _Gpu:
@@ -28,16 +29,20 @@ def _describe(device: torch.device) -> _Gpu:
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip is None:
         sm = 10 * properties.major + properties.minor
-        return _Gpu(f"{properties.name} (sm{sm})", per_tensor=sm >= 89, per_row=sm >= 90)
+        name, microscaled = f"{properties.name} (sm{sm})", (MXFP8, NVFP4) if sm >= 100 else ()
+        return _Gpu(name, per_tensor=sm >= 89, per_row=sm >= 90, microscaled=microscaled)
     arch = properties.gcnArchName.split(":")[0]
     # gfx94x is MI300 and gfx95x MI350. The Radeon lines, gfx10 and gfx11, have no FP8.
     generation = int(arch[3:], 16) >> 4
     has_fp8 = 0x94 <= generation < 0x100 or generation >= 0x120
-    return _Gpu(f"{properties.name} ({arch})", has_fp8, has_fp8, fnuz=generation == 0x94)
+    name, has_mx = f"{properties.name} ({arch})", (MXFP8,) if generation == 0x95 else ()
+    return _Gpu(name, has_fp8, has_fp8, fnuz=generation == 0x94, microscaled=has_mx)
 
 
 def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
-    """The format's own type, or else the device's e4m3."""
+    """Returns the type by which the kernels know the format. ``None`` is the device's e4m3."""
+    if format.scale_dtype == E8M0:
+        return E8M0
     if format.dtype is not None:
         return format.dtype
     if device.type == "cuda" and torch.version.hip is not None and _describe(device).fnuz:
@@ -87,10 +92,18 @@ def can_multiply(shape: Sequence[int]) -> bool:
 
 
 def check_weight_format(format: WireFormat, device: torch.device) -> None:
-    """The hardware gate for FP8 weights."""
-    if device.type in ("cpu", "meta") or format.dtype not in (None, *FP8_DTYPES):
+    """The hardware gate for FP8 and FP4 weights."""
+    if device.type in ("cpu", "meta") or format.dtype in (torch.int8, INT4):
         return
     gpu = _describe(device)
+    if format in gpu.microscaled:
+        return
+    if format in (MXFP8, NVFP4):
+        raise UnsupportedHardwareError(
+            f"{describe(format)} weights need NVIDIA sm100 or later"
+            f"{', or AMD MI350' * (format == MXFP8)}, but the device is {gpu.name}. In "
+            "Float8CommConfig, pass emulate=True to send the same bytes converted in software."
+        )
     per_tensor = isinstance(format.granularity, PerTensor)
     if gpu.per_tensor if per_tensor else gpu.per_row:
         return

@@ -16,6 +16,8 @@ class _Switch:
         # Autograd numbers its nodes as it makes them. These were made while the switch was off.
         self.exact_nodes: deque[range] = deque(maxlen=256)
         self.is_entered_in_backward = False  # by a function that checkpointing repeats
+        self.outer_backward: int | None = None
+        self.outer_was_off = False  # for the node that it ran last
 
 
 state = _Switch()
@@ -54,10 +56,22 @@ def was_off_in_forward() -> bool:
     """Whether it is off; or during a backward, whether it was for that backward's forward."""
     if state.is_entered_in_backward or not (state.is_off or state.exact_nodes):
         return state.is_off
-    if (number := _compat.outer_node_number()) is None:
+    if not _compat.is_in_backward():
+        _forget_outer_backward()  # in case it raised
         return state.is_off
-    is_recent = state.is_off and number >= state.off_since
-    return is_recent or any(number in made for made in state.exact_nodes)
+    if state.outer_backward is None:
+        state.outer_backward, state.outer_was_off = _compat.backward_id(), state.is_off
+        _compat.after_backward(_forget_outer_backward)
+    # Reentrant checkpointing's inner backward has nodes that another thread may have numbered.
+    number = _compat.running_node_number()
+    if state.outer_backward == _compat.backward_id() and number is not None:
+        is_recent = state.is_off and number >= state.off_since
+        state.outer_was_off = is_recent or any(number in made for made in state.exact_nodes)
+    return state.outer_was_off
+
+
+def _forget_outer_backward() -> None:
+    state.outer_backward = None
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,13 +14,18 @@ from float8comm.codec import deferred, foreign, gathered
 from float8comm.codec.blocks import EVEN, Blocks, block_of, grid_shape
 from float8comm.codec.recovery import rounded_once
 from float8comm.format import (
+    E8M0,
     FP8_DTYPES,
     HIGH_PRECISION_DTYPES,
     WireFormat,
     check_compressible,
     is_storable,
+    stored_dtypes,
 )
 from float8comm.hardware import wire_dtype
+
+if TYPE_CHECKING:  # it is a prototype of torchao's, so only a conversion imports it
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
 _SAVED_VERSION = 1
 _DEFAULT_FORMAT = WireFormat(granularity=PerRow())
@@ -35,7 +40,7 @@ class MatmulMode(Enum):
 
 
 class Float8CommTensor(Tensor):
-    """A tensor that is stored, and sent between ranks, as FP8 with fp32 scales.
+    """A tensor that is stored, and sent between ranks, as FP8 with fp32 scales, or as MXFP8.
 
     It reports the dtype that it was made from. Views, slices and collectives that only move data
     keep its bytes; other operations act on the dequantized values and return plain tensors.
@@ -58,7 +63,7 @@ class Float8CommTensor(Tensor):
 
         Args:
             x: the values.
-            format: unrotated FP8, with nearest rounding.
+            format: unrotated FP8 with nearest rounding, or ``MXFP8``.
 
         Raises:
             TypeError: ``x`` has another dtype, or is a DTensor.
@@ -91,6 +96,7 @@ class Float8CommTensor(Tensor):
         Args:
             qdata: FP8 codes.
             scale: fp32, one for each block, with as many dimensions as ``qdata``; or just one.
+                For e4m3fn codes it may be ``float8_e8m0fnu``, as in MXFP8.
             dtype: the one to report: fp32, bf16 or fp16.
             block_size: of the last dimensions, where those at the edges may be short. It is needed
                 only if the shapes leave it in doubt, as 200 rows with 2 scales do.
@@ -108,18 +114,21 @@ class Float8CommTensor(Tensor):
         return Float8CommTensor(blocks, dtype, _read_only=is_expanded(qdata) or is_expanded(scale))
 
     @staticmethod
-    def from_torchao(t: Float8Tensor) -> "Float8CommTensor":
-        """Shares the codes and scales of torchao's ``Float8Tensor``, but not its matmul settings.
+    def from_torchao(t: "Float8Tensor | MXTensor") -> "Float8CommTensor":
+        """Shares the codes and scales of a tensor of torchao's, but not its matmul settings.
 
         Args:
-            t: of any granularity.
+            t: a ``Float8Tensor`` of any granularity, or an ``MXTensor`` in MXFP8. Swizzled scales
+                are copied.
 
         Raises:
-            TypeError: it is not a ``Float8Tensor``.
-            ValueError: its codes and scales do not fit together.
+            TypeError: it is neither.
+            ValueError: its codes and scales do not fit together, or are another MX format.
         """
         if not isinstance(t, Float8Tensor):
-            raise TypeError(f"t must be torchao's Float8Tensor, got {type(t).__name__}")
+            from float8comm.codec import mx_tensors
+
+            return Float8CommTensor(mx_tensors.blocks_of(t), t.dtype)
         shape, grid, block = t.qdata.shape, t.scale.shape, None
         if len(grid) == len(shape) and any(
             1 < n < size for n, size in zip(grid, shape, strict=True)
@@ -129,13 +138,18 @@ class Float8CommTensor(Tensor):
             block = t.block_size if foreign.fits(shape, grid, t.block_size or ()) else even
         return Float8CommTensor.from_qdata(t.qdata, t.scale, dtype=t.dtype, block_size=block)
 
-    def to_torchao(self) -> Float8Tensor:
-        """torchao's ``Float8Tensor``, which shares these codes and scales.
+    def to_torchao(self) -> "Float8Tensor | MXTensor":
+        """torchao's ``Float8Tensor``, or for MXFP8 its ``MXTensor``, with these codes and scales.
 
         Raises:
-            ValueError: the last block is short, which torchao would read wrongly.
+            ValueError: the last block is short, or a slice has cut MXFP8's blocks. torchao would
+                read either wrongly.
         """
         blocks = self._blocks.cloned() if self._read_only else self._blocks
+        if blocks.wire_dtype == E8M0:
+            from float8comm.codec import mx_tensors
+
+            return mx_tensors.mx_tensor_of(blocks, self.dtype)
         sizes = zip(blocks.extents(), self.shape, strict=True)
         block = [min(extent or size, size) or 1 for extent, size in sizes]
         if any(size % extent for extent, size in zip(block, self.shape, strict=True)):
@@ -172,7 +186,12 @@ class Float8CommTensor(Tensor):
 
     @property
     def scale(self) -> Tensor:
-        """fp32, one for each block of ``qdata``, with as many dimensions."""
+        """One for each block of ``qdata``, with as many dimensions: fp32, or MXFP8's e8m0."""
+        scale = self._stored_scale
+        return scale.view(E8M0) if scale.dtype == torch.uint8 else scale
+
+    @property
+    def _stored_scale(self) -> Tensor:
         scale = self._blocks.scale
         return self._kept("scale", scale) if isinstance(self._state, deferred.Replayed) else scale
 
@@ -240,7 +259,7 @@ class Float8CommTensor(Tensor):
             )
         old = self._blocks
         block = (*[1] * new.ndim, *old.extents())[self.ndim :]
-        blocks = rounded_once(new, block, old.qdata.dtype)
+        blocks = rounded_once(new, block, old.wire_dtype)
         blocks = blocks._replace(block_size_may_differ=old.block_size_may_differ)
         return Float8CommTensor(blocks, new.dtype)
 
@@ -286,7 +305,7 @@ class Float8CommTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         _, _, block, block_size_may_differ = self._blocks
-        return ["qdata", "scale"], (
+        return ["qdata", "_stored_scale"], (
             block,
             block_size_may_differ,
             self.dtype,
@@ -299,7 +318,7 @@ class Float8CommTensor(Tensor):
         inner: dict[str, Tensor], context: Any, size: Any, stride: Any
     ) -> "Float8CommTensor":
         block, block_size_may_differ, dtype, read_only, mode = context
-        blocks = Blocks(inner["qdata"], inner["scale"], block, block_size_may_differ)
+        blocks = Blocks(inner["qdata"], inner["_stored_scale"], block, block_size_may_differ)
         like = None
         if read_only and stride is not None:  # its codes may be a copy, with other strides
             like = torch.empty_strided(size, stride, device="meta")
@@ -387,8 +406,7 @@ def _rebuild(version: int, *saved: Any) -> Tensor:
     if not (
         isinstance(qdata, Tensor)
         and isinstance(scale, Tensor)
-        and qdata.dtype in FP8_DTYPES
-        and scale.dtype == torch.float32
+        and (qdata.dtype, scale.dtype) in map(stored_dtypes, (*FP8_DTYPES, E8M0))
         and dtype in HIGH_PRECISION_DTYPES
         and scale.device == qdata.device
         and isinstance(block, tuple)

@@ -8,9 +8,10 @@ from support import FLOATS, FP8, assert_equal
 from float8comm.codec import reference
 from float8comm.codec.layout import SKIP, Layout
 from float8comm.codec.rounding import AmaxState, Rounding
-from float8comm.codec.segment import Segment
+from float8comm.codec.segment import Segment, codes_in_byte
 
 CODE_TYPES = [*FP8, torch.int8, torch.int4]
+MICRO_TYPES = [torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]  # MXFP8 and NVFP4
 ODDITIES = [0.0, -0.0, 1e-38, 1e-41, 6e4, 3e38, 3.4028234e38, torch.inf, -torch.inf, torch.nan]
 
 
@@ -32,7 +33,7 @@ def segments(draw, dtype):
 
 
 @st.composite
-def cases(draw):
+def cases(draw, segments=segments):
     """The arguments of ``check``."""
     dtype = draw(st.sampled_from(FLOATS))
     layout = Layout.packed(draw(st.lists(segments(dtype), min_size=1, max_size=3)))
@@ -52,6 +53,21 @@ def cases(draw):
         )
     limit = draw(st.none() | st.just([0.0, size, 100 * size]))
     return layout, values, draw(st.integers(0, 2)), draw(st.integers(0, 2**32 - 1)), limit
+
+
+@st.composite
+def micro_cases(draw):
+    """The arguments of ``check``, for MXFP8 and NVFP4."""
+    numels = st.integers(0, 100) | st.integers(2000, 4200) | st.sampled_from([2048, 4096, 4160])
+
+    def micro(_):
+        kinds = st.tuples(numels, st.sampled_from(MICRO_TYPES))
+        return kinds.map(lambda kind: Segment.compressed(kind[0], kind[0], 0, kind[1]))
+
+    layout, values, *rest = draw(cases(micro))
+    # Groups that differ widely in size reach the small scales.
+    spread = 2.0 ** -(torch.arange(values.size(1)) // 48 % draw(st.sampled_from([1, 25])))
+    return layout, values.mul_(spread), *rest
 
 
 @st.composite
@@ -194,9 +210,15 @@ def check_every_value_and_code(kernels, code_type, device="cpu", stride=1):
         for flat in values, beside.flatten():
             layout = Layout.packed([Segment.compressed(len(flat), len(flat), 128, code_type)])
             check(kernels, layout, torch.stack([flat, flat.flip(0), flat]), device=device)
-    count = 512 if code_type == torch.int4 else 256
+    codes, scales = torch.arange(256).byte(), torch.full((4,), 0.37).view(torch.uint8)
+    if code_type == MICRO_TYPES[0]:  # each code under each scale
+        codes, scales = codes.repeat(256), codes.repeat_interleave(8)
+    elif code_type == MICRO_TYPES[1]:
+        scales = torch.cat([scales[:4], codes[:128], scales[:4], codes[128:], codes[:8]])
+        codes = codes.repeat(8)
+    count = len(codes) * codes_in_byte(code_type)
     layout = Layout.packed([Segment.compressed(count, count, count, code_type)])
-    message = torch.cat([torch.arange(256).byte(), torch.full((4,), 0.37).view(torch.uint8)])[None]
+    message = torch.cat([codes, scales])[None]
     for dtype in FLOATS:
         expected = torch.empty(1, count, dtype=dtype)
         found, data = expected.to(device, copy=True), message.to(device)

@@ -6,7 +6,9 @@ import torch.distributed._functional_collectives as funcol
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat
+from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat, codec
+from float8comm.codec.layout import Layout
+from float8comm.codec.segment import Segment
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -50,6 +52,13 @@ def rounded(x, format=PER_ROW):
 def rounded_flat(x):
     """As the drop-in calls round one rank's part by default."""
     return rounded(x.reshape(-1), WireFormat()).view(x.shape)
+
+
+def through_codec(x, format):
+    """Rounds a tensor as one segment of a message."""
+    layout, flat = Layout.packed([Segment.of(x.shape, format, x.dtype, x.device)]), x.reshape(1, -1)
+    codec.decode(layout, codec.encode(layout, flat), out := torch.empty_like(flat))
+    return out.view(x.shape)
 
 
 def gather(x, dim, group):

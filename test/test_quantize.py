@@ -2,6 +2,7 @@ import copy
 import json
 import logging
 import pickle
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,8 @@ from torchao.core.config import config_from_dict, config_to_dict
 from torchao.quantization import FqnToConfig
 
 from float8comm import (
+    MXFP8,
+    NVFP4,
     Float8CommConfig,
     Float8CommTensor,
     PerBlock,
@@ -191,6 +194,13 @@ def test_hardware_gate(arch, per_tensor, per_row):
                 with pytest.raises(UnsupportedHardwareError, match=f"{arch}.*emulate=True"):
                     quantize_(model, config)
             quantize_(model, Float8CommConfig(granularity=granularity, emulate=True))
+        for format, archs in (MXFP8, ("sm100", "gfx950")), (NVFP4, ("sm100",)):
+            refused = pytest.raises(UnsupportedHardwareError, match=f"sm100.*{arch}.*emulate=True")
+            with nullcontext() if arch in archs else refused:
+                quantize_(model, Float8CommConfig(weight_format=format))
+            quantize_(model, Float8CommConfig(weight_format=format, emulate=True))
+        for recipe in "accurate", "4bit", "lossless":
+            quantize_(model, recipe)
         quantize_(model, Float8CommConfig(weight_format=None))
         expected = torch.float8_e4m3fnuz if arch == "gfx942" else torch.float8_e4m3fn
         assert hardware.wire_dtype(WireFormat(), GPU) == expected

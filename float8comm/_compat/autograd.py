@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 PROFILER, IS_PROFILING = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
 backward_id = torch._C._current_graph_task_id
+keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 next_node_number = torch.autograd._get_sequence_nr
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -20,7 +21,7 @@ _LEAF_NUMBER = 2**64 - 1
 
 
 def running_node_number() -> int | None:
-    """Returns the sequence number of the running autograd node. Leaves have none."""
+    """Of the node whose backward is running. Leaves have none."""
     node = torch._C._current_autograd_node()
     return None if node is None or node._sequence_nr() == _LEAF_NUMBER else node._sequence_nr()
 
@@ -29,46 +30,14 @@ def is_in_backward() -> bool:
     return backward_id() != -1
 
 
+def may_need_backward() -> bool:
+    """Also true in an autograd function's forward, which reentrant checkpointing will repeat."""
+    is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return torch.is_grad_enabled() or is_in_function
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-class _OuterBackward:
-    """Process-wide, not per thread: backward runs on autograd's own threads."""
-
-    id: int | None = None
-    node_number: int | None = None
-
-
-def outer_node_number() -> int | None:
-    """Returns the number of the node that the outermost backward was last seen to run.
-
-    Reentrant checkpointing's inner backward has nodes that another thread may have numbered. The
-    first backward in which this is called counts as the outermost. Outside any it returns ``None``.
-    """
-    if not is_in_backward():
-        _forget_outer_backward()  # in case it raised
-        return None
-    if _OuterBackward.id is None:
-        _OuterBackward.id = backward_id()
-        after_backward(_forget_outer_backward)
-    if _OuterBackward.id == backward_id() and (number := running_node_number()) is not None:
-        _OuterBackward.node_number = number
-    return _OuterBackward.node_number
-
-
-def _forget_outer_backward() -> None:
-    _OuterBackward.id = _OuterBackward.node_number = None
-
-
-def first_node_of_forward() -> int:
-    """Returns the lowest number that a node can have if its backward needs what runs next.
-
-    In an autograd function's forward, as under reentrant checkpointing, that node exists already.
-    """
-    _forget_outer_backward()  # in case it raised
-    is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return next_node_number() - is_in_function
 
 
 @contextmanager

@@ -178,6 +178,10 @@ class ParameterGroup:
         self._group._to_sharded()
 
     @property
+    def has_pending_all_gather(self) -> bool:
+        return self._group._all_gather_result is not None
+
+    @property
     def is_in_forward(self) -> bool:
         return self._group._training_state == TrainingState.FORWARD
 
@@ -188,7 +192,8 @@ class ParameterGroup:
     @property
     def observer(self) -> Any:
         """It has ``before_unshard()``, for whenever FSDP2 needs the weights, even if it has them;
-        and ``on_wait``, which if set is taken and called before FSDP2 reads an all-gather's output.
+        ``on_wait``, which if set is taken and called before FSDP2 reads an all-gather's output;
+        and ``passes``, which if set is told once each forward and each backward has its weights.
         """
         return vars(self._group).get("_float8comm_observer")
 
@@ -200,21 +205,31 @@ class ParameterGroup:
             observer.before_unshard()
             kind.unshard(group, *args, **kwargs)
 
+        def pre_forward(*args: Any, **kwargs: Any) -> Any:
+            is_new = not self.is_in_forward  # modules that were sharded as a list each call this
+            inputs = kind.pre_forward(group, *args, **kwargs)
+            if is_new and observer.passes:
+                observer.passes.after_forward()
+            return inputs
+
         def pre_backward(*args: Any, **kwargs: Any) -> None:
-            if self.is_in_backward:  # for an earlier forward, where FSDP2 would do nothing
+            if is_repeat := self.is_in_backward:  # for an earlier forward; FSDP2 would do nothing
                 unshard()
                 group.wait_for_unshard()
             kind.pre_backward(group, *args, **kwargs)
+            if not is_repeat and observer.passes:
+                observer.passes.after_backward()
 
         def wait_for_unshard() -> None:
-            while (on_wait := observer.on_wait) and (result := group._all_gather_result):
-                observer.on_wait = None
+            on_wait, observer.on_wait = observer.on_wait, None
+            if on_wait and (result := group._all_gather_result):
                 on_wait(result.all_gather_output)
             kind.wait_for_unshard(group)
 
         overrides = {
             "_float8comm_observer": observer,
             "unshard": unshard,
+            "pre_forward": pre_forward,
             "pre_backward": torch.compiler.disable(pre_backward),
             "wait_for_unshard": wait_for_unshard,
         }

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
-from float8comm.check.rounded_weights import RoundedWeights, Rounder
+from float8comm.check.rounded_weights import Bf16Rounder, RoundedWeights, Rounder
 from float8comm.config import Float8CommConfig, config_or_default
 
 _LAYERS_SHOWN = 10
@@ -60,7 +60,7 @@ def check_accuracy(
     """Runs a forward and backward with the config's rounding and without, and compares them.
 
     Weights are rounded as FSDP2 on two ranks would gather them, each when it is used, and each
-    gradient is rounded once. With ``weight_deltas`` the weights are exact, as in a first step. The
+    gradient is rounded once. With ``weight_deltas`` the weights are exact. The
     model, its gradients and the random streams are left as they were.
 
     Args:
@@ -74,7 +74,17 @@ def check_accuracy(
         ValueError: the model is sharded, or on the meta device.
     """
     _check_arguments(model, run, config)
-    rounder = Rounder(model, config_or_default(config))
+    return _compare(model, run, Rounder(model, config_or_default(config)))
+
+
+def check_bf16(model: nn.Module, run: Callable[[nn.Module], Any]) -> AccuracyReport:
+    """As ``check_accuracy``, for the weights and gradients in bf16 that a plain run sends."""
+    return _compare(model, run, Bf16Rounder(model))
+
+
+def _compare(
+    model: nn.Module, run: Callable[[nn.Module], Any], rounder: Rounder | Bf16Rounder
+) -> AccuracyReport:
     leaves = {
         name: parameter.detach().requires_grad_(parameter.requires_grad)
         for name, parameter in model.named_parameters()

@@ -4,19 +4,24 @@ import argparse
 import json
 import math
 import os
+import sys
 from dataclasses import asdict
 from importlib import import_module
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from float8comm.check.accuracy import AccuracyReport, check_accuracy
+from float8comm.check.accuracy import AccuracyReport, check_accuracy, check_bf16
 from float8comm.check.measure import Row, markdown
+from float8comm.codec.segment import ceil_div
 from float8comm.config import RECIPES, Float8CommConfig
 
-_WINDOWS, _CONTEXT = 2, 256
+BASELINE = "bf16"
+_TOKENS, _CONTEXT = 512, 256
+_CHARACTERS = 32  # that are read for each token, which is far more than one takes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recipe", nargs="+", action="extend", choices=RECIPES, help="by default, all"
     )
+    parser.add_argument("--tokens", type=int, default=_TOKENS, help="from the start of the text")
+    parser.add_argument(
+        "--max-kl", type=float, metavar="KL", help="exit with status 1 if a recipe's KL is higher"
+    )
     parser.add_argument(
         "--json", nargs="?", const="-", metavar="FILE", help="or print it, with no FILE"
     )
@@ -33,13 +42,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
-    for path in filter(None, (args.plot, None if args.json == "-" else args.json)):
-        if Path(path).is_dir() or not os.access(Path(path).parent, os.W_OK):
+    if args.tokens < 2:
+        parser.error(f"--tokens must be at least 2, not {args.tokens}")
+    if args.max_kl is not None and not args.max_kl >= 0:
+        parser.error(f"--max-kl must be at least 0, not {args.max_kl}")
+    for path in map(Path, filter(None, (args.plot, None if args.json == "-" else args.json))):
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             parser.error(f"cannot write to {path}")
     if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
         parser.error(f"{args.plot} must end in .png, .svg or .pdf")
     try:
-        text = args.text.read_text(encoding="utf-8-sig") if args.text else default_text()
+        with (
+            args.text.open(encoding="utf-8-sig") if args.text else StringIO(default_text()) as file
+        ):
+            text = file.read(_CHARACTERS * args.tokens)
     except (OSError, UnicodeError) as error:
         parser.error(f"cannot read {args.text}: {error}")
     for package in ["transformers"] + ["matplotlib"] * bool(args.plot):
@@ -48,13 +64,13 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         except ImportError:
             parser.error(f"this needs the package {package}; pip install {package}")
     try:
-        model, batch = load(args.model, text)
-    except (OSError, ValueError) as error:
+        model, batch = load(args.model, text, args.tokens)
+    except (ImportError, OSError, ValueError) as error:
         parser.error(f"cannot load {args.model}: {str(error).splitlines()[0]}")
     if batch.size(1) < 2:
         parser.error(f"{args.text} has fewer than two tokens")
 
-    reports = reports_for(model, batch, args.recipe or [*RECIPES])
+    reports = reports_for(model, batch, [BASELINE, *(args.recipe or RECIPES)])
     if args.json != "-":
         print(f"{args.model}, on {batch.numel()} tokens\n\n{markdown(rows_of(reports))}")
     if args.json:
@@ -62,32 +78,60 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
     if args.plot:
         _plot(reports, [name for name, _ in model.named_parameters()], args.plot)
+    if args.max_kl is not None:
+        kls = {name: report.kl or 0.0 for name, report in reports.items() if name != BASELINE}
+        if failed := [f"{name} ({kl:.3g})" for name, kl in kls.items() if not kl <= args.max_kl]:
+            sys.exit(f"float8comm: the KL is above {args.max_kl:g} for {', '.join(failed)}")
 
 
 def default_text() -> str:
     from pydoc_data.topics import topics
 
-    return " ".join(topics["objects"].split() + topics["execmodel"].split())
+    names = dict.fromkeys(["objects", "execmodel", *topics])
+    return " ".join(word for name in names for word in topics[name].split())
 
 
-def load(name: str, text: str) -> tuple[Any, Tensor]:
-    """The model in fp32, and the start of the text as a batch."""
+def load(name: str, text: str, count: int = _TOKENS) -> tuple[Any, Tensor]:
+    """Returns the model in fp32, and about ``count`` tokens of the text as a batch."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import find_adapter_config_file
 
+    if find_adapter_config_file(name):
+        raise ValueError(
+            "it holds a PEFT adapter; pass its base model, or merge and save the two first"
+        )
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    context = min(_CONTEXT, getattr(model.config, "max_position_embeddings", _CONTEXT), len(tokens))
-    rows = min(_WINDOWS, len(tokens) // max(context, 1))
-    batch = torch.tensor(tokens[: rows * context], dtype=torch.long).view(rows, context)
-    return torch.nn.Module.to(model, device), batch.to(device)
+    tokens = AutoTokenizer.from_pretrained(name)(text[: _CHARACTERS * count], verbose=False)
+    tokens = tokens.input_ids[:count]
+    longest = min(_CONTEXT, getattr(model.config, "max_position_embeddings", _CONTEXT))
+    rows = max(ceil_div(len(tokens), longest), 1)
+    batch = torch.tensor(tokens[: len(tokens) // rows * rows], dtype=torch.long, device=device)
+    _check_causal(torch.nn.Module.to(model, device))
+    return model, batch.view(rows, len(tokens) // rows)
+
+
+@torch.no_grad()
+def _check_causal(model: Any) -> None:
+    """transformers also loads BERT and its kind with a causal head."""
+    first, other = model(torch.tensor([[1, 2], [1, 3]], device=model.device)).logits[:, 0]
+    if (first - other).norm() > 1e-4 * first.norm():
+        raise ValueError(
+            f"this {model.config.model_type} model sees later tokens, so it is not a causal "
+            "language model; call float8comm.check_accuracy with its own loss"
+        )
 
 
 def reports_for(model: Any, batch: Tensor, recipes: list[str]) -> dict[str, AccuracyReport]:
     def run(model: Any) -> Any:
         return model(batch, labels=batch)
 
-    return {r: check_accuracy(model, run, Float8CommConfig.from_recipe_name(r)) for r in recipes}
+    return {
+        name: check_bf16(model, run)
+        if name == BASELINE
+        else check_accuracy(model, run, Float8CommConfig.from_recipe_name(name))
+        for name in recipes
+    }
 
 
 def rows_of(reports: dict[str, AccuracyReport]) -> list[Row]:
@@ -98,7 +142,9 @@ def rows_of(reports: dict[str, AccuracyReport]) -> list[Row]:
             "KL": report.kl,
             "top token changed, %": 100 * (report.top1_changed or 0.0),
             "gradient SNR, dB": report.gradient_snr,
-            "worst parameter": report.layers[0].name,
+            "worst parameter": report.layers[0].name
+            if min(report.layers[0][1:]) < math.inf
+            else "-",
         }
         for name, report in reports.items()
     ]

@@ -11,7 +11,7 @@ from float8comm.codec import reference
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import PLAIN
 from float8comm.codec.segment import Segment
-from float8comm.format import WIRE_DTYPES, WireFormat
+from float8comm.format import MXFP8, NVFP4, WIRE_DTYPES, WireFormat, describe
 
 
 def versions() -> str:
@@ -47,7 +47,7 @@ def self_test(device: torch.device) -> list[str]:
     """The formats in which the kernels differ from the reference."""
     values = torch.randn(2, 5008, generator=torch.Generator().manual_seed(0)).bfloat16()
     values[0, :128], values[1, 300] = 0, torch.inf
-    formats = [WireFormat(dtype) for dtype in WIRE_DTYPES] + [WireFormat(torch.int8, rotate=True)]
+    formats = [*map(WireFormat, WIRE_DTYPES), WireFormat(torch.int8, rotate=True), MXFP8, NVFP4]
     failed = []
     for format in formats:
         layout = Layout.packed([Segment.of(values.shape[1:], format, values.dtype, values.device)])
@@ -60,7 +60,7 @@ def self_test(device: torch.device) -> list[str]:
             chosen.decode_sum(layout, messages[:, None], x[:1], 1, 0.5, out[1:])
             results.append(torch.cat([messages, out.float().nan_to_num(-1)], 1).cpu())
         if not torch.equal(*results):
-            failed.append(f"{format.dtype}{' rotated' * format.rotate}")
+            failed.append(describe(format))
     return failed
 
 

@@ -74,6 +74,18 @@ class Rounder:
         return _round_shards(self._modules[name], x.to_dense(), _RANKS, segment_of)
 
 
+class Bf16Rounder:
+    """Rounds every weight and gradient as mixed precision does."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.chosen = {name for name, p in model.named_parameters() if p.is_floating_point()}
+
+    def weight(self, name: str, x: Tensor) -> Tensor:
+        return x.detach().to_dense().bfloat16().to(x.dtype, copy=True)
+
+    gradient = weight
+
+
 def _round_shards(
     module: nn.Module, x: Tensor, ranks: int, segment_of: Callable[[tuple[int, ...]], Segment]
 ) -> Tensor:
@@ -91,7 +103,7 @@ def _round_shards(
 class RoundedWeights:
     """Stand-ins for the parameters. A rounded value exists only while an operator uses it."""
 
-    def __init__(self, rounder: Rounder, leaves: dict[str, Tensor]) -> None:
+    def __init__(self, rounder: Rounder | Bf16Rounder, leaves: dict[str, Tensor]) -> None:
         self._rounder, self._leaves = rounder, leaves
         self._names: WeakKeyDictionary[torch.UntypedStorage, str] = WeakKeyDictionary()
         self.energies: dict[str, tuple[float, float]] = {}  # of each weight, and of its error

@@ -18,7 +18,7 @@ from float8comm.codec import reference
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import PLAIN, AmaxState, Rounding
 from float8comm.codec.segment import Segment
-from float8comm.format import HIGH_PRECISION_DTYPES
+from float8comm.format import HIGH_PRECISION_DTYPES, stored_dtypes
 
 _VALUES, _BYTES = HIGH_PRECISION_DTYPES, (torch.uint8,)
 _OPERATIONS = ["encode", "decode", "decode_sum", "decode_sum_encode"]
@@ -101,8 +101,9 @@ def quantize(segment: Segment, values: Tensor, rounding: Rounding = PLAIN) -> tu
     """Returns the FP8 codes of one tensor, in its shape, and its scales, flat."""
     layout, flat = Layout.unpacked(segment), values.contiguous().view(1, -1)
     _check_values(layout, flat)
-    codes = flat.new_empty(values.shape, dtype=segment.dtype)
-    scales = flat.new_empty(segment.scale_count, dtype=torch.float32)
+    code_dtype, scale_dtype = stored_dtypes(segment.dtype)
+    codes = flat.new_empty(values.shape, dtype=code_dtype)
+    scales = flat.new_empty(segment.scale_bytes // scale_dtype.itemsize, dtype=scale_dtype)
     if rounding.limits is not None:
         _check_limits(layout, rounding.limits, flat)
     select(flat).encode(layout, flat, _bytes(codes), _bytes(scales), rounding)
@@ -117,7 +118,7 @@ def dequantize(segment: Segment, codes: Tensor, scales: Tensor, out: Tensor) -> 
         return
     code_bytes, scale_bytes = _bytes(codes), _bytes(scales)
     check_tensor("codes", code_bytes, (1, segment.numel), _BYTES)
-    check_tensor("scales", scale_bytes, (1, 4 * segment.scale_count), _BYTES)
+    check_tensor("scales", scale_bytes, (1, segment.scale_bytes), _BYTES)
     select(codes, scales, out).decode(layout, code_bytes, scale_bytes, flat)
 
 

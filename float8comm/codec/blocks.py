@@ -25,7 +25,7 @@ from float8comm.codec.grids import (
     grid_shape,
 )
 from float8comm.codec.segment import Segment, ceil_div
-from float8comm.format import Granularity
+from float8comm.format import E8M0, Granularity
 
 
 def block_of(granularity: Granularity, ndim: int) -> tuple[int, ...]:
@@ -38,21 +38,9 @@ def block_of(granularity: Granularity, ndim: int) -> tuple[int, ...]:
     return (EVEN,) * ndim
 
 
-def block_amax(values: Tensor, block: Sequence[int]) -> Tensor:
-    """The largest element of each block of a tensor that is not empty."""
-    for dim in range(values.ndim):
-        length = values.size(dim)
-        if (size := min(block[dim] or length, length)) > 1:
-            full, short = values.split([length - length % size, length % size], dim)
-            values = full.unflatten(dim, (-1, size)).amax(dim + 1)
-            if short.size(dim):
-                values = torch.cat([values, short.amax(dim, keepdim=True)], dim)
-    return values
-
-
 class Blocks(NamedTuple):
     qdata: Tensor
-    scale: Tensor
+    scale: Tensor  # fp32, or the bytes of MXFP8's
     block: tuple[int, ...]
     # Uneven slices can give ranks different block sizes. This is set by the kind of operation and
     # not by its arguments, so that all ranks agree on when to compare theirs.
@@ -68,6 +56,11 @@ class Blocks(NamedTuple):
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         call = _dequantize_operator if _compat.is_being_traced(self.qdata) else _dequantize
         return call(self.qdata, self.scale, self.block, dtype)
+
+    @property
+    def wire_dtype(self) -> torch.dtype:
+        """The type to give ``quantize`` for more codes and scales like these."""
+        return E8M0 if self.scale.dtype == torch.uint8 else self.qdata.dtype
 
     def is_whole(self, dim: int) -> bool:
         """Whether one scale covers the dimension, however long it is."""

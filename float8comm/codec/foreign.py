@@ -7,11 +7,12 @@ from torch import Tensor
 
 from float8comm.codec.blocks import EVEN, Blocks, grid_shape
 from float8comm.codec.segment import ceil_div
-from float8comm.format import FP8_DTYPES
+from float8comm.format import E8M0, FP8_DTYPES
 
 
 def blocks_from(qdata: Tensor, scale: Tensor, block_size: Sequence[int] | None) -> Blocks:
-    for name, tensor, dtypes in ("qdata", qdata, FP8_DTYPES), ("scale", scale, (torch.float32,)):
+    scale_dtypes = (torch.float32, E8M0) if qdata.dtype == torch.float8_e4m3fn else (torch.float32,)
+    for name, tensor, dtypes in ("qdata", qdata, FP8_DTYPES), ("scale", scale, scale_dtypes):
         if tensor.dtype not in dtypes or tensor.layout != torch.strided:
             raise TypeError(
                 f"{name} must be dense and {' or '.join(map(str, dtypes))}, "
@@ -19,6 +20,7 @@ def blocks_from(qdata: Tensor, scale: Tensor, block_size: Sequence[int] | None) 
             )
     if qdata.device != scale.device:
         raise ValueError(f"qdata is on {qdata.device}, but scale is on {scale.device}")
+    scale = scale.view(torch.uint8) if scale.dtype == E8M0 else scale
     pair = f"qdata of shape {tuple(qdata.shape)} and scale of shape {tuple(scale.shape)}"
     if scale.numel() == 1 and scale.ndim != qdata.ndim:
         scale = scale.view([1] * qdata.ndim)

@@ -42,5 +42,5 @@ def assemble(outputs: Sequence[Tensor], metadata: _Metadata, out: Any) -> Blocks
         return Blocks(qdata[: metadata.rows], scale[: metadata.rows], metadata.block)
     if metadata.scale is not None:
         local = _compat.local_tensor(out)
-        local.scale.data.copy_(metadata.scale)
+        local.scale.view(metadata.scale.dtype).data.copy_(metadata.scale)
     return None

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from float8comm.codec.segment import Segment, aligned, ceil_div
-from float8comm.format import HIGH_PRECISION_DTYPES, INT4, WIRE_DTYPES
+from float8comm.codec.segment import Segment, aligned, ceil_div, codes_in_byte, scale_bytes_of
+from float8comm.format import HIGH_PRECISION_DTYPES, MICRO_GROUPS, WIRE_DTYPES
 
-TYPES = (*HIGH_PRECISION_DTYPES, *WIRE_DTYPES)
+TYPES = (*HIGH_PRECISION_DTYPES, *WIRE_DTYPES, *MICRO_GROUPS)
 TYPE_IDS = {dtype: index for index, dtype in enumerate(TYPES)}
 
 SKIP = -1  # among a layout's rows: a part whose message is neither read nor written
@@ -108,7 +108,7 @@ class Layout:
     def of_row(segment: Segment) -> "Layout":
         """For many short messages, each one row's codes and scales, with almost no padding."""
         scales_at = ceil_div(segment.code_bytes, 4) * 4
-        nbytes = scales_at + 4 * segment.scale_count
+        nbytes = scales_at + ceil_div(segment.scale_bytes, 4) * 4
         if aligned(nbytes) <= _MOST_PADDING * nbytes:  # a GPU stores aligned rows faster
             nbytes = aligned(nbytes)
         layout = Layout(_table([Slot(segment, 0, 0, scales_at)]), segment.numel, nbytes)
@@ -129,14 +129,13 @@ class Layout:
         A run whose group is 0 stays uncompressed, in ``dtype``. Also returns the bytes of each.
         """
         is_coded, divisors = groups > 0, np.maximum(groups, 1)
-        per_byte, scale_counts = (
-            2 if like.dtype == INT4 else 1,
-            ceil_div(numels, divisors) * is_coded,
-        )
+        per_byte, scale_counts = codes_in_byte(like.dtype), ceil_div(numels, divisors) * is_coded
         whole, rest = (scale_counts, 0 * numels) if like.rotate else np.divmod(numels, divisors)
         code_bytes = whole * ceil_div(groups, per_byte) + ceil_div(rest, per_byte)
         code_bytes = np.where(is_coded, code_bytes, numels * dtype.itemsize)
-        sizes = aligned(code_bytes) + aligned(4 * scale_counts)
+        sizes = aligned(code_bytes) + aligned(
+            scale_bytes_of(like.dtype, numels, scale_counts) * is_coded
+        )
         table = np.zeros(len(numels), SLOT)
         table["type"] = np.where(is_coded, TYPE_IDS[like.dtype], TYPE_IDS[dtype])
         table["rotate"], table["stochastic"] = is_coded * like.rotate, is_coded * like.stochastic

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat, hardware
-from float8comm.codec.blocks import EVEN, Blocks, block_amax
-from float8comm.format import HIGH_PRECISION_DTYPES
+from float8comm.codec.blocks import EVEN, Blocks
+from float8comm.codec.grids import block_amax
+from float8comm.format import E8M0, HIGH_PRECISION_DTYPES
 
 _SAMPLE = 16  # along each dimension
 
@@ -21,7 +22,7 @@ def rounded_once(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> Bl
     is_readable = not (
         values.is_meta or _compat.is_being_traced(values) or hardware.is_capturing(values.device)
     )
-    if is_readable:
+    if is_readable and dtype != E8M0:
         values = values.detach()
         corner = values[tuple(slice(min(size or _SAMPLE, _SAMPLE)) for size in block)]
         found = recovered(corner, [EVEN] * values.ndim, dtype)
@@ -34,7 +35,8 @@ def recovered(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> Block
     """Each block exactly, where some scale allows that, and otherwise rounded as usual."""
     assert values.dtype in HIGH_PRECISION_DTYPES
     best = Blocks.quantize(values, block, dtype)
-    if not values.numel() or values.is_meta:
+    # Under a scale that is a power of two, rounding again changes nothing.
+    if not values.numel() or values.is_meta or dtype == E8M0:
         return best
 
     def misses(blocks: Blocks) -> Tensor:

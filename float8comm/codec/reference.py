@@ -13,6 +13,8 @@ With a ``height``, the groups in that many rows take their maximum together, and
 
 With rotation, a group of ``n`` is first replaced by ``H(signs * x / n)``, where ``H`` is the
 Hadamard transform of sums and differences, and its value is ``signs * H(code) * scale``.
+
+``microscaling.py`` defines MXFP8 and NVFP4, which take no account of a scaling policy's limits.
 """
 
 import math
@@ -22,15 +24,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from float8comm.codec import microscaling
 from float8comm.codec.delta_reference import apply_deltas, checksum, encode_delta  # noqa: F401
 from float8comm.codec.layout import SKIP, Layout, Slot
+from float8comm.codec.microscaling import LARGEST_AMAX
 from float8comm.codec.rounding import AmaxState, Rounding, scrambled
 from float8comm.codec.segment import Segment, ceil_div
-from float8comm.format import INT4, largest_code
+from float8comm.format import INT4, MICRO_GROUPS, largest_code
 
 _SMALLEST_NORMAL = 2.0**-126
-# Two steps below fp32's largest number, so that M * (amax / M) cannot round up to infinity.
-LARGEST_AMAX = float.fromhex("0x1.fffffap127")
 
 
 def encode(
@@ -119,6 +121,11 @@ def _encode(
         if not segment.group:
             _codes(slot, codes).view(segment.dtype).copy_(_values(slot, values))
             continue
+        if segment.dtype in MICRO_GROUPS:
+            own_codes, own_scales = microscaling.encoded(segment, _values(slot, values))
+            _codes(slot, codes).copy_(own_codes)
+            _scale_bytes(slot, scales).copy_(own_scales)
+            continue
         groups = _grouped(_values(slot, values).float(), segment.row, segment.group)
         if segment.rotate:
             groups = _hadamard(groups * (_signs(groups) / segment.group))
@@ -205,6 +212,9 @@ def _decoded(
     segment = slot.segment
     if not segment.group:
         return _codes(slot, codes).view(segment.dtype).float() * factor
+    if segment.dtype in MICRO_GROUPS:
+        own = _codes(slot, codes), _scale_bytes(slot, scales)
+        return microscaling.decoded(segment, *own, factor, dtype)
     groups = _unpacked(_codes(slot, codes), segment)
     scale = _scales(slot, scales).unflatten(1, (-1, groups.size(2), 1))
     if segment.height:
@@ -238,4 +248,8 @@ def _codes(slot: Slot, buffer: Tensor) -> Tensor:
 
 
 def _scales(slot: Slot, buffer: Tensor) -> Tensor:
-    return buffer.narrow(1, slot.scales_at, 4 * slot.segment.scale_count).view(torch.float32)
+    return _scale_bytes(slot, buffer).view(torch.float32)
+
+
+def _scale_bytes(slot: Slot, buffer: Tensor) -> Tensor:
+    return buffer.narrow(1, slot.scales_at, slot.segment.scale_bytes)

@@ -8,17 +8,30 @@ import numpy as np
 import torch
 from torchao.quantization import PerBlock, PerGroup, PerRow
 
-from float8comm.format import INT4, WireFormat
+from float8comm.format import E2M1, INT4, MICRO_GROUPS, WireFormat
 from float8comm.hardware import wire_dtype
 
 ALIGNMENT = 16  # bytes: the widest load a GPU thread makes
-
+# MXFP8 and NVFP4 are coded in tiles of this many elements, which a segment takes for its groups.
+TILE = 2048
+SCALES_IN_TILE = TILE // MICRO_GROUPS[E2M1]
 
 _Size = TypeVar("_Size", int, np.ndarray)
 
 
 def ceil_div(a: _Size, b: _Size | int) -> _Size:
     return (a + b - 1) // b
+
+
+def codes_in_byte(dtype: torch.dtype) -> int:
+    return 2 if dtype in (INT4, E2M1) else 1
+
+
+def scale_bytes_of(dtype: torch.dtype, numel: _Size, groups: _Size) -> _Size:
+    """Given a segment's elements, and its number of groups or tiles."""
+    if dtype not in MICRO_GROUPS:
+        return 4 * groups
+    return ceil_div(numel, MICRO_GROUPS[dtype]) + (4 * groups if dtype == E2M1 else 0)
 
 
 class Segment(NamedTuple):
@@ -42,6 +55,8 @@ class Segment(NamedTuple):
     def compressed(
         numel: int, row: int, group: int, dtype: torch.dtype, rotate: bool = False
     ) -> "Segment":
+        if dtype in MICRO_GROUPS:
+            return Segment(dtype, numel, numel, TILE)
         group = max(min(group, 1 << (row - 1).bit_length() if rotate else row), 1)
         # Where groups tile the rows exactly, rows make no difference.
         return Segment(dtype, numel, row if numel and row % group else numel, group, rotate)
@@ -89,6 +104,10 @@ class Segment(NamedTuple):
         return ceil_div(self.numel // self.row, self.height or 1) * ceil_div(self.row, self.group)
 
     @property
+    def scale_bytes(self) -> int:
+        return scale_bytes_of(self.dtype, self.numel, self.scale_count)
+
+    @property
     def row_bytes(self) -> int:
         """Each group's codes start on a byte. A rotated group has all its codes, even if short."""
         if not self.group:
@@ -96,7 +115,7 @@ class Segment(NamedTuple):
         whole, rest = divmod(self.row, self.group)
         if self.rotate and rest:
             whole, rest = whole + 1, 0
-        per_byte = 2 if self.dtype == INT4 else 1
+        per_byte = codes_in_byte(self.dtype)
         return whole * ceil_div(self.group, per_byte) + ceil_div(rest, per_byte)
 
     @property
@@ -105,7 +124,7 @@ class Segment(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return aligned(self.code_bytes) + aligned(4 * self.scale_count)
+        return aligned(self.code_bytes) + aligned(self.scale_bytes)
 
     @property
     def split_multiple(self) -> int:
@@ -113,6 +132,13 @@ class Segment(NamedTuple):
         if self.height:
             return self.height * self.row
         return self.row if self.row < self.numel else self.group or 1
+
+    @property
+    def share_multiple(self) -> int:
+        """Ranks take shares of the segment in multiples of this. A share starts its own tiles."""
+        if not self.group:
+            return ALIGNMENT
+        return 128 if self.dtype in MICRO_GROUPS else self.split_multiple
 
     def resized(self, numel: int, start: int = 0) -> "Segment":
         """A piece that starts at a multiple of ``split_multiple``."""

@@ -100,14 +100,14 @@ def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     target, block = to._blocks, to._blocks.extents()
     new = None
     if isinstance(source, Float8CommTensor):
-        if source.shape == to.shape and source._blocks.qdata.dtype == target.qdata.dtype:
+        if source.shape == to.shape and source._blocks.wire_dtype == target.wire_dtype:
             new = source._blocks.refined_to(block)
         if new is None or not new.has_grid_of(target):
             new, source = None, dequantized(source)
     if new is None:
         if source.dtype not in HIGH_PRECISION_DTYPES:
             source = source.float()
-        new = rounded_once(source.to(to.device).expand(to.shape), block, target.qdata.dtype)
+        new = rounded_once(source.to(to.device).expand(to.shape), block, target.wire_dtype)
     target.qdata.copy_(new.qdata, non_blocking)
     target.scale.copy_(new.scale, non_blocking)
     return to
@@ -142,7 +142,8 @@ def _div(x: Tensor, divisor: Any) -> Tensor:
     # DTensor divides by the number of ranks to turn Replicate into Partial.
     if not isinstance(x, Float8CommTensor) or type(divisor) is not int or divisor < 1:
         return NotImplemented
-    quotient = x._blocks._replace(qdata=x.qdata.clone(), scale=x.scale / divisor)
+    # MXFP8's scales become fp32, which can hold the quotient.
+    quotient = x._blocks._replace(qdata=x.qdata.clone(), scale=x.scale.float() / divisor)
     return Float8CommTensor(quotient, x.dtype)
 
 
@@ -166,7 +167,7 @@ def _stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
 
 def _are_alike(tensors: Sequence[Any]) -> bool:
     return all(isinstance(tensor, Float8CommTensor) for tensor in tensors) and (
-        len({(tensor.dtype, tensor._blocks.qdata.dtype, tensor.ndim) for tensor in tensors}) == 1
+        len({(tensor.dtype, tensor._blocks.wire_dtype, tensor.ndim) for tensor in tensors}) == 1
     )
 
 

@@ -117,8 +117,8 @@ def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
     def store() -> Blocks:
         new = result._blocks.reshaped(shape)
         fitted = new.refined_to(old.extents())
-        if new.qdata.dtype != old.qdata.dtype or not fitted.has_grid_of(old):
-            fitted = Blocks.quantize(new.dequantize(torch.float32), old.extents(), old.qdata.dtype)
+        if new.wire_dtype != old.wire_dtype or not fitted.has_grid_of(old):
+            fitted = Blocks.quantize(new.dequantize(torch.float32), old.extents(), old.wire_dtype)
         old.qdata.copy_(fitted.qdata)
         old.scale.copy_(fitted.scale)
         return old
@@ -305,7 +305,7 @@ def _buffer_for(x: Tensor) -> Tensor:
 def _keep(x: Tensor, values: Tensor) -> None:
     if isinstance(x, Float8CommTensor):
         x = _writable_form(x)
-        blocks = recovered(values.view(x.shape), x._blocks.extents(), x.qdata.dtype)
+        blocks = recovered(values.view(x.shape), x._blocks.extents(), x._blocks.wire_dtype)
         x.copy_(Float8CommTensor(blocks, x.dtype))
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
@@ -17,7 +18,7 @@ from float8comm import stored_weights
 from float8comm._compat import transformers_trainer
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig, weight_spec
-from float8comm.format import WireFormat
+from float8comm.format import WireFormat, describe
 from float8comm.integrations import saved_state
 from float8comm.integrations.byte_share import ByteShare
 from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
@@ -44,7 +45,8 @@ def enable(
 
     Args:
         trainer: transformers' ``Trainer``, or a subclass such as TRL's.
-        config: for weights and gradients; or a recipe's name, or ``None`` for the defaults.
+        config: for weights and gradients; or a recipe's name. ``None`` is ``"accurate"``, which
+            moves trained weights far less than ``"fp8"`` does.
         filter_fn: chooses the weights, as for ``quantize_``.
         activation_format: replaces the config's. By default it is ``WireFormat()``, except among
             GPUs that share a node and under ``"lossless"``. ``None`` leaves activations exact.
@@ -57,6 +59,7 @@ def enable(
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
+    config = "accurate" if config is None else config
     settings = Settings.checked(config, filter_fn, activation_format, min_bytes)
     _check_supported(trainer)
     policy, reference = trainer.model, getattr(trainer, "ref_model", None)
@@ -71,6 +74,8 @@ def enable(
     if "activations" in rounding and hasattr(trainer, "ref_model"):
         _warn_if_routed_differently(policy)
     if reference is not None:  # first, since it is sharded first and so may refuse more
+        if is_sharded:
+            _warn_if_coarse(settings.config)
         _treat_alike(reference, policy, settings, rounding)
     if rounding or is_sharded or not _groups_of(policy):
         settings.quantize_(policy, is_sharded=is_sharded, has_activations=bool(_groups_of(policy)))
@@ -137,6 +142,15 @@ def _treat_alike(
             f"compression rounds the policy's {rounding or 'gradients alone'} but the reference "
             f"model's {own or 'nothing'}, so equal weights will not give equal log-probabilities; "
             "load both with the same DistributedConfig, and pass ref_model",
+            stacklevel=3,
+        )
+
+
+def _warn_if_coarse(config: Float8CommConfig) -> None:
+    if (format := weight_spec(config).format) and format.dtype != torch.int8:
+        warnings.warn(
+            f"weights travel as {describe(format)}, whose rounding can swamp the small difference "
+            'between a policy and its reference model; use the "accurate" or "lossless" recipe',
             stacklevel=3,
         )
 

@@ -26,7 +26,8 @@ def add_to_fp8(total: Float8CommTensor, grad: Tensor, *, pre_scale: float = 1.0)
         TypeError: ``total`` has several scales, or ``grad`` is not fp32, bf16 or fp16.
         ValueError: the shapes differ, or ``pre_scale`` is out of range.
     """
-    if not isinstance(total, Float8CommTensor) or total.scale.numel() != 1 or total._read_only:
+    is_fp8 = isinstance(total, Float8CommTensor) and total.scale.dtype == torch.float32
+    if not is_fp8 or total.scale.numel() != 1 or total._read_only:
         raise TypeError(
             "total must be a whole Float8CommTensor with one scale; "
             "make it with from_hp(x, WireFormat(granularity=PerTensor()))"

@@ -141,16 +141,34 @@ def test_the_command(tmp_path, monkeypatch, capsys):
 
     out = call(tmp_path, "--json", tmp_path / "found.json", "--plot", tmp_path / "layers.png")
     found = json.loads((tmp_path / "found.json").read_text())
-    assert [*found] == [*RECIPES] and all(f"| {name} " in out for name in RECIPES)
+    assert [*found] == ["bf16", *RECIPES] and all(f"| {name} " in out for name in found)
+    assert found["lossless"]["kl"] == 0 < found["bf16"]["kl"] < found["accurate"]["kl"]
     assert 0 < found["accurate"]["kl"] < found["fp8"]["kl"] / 5
     assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
-    assert [*json.loads(call(tmp_path, "--recipe", "fp8", "--json"))] == ["fp8"]
+    assert [*json.loads(call(tmp_path, "--recipe", "fp8", "--json"))] == ["bf16", "fp8"]
+    assert "on 600 tokens" in call(tmp_path, "--recipe", "lossless", "--tokens", 600, "--max-kl", 0)
+    between = found["fp8"]["kl"] / 2
+    (tmp_path / "adapter").mkdir(), (tmp_path / "adapter/adapter_config.json").write_text("{}")
+    encoder = transformers.BertConfig(num_attention_heads=2, **sizes)
+    transformers.BertForMaskedLM(encoder).save_pretrained(tmp_path / "bert")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(
+        tmp_path / "bert"
+    )
     (tmp_path / "empty.txt").touch()
     for arguments, message in [
         ([tmp_path / "no" / "model"], "cannot load .*model"),
         ([tmp_path, "--text", tmp_path / "none.txt"], "cannot read .*none.txt"),
         ([tmp_path, "--text", tmp_path / "empty.txt"], "fewer than two tokens"),
         ([tmp_path, "--recipe", "fp4"], "accurate"),
+        (
+            [tmp_path, "--recipe", "fp8", "accurate", "--max-kl", between],
+            r"above .* for fp8 \(.*\d\)$",
+        ),
+        ([tmp_path, "--tokens", 1], "--tokens must be at least 2"),
+        ([tmp_path, "--max-kl", "nan"], "--max-kl must be at least 0"),
+        ([tmp_path, "--json", tmp_path / "found.json/x"], "cannot write to"),
+        ([tmp_path / "adapter"], "holds a PEFT adapter"),
+        ([tmp_path / "bert"], "bert model sees later tokens"),
     ]:
         with pytest.raises(SystemExit, match=message):
             call(*arguments)

@@ -22,4 +22,4 @@ def test_kl_of_each_recipe(name):
     assert accurate.kl <= 0.002 < fp8.kl <= 0.015 < control.kl
     assert accurate.kl <= fp8.kl / 5
     assert control.gradient_snr < 18 <= four_bits.gradient_snr
-    assert fp8.kl == pytest.approx(kl_by_hand(model, batch)[0], rel=0.1)
+    assert fp8.kl == pytest.approx(kl_by_hand(model, batch), rel=0.1)

@@ -8,13 +8,11 @@ import trainer
 from llama import Llama, next_token_loss
 from parameterized import parameterized
 from ranks import on_ranks, topology
-from support import each, randn
+from support import each, randn, through_codec
 from torchao.quantization.utils import compute_error
 
 import float8comm.distributed as dist8
-from float8comm import PerBlock, PerGroup, PerRow, PerTensor, WireFormat, codec
-from float8comm.codec.layout import Layout
-from float8comm.codec.segment import Segment
+from float8comm import MXFP8, NVFP4, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
 
 E4M3, E5M2, INT8, INT4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.int4
 GRANULARITIES = PerTensor(), PerRow(), PerGroup(128), PerBlock([128, 128])
@@ -37,13 +35,7 @@ def weights_and_gradients():
 
 
 def worst_snr(format):
-    def snr(x):
-        layout = Layout.packed([Segment.of(x.shape, format, x.dtype, x.device)])
-        flat = x.view(1, -1)
-        codec.decode(layout, codec.encode(layout, flat), out := torch.empty_like(flat))
-        return compute_error(flat, out)
-
-    return min(map(snr, weights_and_gradients()))
+    return min(compute_error(x, through_codec(x, format)) for x in weights_and_gradients())
 
 
 @parameterized.expand(
@@ -55,6 +47,8 @@ def worst_snr(format):
         (ROTATED_INT8, 43, WireFormat(INT8)),
         (WireFormat(INT4), 13, POOR),
         (ROTATED_INT4, 18, WireFormat(INT4)),
+        (MXFP8, 31, WireFormat(E5M2)),
+        (NVFP4, 20, ROTATED_INT4),
     ]
 )
 def test_signal_to_noise_of_each_format(format, decibels, control):

@@ -8,12 +8,14 @@ import torch
 from hypothesis import given, settings
 from kernel_cases import (
     CODE_TYPES,
+    MICRO_TYPES,
     block_cases,
     cases,
     check,
     check_blocks,
     check_every_value_and_code,
     check_other_types_bytes,
+    micro_cases,
     on_each_instruction_set,
 )
 from parameterized import parameterized
@@ -49,6 +51,12 @@ def test_blocks_in_c(case):
     on_each_instruction_set(lambda: check_blocks(native, *case))
 
 
+@settings(deadline=None, derandomize=True, max_examples=EXAMPLES // 4, database=None)
+@given(micro_cases())
+def test_mxfp8_and_nvfp4_in_c(case):
+    on_each_instruction_set(lambda: check(native, *case))
+
+
 def test_uncompressed_segments_keep_their_bits():
     check_other_types_bytes(native), check_other_types_bytes(reference)
 
@@ -61,7 +69,7 @@ def test_a_block_has_the_scale_of_its_largest_value():
     assert_equal(codes[128:, 256:].float(), (blocks[5] * (1 / scales[5])).to(FP8[0]).float())
 
 
-@parameterized.expand(each(*CODE_TYPES))
+@parameterized.expand(each(*CODE_TYPES, *MICRO_TYPES))
 def test_every_value_and_code(code_type):
     on_each_instruction_set(lambda: check_every_value_and_code(native, code_type))
 

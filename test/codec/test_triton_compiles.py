@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from kernel_cases import CODE_TYPES
+from kernel_cases import CODE_TYPES, MICRO_TYPES
 from parameterized import parameterized
 from support import each, expand
 
@@ -93,6 +93,20 @@ def test_a_row_of_an_all_to_all_gets_a_tile_that_fits(numel, warps):
         codec.encode(layout, torch.empty(64, numel, dtype=BF16))
     assert [found.kernel.metadata.num_warps for found in launches] == [warps]
     assert numel < 512 or max(launches[0].accesses("st")) == 16
+
+
+@expand(each("sm90"), slow=each(*(name for name in TARGETS if name != "sm90")))
+def test_mxfp8_and_nvfp4_compile(name):
+    with launching_on(name) as launches:
+        for dtype in MICRO_TYPES:
+            operations = ["sum and encode"] if name == "sm90" else None
+            launch(Segment.compressed(8192, 8192, 0, dtype), operations)
+    for found in launches:
+        assert found.kernel.asm["cubin" if name.startswith("sm") else "hsaco"]
+        if name.startswith("sm"):
+            assert re.search(r"STACK:0 .*LOCAL:0 ", found.cuobjdump("-res-usage")), found
+            assert max(found.accesses("ld")) >= 8 and max(found.accesses("st")) >= 4, found
+            assert_no_fused_multiply_add(found)
 
 
 def test_blocks_compile():

@@ -8,12 +8,14 @@ import torch
 from delta_cases import applied, check_round_trip, damaged, pairs
 from kernel_cases import (
     CODE_TYPES,
+    MICRO_TYPES,
     block_cases,
     cases,
     check,
     check_blocks,
     check_every_value_and_code,
     check_other_types_bytes,
+    micro_cases,
 )
 from parameterized import parameterized
 from support import assert_equal, each, expand, for_examples, randn
@@ -68,6 +70,11 @@ def test_blocks(examples):
     for_examples(examples, lambda case: check_blocks(kernels, *case, device=DEVICE), block_cases())
 
 
+@counts(6, 60, on_gpu=12)
+def test_mxfp8_and_nvfp4(examples):
+    for_examples(examples, lambda case: check(kernels, *case, device=DEVICE), micro_cases())
+
+
 @counts(20, 150, on_gpu=60)
 def test_deltas_match_the_reference(examples):
     for_examples(examples, lambda pair: check_round_trip(kernels, *pair, DEVICE), pairs())
@@ -87,7 +94,7 @@ def test_uncompressed_segments_keep_their_bits():
     check_other_types_bytes(kernels, DEVICE)
 
 
-@parameterized.expand(each(*CODE_TYPES))
+@parameterized.expand(each(*CODE_TYPES, *MICRO_TYPES))
 @pytest.mark.slow
 def test_every_value_and_code(code_type):
     check_every_value_and_code(kernels, code_type, DEVICE, stride=7 if IS_INTERPRETED else 1)

@@ -3,7 +3,7 @@ import torch
 from ranks import shared_directory
 from support import assert_between, assert_equal
 
-from float8comm import Float8CommConfig, WireFormat, track
+from float8comm import NVFP4, Float8CommConfig, WireFormat, track
 
 trainers = pytest.importorskip("trainers", reason="needs transformers")
 
@@ -47,7 +47,8 @@ def test_bad_arguments(tmp_path):
         enable(trainer, "fp7")
     with pytest.raises(TypeError, match="activation_format"):
         enable(trainer, activation_format=torch.int8)
-    enable(trainer, "accurate")
+    enable(trainer)
+    assert "weight_format=int8 per 128 rotated" in repr(trainer.model)
     with pytest.raises(ValueError, match="already enabled"):
         enable(trainer)
 
@@ -56,8 +57,10 @@ def test_recipes_by_name():
     int8 = WireFormat(torch.int8, rotate=True)
     assert Float8CommConfig.from_recipe_name("fp8") == Float8CommConfig()
     accurate = Float8CommConfig.from_recipe_name("accurate")
-    assert accurate == Float8CommConfig(weight_format=int8, grad_format=int8)
-    assert Float8CommConfig.from_recipe_name("4bit").weight_deltas
+    assert accurate == Float8CommConfig(weight_format=int8)
+    for name, format in ("4bit", NVFP4), ("lossless", None):
+        expected = Float8CommConfig(weight_deltas=True, weight_format=None, grad_format=format)
+        assert Float8CommConfig.from_recipe_name(name) == expected
     accurate.seed = 1
     assert Float8CommConfig.from_recipe_name("accurate").seed == 0
     for name in "FP8", None, ["fp8"]:

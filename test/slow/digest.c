@@ -23,10 +23,10 @@ int main(void) {
       if (type == F32) memcpy(values + 4 * i, &word, 4);
       else memcpy(values + 2 * i, &half, 2);
     }
-    for (int code = E4M3; code <= INT4; code++) {
-      for (int variant = 0; variant < 3; variant++) {
+    for (int code = E4M3; code <= NVFP4; code++) {
+      for (int variant = 0; variant < (code < MXFP8 ? 3 : 1); variant++) {
         const int64_t row_bytes = bytes_of(code, COUNT);
-        const Segment segment = {code, COUNT, COUNT, 128, variant == 1, variant == 2,
+        const Segment segment = {code, COUNT, COUNT, code < MXFP8 ? 128 : 2048, variant == 1, variant == 2,
                                  .row_bytes = row_bytes, .scales_at = row_bytes};
         const Job job = {&baseline_loops, &segment, 1, 1, 1};
         const Values in = {values, 0, type};

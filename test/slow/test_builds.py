@@ -71,7 +71,7 @@ def test_neon_gives_the_same_bytes(tmp_path):
             compiler, *FLAGS, "-O2", "-static", f"-I{SOURCES}", *sources, "-o", tmp_path / "digest"
         )
         outputs.append(call(*runner, tmp_path / "digest").splitlines())
-    assert outputs[1][0] == "neon" and len(set(outputs[0])) == 1 + 3 * (6 * 3 + 1)
+    assert outputs[1][0] == "neon" and len(set(outputs[0])) == 1 + 3 * (6 * 3 + 2 + 1)
     assert outputs[1][1:] == outputs[0][1:]
 
 

@@ -116,7 +116,7 @@ static void encode_segment(const Job *job, const Segment *segment, char *values,
   const int threads = threads_for(job->threads, segment->numel);
   const int64_t groups = group_count(segment);
   const int can_split_groups =
-      !segment->rotate && !segment->stochastic && !rounding->has_limits && segment->type != INT4;
+      !segment->rotate && !segment->stochastic && !rounding->has_limits && segment->type < INT4;
   if (groups >= threads || !can_split_groups) {
     uint32_t largest = 0;
     int64_t saturated = 0;

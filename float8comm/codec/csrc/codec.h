@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 /* In the order of TYPE_IDS in codec/layout.py. ACCUMULATE is an fp32 destination to add to. */
-enum { F32, BF16, F16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, INT8, INT4, ACCUMULATE };
+enum { F32, BF16, F16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, INT8, INT4, MXFP8, NVFP4, ACCUMULATE };
 
 #define LARGEST_ROTATION 4096
 
@@ -13,7 +13,7 @@ static inline int64_t type_size(int type) {
 }
 
 static inline int64_t bytes_of(int type, int64_t count) {
-  return type == INT4 ? (count + 1) / 2 : count * type_size(type);
+  return type == INT4 || type == NVFP4 ? (count + 1) / 2 : count * type_size(type);
 }
 
 static inline float largest_value(int type) {
@@ -36,7 +36,7 @@ static inline int threads_for(int most, int64_t elements) { return (int)min64(mo
     if (first < last) __VA_ARGS__                                              \
   }
 
-/* SLOT in codec/layout.py. `group` is 0 for an uncompressed segment. */
+/* SLOT in codec/layout.py. `group` is 0 for an uncompressed segment, and a tile for MXFP8 and NVFP4. */
 typedef struct {
   int64_t type, numel, row, group, rotate, stochastic, key, offset, height, row_bytes;
   int64_t start;               /* first element, among the values */

@@ -4,6 +4,8 @@
  *   widen_bf16, widen_f16, narrow_f16, store_high_halves, store_low_bytes, store_nibbles
  *   min_f32, max_f32                      the second argument if either is NaN
  *   max_u32, max_i16, reduce_max, swap_lanes, add_signed
+ *   permuted                              each lane from the one with the given number, modulo LANES
+ *   every_other                           the even or the odd lanes of two vectors
  *
  * Type arguments of INLINE functions are constants, so each switch on them folds away.
  */
@@ -19,6 +21,7 @@ INLINE CodeType code_type_of(int type) {
     case E4M3_FNUZ: return (CodeType){3, 8, 1, 240.f};
     case INT8: return (CodeType){.max = 127.f};
     case INT4: return (CodeType){.max = 7.f};
+    case NVFP4: return (CodeType){1, 1, 0, 6.f};
     default: return (CodeType){2, 16, 1, 57344.f};
   }
 }
@@ -49,6 +52,14 @@ INLINE vf load(const char *from, int type) {
   if (type == F16) return widen_f16(LOAD(vh, from));
   if (type == INT8) return __builtin_convertvector(load_ints(from), vf);
   if (type == INT4) return __builtin_convertvector(load_nibbles(from), vf);
+  if (type == NVFP4) {
+    const vu nibbles = (vu)load_nibbles(from), magnitude = nibbles & 7;
+    const float values[16] = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
+    if (LANES == 16) return (vf)permuted(LOAD(vu, values), nibbles);
+    const vu bits = LANES == 8 ? permuted(LOAD(vu, values), nibbles)
+                               : SELECT(magnitude < 2, -magnitude & 0x3f000000, (magnitude << 22) + 0x3f000000);
+    return (vf)(bits | (nibbles & 0x80000000));
+  }
   vh codes = load_bytes(from);
   if (type == E5M2) return widen_f16(codes * 256);
   if (type == E5M2_FNUZ) {
@@ -89,12 +100,12 @@ INLINE vu nearest_code(vf values, int type) {
   vu exponent = max_u32(bits & 0x7f800000, (vu){} + (lowest << 23));
   vf rounder = (vf)(exponent + ((dropped << 23) + rebias));
   vu code = ((vu)((vf)(bits & 0x7fffffff) + rounder) + (exponent >> dropped)) & 0x7f;
-  vu sign = (bits >> 24) & 0x80;
+  vu sign = type == NVFP4 ? (bits >> 28) & 8 : (bits >> 24) & 0x80;
   return code | (format.fnuz ? sign & (code + 0x7f) : sign); /* in fnuz, -0 would mean NaN */
 }
 
 INLINE void store_codes(char *to, int type, vf scaled) {
-  if (type == INT4) store_nibbles(to, nearest_code(scaled, type));
+  if (type == INT4 || type == NVFP4) store_nibbles(to, nearest_code(scaled, type));
   else store_low_bytes(to, nearest_code(scaled, type));
 }
 

@@ -2,9 +2,7 @@
  *
  * Beside the conversions of loops.h, an instruction set defines these:
  * - `lanes_set` gives a bit for each lane of a comparison.
- * - `store_chosen` stores the lanes that such bits name next to each other, and may write a whole vector.
- * - `permuted` takes each lane from the one with the given number, modulo LANES.
- * - `evens` loads every other word. */
+ * - `store_chosen` stores the lanes that such bits name next to each other, and may write a whole vector. */
 
 typedef uint64_t vq __attribute__((vector_size(4 * LANES)));
 
@@ -200,6 +198,8 @@ INLINE int find_ones(uint32_t *ones, int expected, const uint32_t *code, int fir
   }
   return found == expected;
 }
+
+INLINE vu evens(const uint32_t *from) { return every_other(LOAD(vu, from), LOAD(vu, from + LANES), 0); }
 
 /* Where the changes are, and their moves' zeros. False if one is out of range. */
 INLINE int find_places(uint32_t *places, uint32_t *zeros, const uint32_t *ones, const uint32_t *code, int count,

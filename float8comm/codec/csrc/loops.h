@@ -229,6 +229,8 @@ INLINE void decode_rotated(const Segment *shared, int type, const char *codes, c
   }
 }
 
+#include "microscaling.h"
+
 TARGET static uint32_t amax(const char *values, int type, int64_t count) {
 #define CALL(T) return amax_of(values, T, count)
   FOR_VALUE_TYPE(type, CALL)
@@ -248,7 +250,11 @@ TARGET static void cast(const char *values, int type, int64_t count, float scale
 
 TARGET static void encode(const Segment *segment, const char *values, int type, char *codes,
                           char *scales, int64_t first, int64_t last, Rounding *rounding) {
-  if (segment->rotate) {
+  if (segment->type >= MXFP8) {
+#define WITH_VALUES(T) encode_micro(C, segment->numel, values, T, codes, scales, first, last)
+    if (segment->type == MXFP8) WITH_CODES(MXFP8) else WITH_CODES(NVFP4)
+#undef WITH_VALUES
+  } else if (segment->rotate) {
 #define CALL(T) encode_rotated(segment, values, type, codes, T, scales, first, last, rounding)
     FOR_CODE_TYPE(segment->type, CALL)
 #undef CALL
@@ -269,6 +275,10 @@ INLINE void decode_to(const Segment *segment, const char *codes, const char *sca
 #define CALL(T) convert_span(codes + first * type_size(T), T, last - first, factor, out, out_type)
     FOR_VALUE_TYPE(segment->type, CALL)
 #undef CALL
+  } else if (segment->type == MXFP8) {
+    decode_micro(MXFP8, codes, scales, first, last, factor, out, out_type, value_type);
+  } else if (segment->type == NVFP4) {
+    decode_micro(NVFP4, codes, scales, first, last, factor, out, out_type, value_type);
   } else if (segment->rotate) {
 #define CALL(T) decode_rotated(segment, T, codes, scales, first, last, factor, out, out_type, value_type)
     FOR_CODE_TYPE(segment->type, CALL)

@@ -64,8 +64,9 @@ INLINE void store_chosen(uint32_t *to, vu v, unsigned lanes) {
   STORE(to, permuted(v, ((vu){} + orders[lanes]) >> 4 * lane_numbers()));
 }
 
-INLINE vu evens(const uint32_t *from) {
-  return (vu)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(LOAD(__m256, from), LOAD(__m256, from + LANES), 0x88), 0xd8);
+INLINE vu every_other(vu a, vu b, int first) {
+  const __m256 in_halves = first ? _mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd) : _mm256_shuffle_ps((__m256)a, (__m256)b, 0x88);
+  return (vu)_mm256_permute4x64_pd((__m256d)in_halves, 0xd8);
 }
 
 #include "loops.h"

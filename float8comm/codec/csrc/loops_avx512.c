@@ -53,8 +53,8 @@ INLINE void store_chosen(uint32_t *to, vu v, unsigned lanes) {
 
 INLINE vu permuted(vu v, vu from) { return (vu)_mm512_permutexvar_epi32((__m512i)from, (__m512i)v); }
 
-INLINE vu evens(const uint32_t *from) {
-  return (vu)_mm512_permutex2var_epi32(LOAD(__m512i, from), (__m512i)(2 * lane_numbers()), LOAD(__m512i, from + LANES));
+INLINE vu every_other(vu a, vu b, int first) {
+  return (vu)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(2 * lane_numbers() + first), (__m512i)b);
 }
 
 #include "loops.h"

@@ -46,7 +46,7 @@ INLINE void store_chosen(uint32_t *to, vu v, unsigned lanes) {
 }
 
 INLINE vu permuted(vu v, vu from) { return (vu){v[from[0] % 4], v[from[1] % 4], v[from[2] % 4], v[from[3] % 4]}; }
-INLINE vu evens(const uint32_t *from) { return (vu){from[0], from[2], from[4], from[6]}; }
+INLINE vu every_other(vu a, vu b, int first) { return (vu){a[first], a[first + 2], b[first], b[first + 2]}; }
 
 #ifdef __aarch64__
 #include <arm_neon.h>

@@ -16,6 +16,7 @@ from float8comm.codec.segment import ALIGNMENT, Segment
 from float8comm.codec.triton import plan
 from float8comm.codec.triton.deltas import apply_deltas, checksum, encode_delta  # noqa: F401
 from float8comm.codec.triton.kernel import transcode
+from float8comm.format import stored_dtypes
 
 _NATIVE_TYPES = {
     torch.float8_e4m3fn: tl.float8e4nv,
@@ -185,7 +186,8 @@ def _calls(
     calls = []
     for launch, table in launches:
         kind = launch.kind
-        converts = _hardware_converts(device, kind.dtype) if native is None else native
+        code_dtype, _ = stored_dtypes(kind.dtype)
+        converts = _hardware_converts(device, code_dtype) if native is None else native
         multiple = launch.source_multiple if layout.partitioned_numel else launch.start_multiple
         arguments = shared | kind.constants
         arguments |= {
@@ -198,7 +200,7 @@ def _calls(
             and has_aligned_codes
             and kind.can_realign(dtype, writes == "values"),
             "SUM_ALIGNMENT": _alignment(out if writes == "sums" else None, launch.start_multiple),
-            "NATIVE": _NATIVE_TYPES[kind.dtype] if converts else None,
+            "NATIVE": _NATIVE_TYPES[code_dtype] if converts else None,
         }
         if not kind.compressed and kind.dtype == dtype and not has_terms and dtype.itemsize == 2:
             # These may be other types' bytes, and a conversion would change any that spell NaN.

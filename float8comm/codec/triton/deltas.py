@@ -223,5 +223,5 @@ def apply_blocks(
 def add_checksum(words, total, count):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     found = tl.load(words + at, at < count, other=0).to(tl.uint32, bitcast=True)
-    terms = scrambled(found + at.to(tl.uint32) * CHECKSUM_STRIDE).to(tl.int32, bitcast=True)
-    tl.atomic_add(total, tl.sum(tl.where(at < count, terms, 0)), sem="relaxed")
+    terms = scrambled(found + at.to(tl.uint32) * CHECKSUM_STRIDE).to(tl.int64)
+    tl.atomic_add(total, tl.sum(tl.where(at < count, terms, 0)).to(tl.int32), sem="relaxed")

@@ -7,7 +7,7 @@ so encoding it takes an earlier launch that writes only its maximum.
 import triton
 import triton.language as tl
 
-from float8comm.codec.reference import LARGEST_AMAX
+from float8comm.codec.microscaling import LARGEST_AMAX
 from float8comm.codec.triton.conversions import (
     bits_of,
     float_of,
@@ -21,6 +21,7 @@ from float8comm.codec.triton.conversions import (
     store_values,
     values_of,
 )
+from float8comm.codec.triton.microscaling import micro_codes, micro_scale_bytes, micro_values
 from float8comm.codec.triton.realign import load_shifted, misalignment
 
 COLUMNS = tl.constexpr(13)  # of the table, which `_launch` in plan.py makes
@@ -80,6 +81,7 @@ def transcode(
     BIAS: tl.constexpr,
     TOP: tl.constexpr,
     PER_BYTE: tl.constexpr,
+    MICRO: tl.constexpr,  # "MXFP8", "NVFP4" or ""
     ROTATION: tl.constexpr,  # log2 of the rotated group, or -1
     STOCHASTIC: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -156,7 +158,7 @@ def transcode(
     code_count = count if ROTATION < 0 else exists.to(tl.int32) * 2**ROTATION
     code_columns = tl.arange(0, WIDTH // PER_BYTE)[None, :]
     code_mask = code_columns < (code_count if PER_BYTE == 1 else _halved(code_count, UNIT))
-    scales_at += 4 * first_group
+    scales_at += 4 * first_group if MICRO == "" else micro_scale_bytes(first_group, MICRO)
 
     if values is not None:
         if PARTITIONED:
@@ -200,6 +202,14 @@ def transcode(
             if PLAIN != "":
                 plain = _as_pointer(codes + message + codes_at, PLAIN)
                 x += product(load_values(plain + tile_at + at + columns, mask, PLAIN), factor, PTX)
+            elif MICRO != "":
+                loaded = tl.load(
+                    codes + message + tile_code_at + code_at + code_columns, code_mask, other=0
+                )
+                x += micro_values(
+                    loaded, scales + message + scales_at, exists, factor,
+                    MICRO, LARGEST_VALUE, NATIVE, PTX,
+                )  # fmt: skip
             else:
                 loaded = tl.load(
                     codes + message + tile_code_at + code_at + code_columns, code_mask, other=0
@@ -229,6 +239,10 @@ def transcode(
     elif PLAIN != "":
         plain = _as_pointer(out + part * out_pitch + codes_at, PLAIN)
         store_values(plain + tile_at + at + columns, x, mask, PLAIN, HARDWARE)
+    elif MICRO != "":
+        to, x = out + part * out_pitch + tile_code_at + code_at, tl.where(mask, x, 0.0)
+        packed = micro_codes(x, out_scales + part * out_pitch + scales_at, exists, MICRO, NATIVE)
+        tl.store(to + code_columns, packed, code_mask)
     else:
         if READS_CODES:
             x = tl.where(mask, x, 0.0)

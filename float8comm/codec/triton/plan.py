@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from float8comm.codec.layout import TYPES, Layout
-from float8comm.codec.segment import ALIGNMENT, ceil_div
-from float8comm.format import INT4, largest_code
+from float8comm.codec.segment import ALIGNMENT, TILE, ceil_div, codes_in_byte
+from float8comm.format import E2M1, E8M0, INT4, MICRO_GROUPS, largest_code
 
 _WARP = 512  # elements: 16 for each thread, or 16 bytes of codes
-_TILE = 4 * _WARP
+_TILE = TILE  # four warps, which share NVFP4's fp32 scale
 _WIDEST_TILE = 16384  # a row that is longer is read twice
 
 _MANTISSA_AND_BIAS = {
@@ -19,7 +19,10 @@ _MANTISSA_AND_BIAS = {
     torch.float8_e5m2: (2, 15),
     torch.float8_e4m3fnuz: (3, 8),
     torch.float8_e5m2fnuz: (2, 16),
+    E8M0: (3, 7),
+    E2M1: (1, 1),
 }
+_MICRO_GROUPS = np.array([MICRO_GROUPS.get(dtype, 0) for dtype in TYPES])
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -58,7 +61,8 @@ class Kind(NamedTuple):
             "MANTISSA": mantissa,
             "BIAS": bias,
             "TOP": largest_code(self.dtype) if self.compressed else 0.0,
-            "PER_BYTE": 2 if self.dtype == INT4 else 1,
+            "PER_BYTE": codes_in_byte(self.dtype),
+            "MICRO": {E8M0: "MXFP8", E2M1: "NVFP4"}.get(self.dtype, ""),
             "ROTATION": self.rotation,
             "STOCHASTIC": bool(self.stochastic),
             "GROUPS": self.groups,
@@ -71,9 +75,8 @@ class Kind(NamedTuple):
 
     def can_realign(self, values: torch.dtype, to_decode: bool) -> bool:
         """Decoding shifts the message instead, so it needs a code for each value, in order."""
-        is_direct = (
-            self.rotation < 0 and self.dtype != INT4 and (self.compressed or self.dtype == values)
-        )
+        has_plain_codes = self.rotation < 0 and self.dtype not in (INT4, *MICRO_GROUPS)
+        is_direct = has_plain_codes and (self.compressed or self.dtype == values)
         return self.unit == ALIGNMENT and (is_direct or not to_decode)
 
     @property
@@ -95,6 +98,7 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
     table = layout.table
     compressed, rotate = table["group"] > 0, table["rotate"] > 0
     group = np.where(compressed, table["group"], table["numel"])
+    group = np.where(micro := _MICRO_GROUPS[table["type"]], micro, group)
     log_width = np.ceil(np.log2(group)).astype(np.int64)
     width = np.maximum(1 << log_width, 2)
     wide = ~compressed | (~rotate & (width > (_WIDEST_TILE if encodes else _TILE)))

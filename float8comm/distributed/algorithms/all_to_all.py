@@ -23,13 +23,13 @@ from torchao.quantization import PerGroup, PerRow
 from float8comm import codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import Rounding
-from float8comm.codec.segment import Segment, ceil_div
+from float8comm.codec.segment import TILE, Segment, ceil_div
 from float8comm.distributed.transport.base import Geometry, Signature, Steps
 from float8comm.distributed.transport.launch import Call
-from float8comm.format import WireFormat
+from float8comm.format import NVFP4, WireFormat
 from float8comm.hardware import wire_dtype
 
-_NARROWEST_ROW = 128  # elements
+_NARROWEST_ROW = 128  # elements; NVFP4 needs more, to spread the cost of a row's fp32 scale
 _UNCHECKED = Signature("all_to_all", 0, 0)  # only gloo compares signatures
 
 
@@ -83,7 +83,7 @@ def _row_layout(
     format: WireFormat, device: torch.device, numel: int, last_dim: tuple[int, ...] | int
 ) -> Layout | None:
     """Returns ``None`` if such rows travel in flat runs."""
-    if isinstance(last_dim, tuple) or numel < _NARROWEST_ROW:
+    if isinstance(last_dim, tuple) or numel < _NARROWEST_ROW * (4 if format == NVFP4 else 1):
         return None
     granularity = format.granularity
     if isinstance(granularity, PerRow) or (
@@ -199,7 +199,9 @@ def _plan(
 def _groups(format: WireFormat, runs: Runs, numels: np.ndarray) -> np.ndarray:
     """The elements to a scale in each run. Both ends of a transfer must find the same bytes."""
     granularity = format.granularity
-    if isinstance(granularity, PerGroup):
+    if format.scale_dtype != torch.float32:
+        groups = np.full_like(numels, TILE)
+    elif isinstance(granularity, PerGroup):
         size = granularity.group_size
         groups = np.full_like(numels, size if format.rotate else min(size, numels.max()))
     else:

@@ -96,18 +96,18 @@ def partitioned(
 
 def _divisible_pieces(segment: Segment, ranks: int, limit: int) -> Iterator[Segment]:
     """Pieces of about ``limit`` elements that the ranks can share with little padding."""
-    one_each = (segment.split_multiple if segment.group else ALIGNMENT) * ranks
+    one_each = segment.share_multiple * ranks
     even = segment.numel // one_each * one_each
     yield from segment.resized(even).cut(max(limit // one_each, 1) * one_each)
     if even < segment.numel:
         # Fewer groups than ranks are left. Pad short ones; share out a long one, such as a row.
         rest = segment.resized(segment.numel - even, even)
-        is_long = segment.split_multiple > max(2 * ALIGNMENT * ranks, 128)
+        is_long = segment.share_multiple > max(2 * ALIGNMENT * ranks, 128)
         yield from rest.cut(1) if is_long else [rest]
 
 
 def _share(segment: Segment, ranks: int) -> Segment:
-    if segment.numel <= segment.split_multiple:
+    multiple = segment.share_multiple if segment.group else 1
+    if segment.numel <= multiple:
         return segment.resized(ceil_div(segment.numel, ranks))
-    groups = ceil_div(segment.numel, segment.split_multiple * ranks)
-    return segment.resized(min(groups * segment.split_multiple, segment.numel))
+    return segment.resized(min(ceil_div(segment.numel, multiple * ranks) * multiple, segment.numel))

@@ -11,7 +11,7 @@ from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 
 FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
-DELTA_RECIPES = {"lossless": None, "4bit": (1 / 2 + 4 / 128) / 2}  # and their gradients' shares
+DELTA_RECIPES = {"lossless": None, "4bit": (1 / 2 + 1 / 16) / 2}  # and their gradients' shares
 DELTA_SHARE = 0.175  # for weights of deviation 0.02 that move by 6e-5, as under Adam at 3e-4
 _DELTA_COST = 6  # of coding a delta, over that of coding FP8; as measured on a CPU
 _PEER_RATE = 40e9  # bytes a second to one peer on another node: NCCL gives its sends two channels

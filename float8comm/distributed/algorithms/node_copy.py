@@ -6,6 +6,7 @@ own part --encode--> sizes and checksums --host--> deltas on the rails --apply--
 
 from __future__ import annotations  # or each call would evaluate its inner function's
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class _Places(NamedTuple):
     rows: np.ndarray  # of each rank
     rows_on_device: Tensor
     checksums: tuple[np.ndarray, np.ndarray]  # the row and column of each rail's, in each node
-    columns: int  # of the table of sizes: one, and a checksum for each rail that a rank can hold
+    columns: int  # for a size, and a checksum for each rail that a rank can hold; counts follow
 
 
 @lru_cache(maxsize=64)
@@ -48,7 +49,7 @@ def _places(geometry: Geometry, device: torch.device) -> _Places:
 
 
 class Proposal(NamedTuple):
-    """This rank's delta, and the table of every rank's size and checksums."""
+    """This rank's delta, and the table of every rank's size, checksums and counts."""
 
     message: Tensor
     table: Tensor  # on the host
@@ -83,15 +84,18 @@ class NodeCopy:
         self._proposing = Signature("an exchange of deltas' sizes", own.nbytes, own.nbytes)
         self._gathering = Signature("an all_gather inside nodes", own.nbytes, own.nbytes)
 
-    def propose(self, call: Call, own: Tensor) -> Proposal:
-        """Encodes this rank's part and exchanges the sizes. It leaves the copy as it is."""
+    def propose(self, call: Call, own: Tensor, counts: Sequence[int]) -> Proposal:
+        """Encodes this rank's part, and exchanges the sizes and the caller's counts."""
         order = self._order
         message, words = deltas.encode(own, self._values[order.own])
         topology = self.geometry.topology
         by_rail = self.rows.split(len(topology.nodes)) if self._has_two_levels else [self.rows]
-        table = words.new_zeros((len(order.everyone), self._places.columns))
-        entry = table[order.block.start + order.own, : 1 + len(by_rail)]
-        torch.cat([words, *map(deltas.checksum, by_rail)], out=entry)
+        table = words.new_zeros((len(order.everyone), self._places.columns + len(counts)))
+        entry = table[order.block.start + order.own]
+        torch.cat([words, *map(deltas.checksum, by_rail)], out=entry[: 1 + len(by_rail)])
+        for column, count in enumerate(counts, self._places.columns):
+            if count:  # most are zero, and a fill needs no upload
+                entry[column].fill_(count)
 
         def exchange(rows: Tensor) -> Steps[None]:
             yield from self._on_rails(call, rows[order.block])
@@ -105,15 +109,19 @@ class NodeCopy:
         arrival = torch.accelerator.current_stream(own.device).record_event()
         return Proposal(message, on_host, arrival)
 
-    def update(self, call: Call, proposal: Proposal, own: Tensor) -> bool:
-        """Waits for the sizes, and updates the copy. Returns whether any part of it changed."""
+    def update(self, call: Call, proposal: Proposal, own: Tensor) -> tuple[list[int], bool]:
+        """Waits for the sizes, and updates the copy.
+
+        Returns the highest of each count, and whether any part of the copy changed on any rank.
+        """
         if proposal.arrival is not None:
             proposal.arrival.synchronize()
         table, row = proposal.table.numpy(), self._order.own
-        words, checksums = int(table[self._places.rows, 0].max()), table[self._places.checksums]
+        highest, checksums = table[self._places.rows].max(0).tolist(), table[self._places.checksums]
+        words, counts = highest[0], highest[self._places.columns :]
         are_alike = (checksums == checksums[:, :1]).all()
         if are_alike and not words:
-            return False
+            return counts, False
         nbytes = deltas.message_bytes(self.numel, words)
         if are_alike and nbytes < self._nbytes:
             messages = call.transport.new_messages(own, len(self.rows), nbytes)
@@ -127,7 +135,7 @@ class NodeCopy:
                 self.rows.zero_()
             self._words[row] = own.view(self._word)
             self._send(call, "an all_gather of whole weights", self.rows)
-        return True
+        return counts, True
 
     def gather(self, call: Call, parts: Tensor) -> None:
         """Fills a row of ``parts`` for each rank from the copy. Nothing leaves a node."""

@@ -26,6 +26,7 @@ from float8comm.distributed.algorithms.chunking import (
 )
 from float8comm.distributed.algorithms.cost_model import packing_pays
 from float8comm.distributed.transport.base import Geometry, Signature
+from float8comm.format import E8M0
 
 PLANS_KEPT = 512  # of each kind
 
@@ -89,6 +90,8 @@ class Chunk:
         self.compresses_in_node = geometry.topology.compress_intra_node
         self.rounds_only_sums = self.has_two_levels and not self.compresses_in_node  # of nodes
         self.is_stochastic = any(share.stochastic for share in shares)
+        # Whether decoding turns a value beyond the dtype's range into its largest number.
+        self.saturates = any(share.rotate or share.dtype == E8M0 for share in shares)
         self.dense = Layout.packed(shares)  # for a tensor with a row for each message
         self.backend_sums_in_node = _backend_sums_in_node(geometry)
         is_contiguous = is_whole_rows or tuple(extents) == (self.dense.numel * geometry.size,)

@@ -37,7 +37,7 @@ def reduce_scatter(
             codec.decode_sum(*terms, out[:, chunk.span])
         else:
             message = out.new_empty((1, chunk.dense.nbytes), dtype=torch.uint8)
-            _encode_sum(call, chunk, terms, message, factor, residuals.get(chunk))
+            _encode_sum(call, chunk, terms, message, factor, residuals.get(chunk), out.dtype)
             codec.decode(chunk.dense, message, out[:, chunk.span])
 
     plan = plans.for_reduce_scatter(call.transport.geometry, segments)
@@ -106,7 +106,7 @@ def _all_reduce_in_two_steps(
         piece, residual = values[:, chunk.span], residuals.get(chunk)
         terms = yield from _collect_terms(call, chunk, piece, factor, residual)
         messages, mine = gather_buffer(call, chunk, values)
-        _encode_sum(call, chunk, terms, mine, factor, residual)
+        _encode_sum(call, chunk, terms, mine, factor, residual, out.dtype)
         del terms
         yield from gather_messages(call, chunk, messages, chunk.dense.density * values.itemsize)
         codec.decode(chunk.everyone, messages, piece if out is values else out[:, chunk.span])
@@ -236,21 +236,33 @@ def _encode_sum(
     out: Tensor,
     factor: float,
     residual: Tensor | None,
+    dtype: torch.dtype,
 ) -> None:
+    """The sum will be decoded to ``dtype``."""
     if (limits := call.context.sums) is not None:
         limits = limits._replace(limit=limits.limit * abs(terms.factor))
     rounding = call.rounding(chunk.is_stochastic, _SUMS, limits)
-    if residual is None:
+    may_hide_overflow = chunk.saturates and dtype == torch.float16
+    if residual is None and not may_hide_overflow:
         codec.decode_sum_encode(*terms, out, rounding)
         return
     total = out.new_empty((1, chunk.dense.numel), dtype=torch.float32)
     codec.decode_sum(*terms, total)
+    if may_hide_overflow:
+        mark_fp16_overflow(total)
     codec.encode(chunk.dense, total, out, rounding=rounding)
+    if residual is None:
+        return
     errors = _errors(chunk.dense, total, out).div_(factor)
     if chunk.rounds_only_sums:
         residual[chunk.order.own] = errors[0]  # this rank's own term was not rounded
     else:
         _keep_sums_errors(chunk, chunk.residuals[2], errors, residual)
+
+
+def mark_fp16_overflow(sums: Tensor) -> None:
+    """Makes infinite the fp32 sums that fp16 cannot hold, which a decoder might saturate."""
+    sums.masked_fill_(sums.half().isinf(), torch.inf)
 
 
 def _errors(layout: Layout, exact: Tensor, messages: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from float8comm.distributed.algorithms.grid_agreement import (
 )
 from float8comm.distributed.transport.base import Signature, Steps
 from float8comm.distributed.transport.launch import Call
+from float8comm.format import E8M0
 
 _GROUP = 128  # for sums that cannot keep their own grid on the way
 
@@ -60,7 +61,8 @@ class MetaComm:
 
     def sum(self, blocks: Blocks, dtype: torch.dtype, factor: float) -> Tensor:
         """This rank's share of dimension 0, summed over the ranks in fp32."""
-        return blocks.scale.new_empty((blocks.qdata.size(0) // self.size, *blocks.qdata.shape[1:]))
+        shape = blocks.qdata.size(0) // self.size, *blocks.qdata.shape[1:]
+        return blocks.qdata.new_empty(shape, dtype=torch.float32)
 
 
 class GroupComm(MetaComm):
@@ -96,7 +98,7 @@ class GroupComm(MetaComm):
             return blocks
         if self._agreement is None:
             shape = blocks.qdata.shape[1:] if self._name == "all_to_all" else blocks.qdata.shape
-            key = self._name, shape, blocks.qdata.dtype
+            key = self._name, shape, blocks.wire_dtype
             self._agreement = GridAgreement(self._call, self._group, key, blocks, root)
         return self.fitted(blocks)
 
@@ -153,6 +155,8 @@ class GroupComm(MetaComm):
         out = super().sum(blocks, dtype, factor)
         if not out.numel():
             return out
+        if blocks.wire_dtype == E8M0:
+            return self._sum_mx(blocks, dtype, factor, out)
         pieces = [piece.in_rows() for piece in blocks.split(0, [len(out)] * self.size)]
         order, segment, _ = pieces[0]
         is_too_fine = 32 * segment.scale_count > max(out.numel(), 32)
@@ -172,6 +176,16 @@ class GroupComm(MetaComm):
         inbox = self._opened(self._swap_rows(outbox, layout, dtype), header)
         codec.decode_sum(layout, inbox[:, None], None, 0, factor, out.view(1, -1))
         return out.view([out.size(dim) for dim in order]).movedim(list(range(out.ndim)), order)
+
+    def _sum_mx(self, blocks: Blocks, dtype: torch.dtype, factor: float, out: Tensor) -> Tensor:
+        """MXFP8 gives its own values back when they are rounded again in the same blocks."""
+        extents = blocks.extents()
+        order = sorted(range(out.ndim), key=lambda dim: extents[dim] != 1)
+        parts = blocks.dequantize(dtype).unflatten(0, (self.size, -1))
+        parts = parts.permute(0, *(dim + 1 for dim in order)).contiguous()
+        segment = Segment.compressed(out.numel(), out.numel(), _GROUP, E8M0)
+        reduce.reduce_scatter(self._call, (segment,), parts.flatten(1), out.view(1, -1), factor)
+        return out.view(parts.shape[1:]).movedim(list(range(out.ndim)), order)
 
     def _swap_rows(self, outbox: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
         call, inbox = self._call, torch.empty_like(outbox)
@@ -215,7 +229,10 @@ def reduce_scatter(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, factor: f
     """The sum is rounded once, to the same block size, so that it stays FP8 for the next step."""
     if not comm.has_two_levels:  # where each rank sums values, whatever its blocks
         blocks = comm.agree(blocks)
-    total = Blocks.quantize(comm.sum(blocks, dtype, factor), blocks.block, blocks.qdata.dtype)
+    sums = comm.sum(blocks, dtype, factor)
+    if blocks.wire_dtype == E8M0 and dtype == torch.float16:
+        reduce.mark_fp16_overflow(sums)
+    total = Blocks.quantize(sums, blocks.block, blocks.wire_dtype)
     return total._replace(block_size_may_differ=blocks.block_size_may_differ)
 
 
@@ -254,7 +271,8 @@ def _exchange(
     like = pieces[0]
     shapes = [(count, *like.qdata.shape[1:]) for count in rows]
     grids = [(*grid_shape([count], like.block[:1]), *like.scale.shape[1:]) for count in rows]
-    sizes = [4 * math.prod(g) + math.prod(shape) for shape, g in zip(shapes, grids, strict=True)]
+    scale_bytes = [like.scale.itemsize * math.prod(grid) for grid in grids]
+    sizes = [n + math.prod(shape) for n, shape in zip(scale_bytes, shapes, strict=True)]
     others = [piece for peer, piece in enumerate(pieces) if peer != comm.rank]
     receives = comm.exchange([*map(_pack, pieces)], sizes, _compression_ratio(others, dtype))
     return list(map(_unpack, receives, [like] * len(rows), shapes, grids))
@@ -273,15 +291,15 @@ def _flat_bytes(tensor: Tensor) -> Tensor:
 
 
 def _unpack(message: Tensor, like: Blocks, shape: Sequence[int], grid: Sequence[int]) -> Blocks:
-    scale, codes = message.split([4 * math.prod(grid), math.prod(shape)])
+    scale, codes = message.split([like.scale.itemsize * math.prod(grid), math.prod(shape)])
     return like._replace(
         qdata=codes.view(like.qdata.dtype).view(shape),
-        scale=scale.clone().view(torch.float32).view(grid),  # the clone aligns it
+        scale=scale.clone().view(like.scale.dtype).view(grid),  # the clone aligns it
     )
 
 
 def _compression_ratio(pieces: Sequence[Blocks], dtype: torch.dtype) -> float:
-    codes, scales = sum(p.qdata.numel() for p in pieces), sum(p.scale.numel() for p in pieces)
+    codes = sum(p.qdata.numel() for p in pieces)
     if isinstance(codes, torch.SymInt):
         return 1.0  # only shapes are being worked out
-    return codes * dtype.itemsize / max(codes + 4 * scales, 1)
+    return codes * dtype.itemsize / max(codes + sum(p.scale.nbytes for p in pieces), 1)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat, switch
+from float8comm.distributed.data_parallel.open_forwards import OpenForwards
 from float8comm.scaling.state import Owner
 
 
@@ -21,7 +22,7 @@ class GatherMode:
         self.is_exact = False
         self._hooks: dict[Owner, _compat.Hooks] = {}
         self._rounded_by_hooks: set[Owner] = set()  # unlike stored weights, which are FP8 anyway
-        self.is_lossless = False  # whether the group's all-gather rounds nothing in either mode
+        self.passes: OpenForwards | None = None  # under weight deltas, which round nothing
         self.on_wait: Callable[[Tensor], None] | None = None  # given the all-gather's output, once
 
     @staticmethod
@@ -39,7 +40,7 @@ class GatherMode:
             )
         if (is_exact := switch.was_off_in_forward()) == self.is_exact:
             return
-        if self.is_lossless and not self._rounded_by_hooks:
+        if self.passes and not self._rounded_by_hooks:
             self.is_exact = is_exact
             return
         if group.is_in_backward or torch.is_grad_enabled():
@@ -57,8 +58,7 @@ class GatherMode:
         self._group.forget_gathered_forms()
         self._group.set_all_gather_hooks(hooks)
         self._hooks, self._rounded_by_hooks = hooks, rounded_by_hooks
-        self.is_exact = self.is_lossless = False
-        self.on_wait = None
+        self.is_exact, self.passes, self.on_wait = False, None, None
 
     def _refuse_to_strand_gradients(self, what: str, others: set[Owner] | None = None) -> None:
         owners = self._rounded_by_hooks | (others or set())

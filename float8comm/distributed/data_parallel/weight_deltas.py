@@ -1,12 +1,4 @@
-"""FSDP2's all-gather under ``weight_deltas``: when to update the copy, and when the host waits.
-
-[Note: which gathers update the copy]
-Every gather outside a backward does, so a forward sees the masters, whatever has written to them.
-A backward takes the copy as it is, if that still holds what its own forward saw. Autograd numbers
-its nodes as it makes them, so it is enough to remember the first number that was given out under
-the present copy. A prefetch cannot know which forward it is for, so the check is made when the
-weights are used, and they are gathered again if it fails. All of this follows from the order of the
-program and from the sizes that ranks exchanged, so every rank decides alike.
+"""FSDP2's all-gather under ``weight_deltas``.
 
 [Note: when the host waits for sizes]
 NCCL must be told a message's size, so the host has to see the sizes before it can send the deltas.
@@ -15,7 +7,6 @@ inside a forward or a backward, the second half of the gather is enqueued only w
 the weights. It goes on the gather's own stream, where it overlaps the blocks queued by then.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -28,8 +19,10 @@ from float8comm import _compat, hardware
 from float8comm.codec import deltas
 from float8comm.distributed.algorithms.node_copy import NodeCopy, Proposal
 from float8comm.distributed.data_parallel.fsdp_comms import WeightComm
+from float8comm.distributed.data_parallel.open_forwards import OpenForwards
 from float8comm.distributed.transport.launch import Call, launch, uses_gloo
 from float8comm.distributed.transport.own_calls import own_calls
+from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.work import has_streams
 from float8comm.scaling.state import CompressionState
 
@@ -37,15 +30,20 @@ from float8comm.scaling.state import CompressionState
 class DeltaAllGather(WeightComm):
     def __init__(self, compression: CompressionState, group: _compat.ParameterGroup) -> None:
         super().__init__(compression, group)
-        self._mode.is_lossless = True
+        self._forwards = self._mode.passes = OpenForwards()
         self.copy: NodeCopy | None = None
-        self._first_node = math.inf  # whose forward saw what the copy holds
         self._elements: dict[tuple[torch.dtype, int], torch.dtype] = {}
 
     def free_copy(self) -> None:
+        # A prefetch may still be using it, on a thread or on a stream.
+        if (group := self._group.shard_process_group) is not None:
+            state_of(group).worker.join()
         if self.copy is not None and has_streams(self.copy.rows):
-            torch.accelerator.synchronize(self.copy.rows.device)  # a prefetch may be reading it
-        self.copy, self._first_node = None, math.inf
+            torch.accelerator.synchronize(self.copy.rows.device)
+        if not self._group.has_pending_all_gather:
+            self._mode.on_wait = None
+        self.copy = None
+        self._forwards.bypass()
 
     def __call__(
         self,
@@ -59,7 +57,7 @@ class DeltaAllGather(WeightComm):
         is_among_few = group.size() != self._group.shard_ranks
         if is_among_few or self._mode.is_exact or not input_tensor.numel():
             if not is_among_few:
-                self._first_node = math.inf
+                self._forwards.bypass()
             return self._gather_exact(output_tensor, input_tensor, group, async_op)
         if hardware.is_capturing(input_tensor.device):
             raise RuntimeError(
@@ -67,25 +65,21 @@ class DeltaAllGather(WeightComm):
                 "turn them off, or capture only the model's blocks"
             )
         self._prepare(group, input_tensor.device)
-        element, in_backward = self._element(input_tensor), _compat.is_in_backward()
-        may_reuse = in_backward and self._first_node < math.inf
-        first_node = math.inf if in_backward else _compat.first_node_of_forward()
+        # See [Note: which gathers update the copy].
+        may_reuse = _compat.is_in_backward() and self._forwards.saw_the_copy
+        element, counts = self._element(input_tensor), self._forwards.counts()
         is_in_pass = self._group.is_in_forward or self._group.is_in_backward
         defers = is_in_pass and not uses_gloo(group, input_tensor.device)
-        if may_reuse:
-            self._mode.on_wait = self._check_forward
 
         def gather(call: Call) -> None:
             call.meter.add_uncompressed(output_tensor.nbytes - input_tensor.nbytes)
             copy, own, geometry = self.copy, input_tensor.view(element), call.transport.geometry
             if copy is None or copy.geometry is not geometry or copy.numel != own.numel():
-                self.copy = None  # first, or there would be two
+                self.copy = copy = None  # first, or there would be two
                 self.copy = copy = NodeCopy(geometry, own)
             elif may_reuse:
                 return copy.gather(call, output_tensor.view(call.size, -1))
-            if_unchanged, self._first_node = min(self._first_node, first_node), math.inf
-            proposal = copy.propose(call, own)
-            finish = partial(self._finish, call, copy, proposal, (if_unchanged, first_node))
+            finish = partial(self._finish, call, copy, copy.propose(call, own, counts))
             if not defers:
                 return finish(output_tensor)
             stream = torch.accelerator.current_stream(own.device) if has_streams(own) else None
@@ -94,28 +88,11 @@ class DeltaAllGather(WeightComm):
 
         return launch("fsdp all_gather", group, gather, [], [output_tensor], async_op)
 
-    def _finish(
-        self,
-        call: Call,
-        copy: NodeCopy,
-        proposal: Proposal,
-        first_nodes: tuple[float, float],
-        output: Tensor,
-    ) -> None:
+    def _finish(self, call: Call, copy: NodeCopy, proposal: Proposal, output: Tensor) -> None:
         # FSDP2 gathers in place, so this rank's row of the output still holds its input.
         parts = output.view(call.size, -1)
-        has_changed = copy.update(call, proposal, parts[call.rank])
+        self._forwards.after_update(*copy.update(call, proposal, parts[call.rank]))
         copy.gather(call, parts)
-        if copy is self.copy:
-            self._first_node = first_nodes[has_changed]
-
-    def _check_forward(self, _: Tensor) -> None:
-        """See [Note: which gathers update the copy]."""
-        node = _compat.outer_node_number()
-        if node is not None and node < self._first_node:
-            self._group.drop_gathered_weights()
-            self._first_node = math.inf
-            self._group.stock.unshard()
 
     def _element(self, buffer: Tensor) -> torch.dtype:
         """Returns the dtype to read the buffer as. Any is exact, but the right one is smallest."""

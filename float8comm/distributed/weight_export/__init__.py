@@ -101,8 +101,11 @@ def _check_arguments(model: object, format: object, dst: object) -> None:
             f"format={format!r} is not a WireFormat; pass, for example, "
             "WireFormat(granularity=PerBlock([128, 128]))"
         )
-    if not is_storable(format):
-        raise ValueError(f"gather_weights gives unrotated FP8 with nearest rounding, not {format}")
+    if not is_storable(format) or format.scale_dtype != torch.float32:
+        raise ValueError(
+            "gather_weights gives unrotated FP8 with nearest rounding and fp32 scales, "
+            f"not {format}"
+        )
     if dst is not None and type(dst) is not int:
         raise TypeError(f"dst={dst!r} must be a rank or None")
     ranks = dist.get_world_size() if dist.is_initialized() else 1

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm.codec.blocks import Blocks, block_amax, grid_shape
+from float8comm.codec.blocks import Blocks
+from float8comm.codec.grids import block_amax, grid_shape
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.transport.own_calls import own_calls
 from float8comm.distributed.weight_export.sharding import Sharding

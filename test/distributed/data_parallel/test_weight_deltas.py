@@ -1,5 +1,6 @@
 import copy
 import random
+import threading
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -23,6 +24,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
 from training import BF16, assert_same_gradients, shard, step, tokens, twins
 
 from float8comm import (
@@ -182,6 +184,7 @@ def random_program(seed, length):
     def program(model):
         choose, optimizer = random.Random(seed), torch.optim.Adam(model.parameters(), 1e-3)
         parameters, saved = list(model.parameters()), copy.deepcopy(model.state_dict())
+        loss_of(model).backward()  # FSDP2 takes its dtypes from what trains at first
         for number in range(length):
             action = choose.choice(
                 ["step", "step", "load", "write", "freeze", "look", "swap", "free"]
@@ -330,14 +333,15 @@ def test_copies_that_have_come_apart_are_gathered_whole(nodes):
 
 @on_ranks(2)
 def test_an_error_on_one_rank_leaves_no_trace():
-    models = [fully_shard(m, mp_policy=BF16) for m in twins(Small(), "lossless")]
+    options = {"mp_policy": BF16, "reshard_after_forward": True}
+    models = [fully_shard(model, **options) for model in twins(Small(), "lossless")]
     assert_same_results(training(1), models)
-    failing = mock.patch.object(deltas, "apply_", side_effect=MemoryError)
     if dist.get_rank() == 1:
+        failing = mock.patch.object(deltas, "apply_", side_effect=MemoryError)
         with failing, pytest.raises(MemoryError):
             models[1].unshard()
     else:
-        models[1].unshard()
+        loss_of(models[1])
     models[1].reshard()
     assert_same_results(training(2), models)
 
@@ -350,6 +354,11 @@ def test_resync_frees_the_copies():
     CommState(model).resync()
     assert copies(model) == [None] * 3
     assert gathered_by(loss.backward) > 0.99
+    handle = model.layers[0].unshard(async_op=True)
+    CommState(model).resync()
+    assert copies(model) == [None] * 3
+    handle.wait()
+    loss_of(model).backward()
 
 
 def prefetching(model):
@@ -406,6 +415,87 @@ def test_backward_exchanges_nothing_unless_a_later_forward_changed_the_copy(name
 
     assert_same_results(program, models)
     assert counts[4:] == [(4, 0), (4, 0), (4, 3), (4, 3)]  # the root keeps its weights
+
+
+def with_other_weights(model, call):
+    before = [own.clone() for own in shards(model)]
+    nudge(model, 1, 0.1)
+    call()
+    torch._foreach_copy_(shards(model), before)
+
+
+@on_ranks(2)
+def test_a_backward_sees_its_own_weights_whatever_came_between():
+    def program(model):
+        def look():
+            with torch.no_grad():
+                loss_of(model, 1)
+
+        def on_a_thread():
+            (thread := threading.Thread(target=look)).start()
+            thread.join()
+
+        for between in on_a_thread, lambda: loss_of(model, 1), lambda: loss_of(model, 1).backward():
+            (loss := loss_of(model)).backward(retain_graph=True)
+            with_other_weights(model, between)
+            loss.backward()
+            yield from gradients(model)
+
+    assert_same_results(program, pair(reshard_after_forward=True))
+
+
+@on_ranks(2)
+def test_a_forward_during_or_after_a_backward_sees_the_masters():
+    def program(model):
+        with torch.no_grad():
+            loss_of(model)
+        nudge(model, 0, 0.1)
+        seen, x = [], torch.ones(1, requires_grad=True)
+        x.register_hook(lambda _: seen.append(loss_of(model).detach()))
+        x.backward()
+        yield from seen
+
+    def with_a_leftover_prefetch(model):
+        model.set_is_last_backward(False)
+        model.scale.requires_grad_(False), model.layers[0].requires_grad_(False)
+        loss = loss_of(model)
+        with torch.no_grad():
+            with_other_weights(model, lambda: loss_of(model))
+        loss.backward()
+        yield loss_of(model)
+
+    for run in program, with_a_leftover_prefetch:
+        assert_same_results(run, pair(reshard_after_forward=True))
+
+
+@on_ranks(2)
+def test_ranks_whose_graphs_differ_decide_alike():
+    class Same(torch.autograd.Function):
+        forward = backward = staticmethod(lambda _, x: x.clone())
+
+    def forward(model, x):
+        def segment(x):
+            return model.layers(Same.apply(x) if dist.get_rank() else x)
+
+        return checkpoint(segment, x * model.scale, use_reentrant=True)
+
+    with mock.patch.object(Small, "forward", forward), exchanges() as spy:
+        assert_same_results(training(3), pair())
+    assert spy.call_count == 3 * 3
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_a_dropped_graph_costs_exchanges_only_for_a_while():
+    _, model = pair()
+    loss_of(model)
+    counts = []
+    for seed in range(35):
+        nudge(model, seed, 0.01)
+        with exchanges() as spy:
+            loss_of(model).backward()
+        counts.append(spy.call_count)
+    assert counts[-3:] == [5, 3, 3]
 
 
 @on_ranks(2)

@@ -1,8 +1,10 @@
 import math
+import warnings
 
 import pytest
 from parameterized import parameterized
 from ranks import shared_directory
+from support import assert_equal
 from tokenizers import Tokenizer, models
 from trainers import FSDP2, arguments, launch, losses_of, new_model
 from transformers import PreTrainedTokenizerFast
@@ -82,6 +84,9 @@ def _unlike_references():
         trainer.args.precompute_ref_log_probs = False
         with pytest.warns(UserWarning, match="policy's weights but the reference model's nothing"):
             enable(trainer)
+        trainer = new_dpo_trainer(folder, *(new_model(folder, fsdp_size=2) for _ in range(2)))
+        with pytest.warns(UserWarning, match="can swamp the small difference"):
+            enable(trainer, "fp8")
         trainer = new_dpo_trainer(folder, *(new_model(folder, **EXPERTS) for _ in range(2)))
         with pytest.warns(UserWarning, match='ep_implementation="all_to_all"'):
             enable(trainer)
@@ -89,6 +94,27 @@ def _unlike_references():
 
 def test_a_reference_that_cannot_be_rounded_alike():
     launch(_unlike_references)
+
+
+def _lossless_dpo():
+    def train(recipe):
+        trainer = new_dpo_trainer(folder, new_model(folder), new_model(folder), **FSDP2)
+        if recipe:
+            enable(trainer, recipe)
+        with track() as traffic:
+            trainer.train()
+        return [p.full_tensor() for p in trainer.model.state_dict().values()], traffic
+
+    with shared_directory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("error", module="float8comm|test_trl")
+        (expected, _), (found, traffic) = train(None), train("lossless")
+    assert_equal(found, expected)
+    gathered = traffic.operations["fsdp all_gather"]
+    assert gathered.bytes_sent < 0.7 * gathered.bytes_uncompressed
+
+
+def test_dpo_under_the_lossless_recipe_has_the_plain_runs_bits():
+    launch(_lossless_dpo)
 
 
 def _fine_tunes_adapters():

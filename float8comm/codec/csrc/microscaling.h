@@ -1,0 +1,149 @@
+/* MXFP8 and NVFP4, a tile at a time. codec/microscaling.py defines the results. Groups are short,
+ * so the maxima and scales of LANES of them are found together. */
+
+#define MICRO_TILE 2048
+#define SMALLEST_OUTER 0x1p-117f
+
+INLINE int micro_group(int format) { return format == MXFP8 ? 32 : 16; }
+INLINE int micro_codes(int format) { return format == MXFP8 ? E4M3 : NVFP4; }
+INLINE int outer_bytes(int format) { return format == MXFP8 ? 0 : 4; }
+
+/* The bytes of the scales of so many elements, from the start of a tile to no further than its end. */
+INLINE int64_t scale_bytes(int format, int64_t count) {
+  return outer_bytes(format) + (count + micro_group(format) - 1) / micro_group(format);
+}
+
+/* The largest magnitude in each of LANES groups, as fp32 bits. */
+INLINE vu group_maxima(const char *values, const int type, const int group) {
+  const int vectors = group * type_size(type) / 4;
+  vu largest[32];
+#pragma GCC unroll 32
+  for (int i = 0; i < vectors; i++) {
+    if (i * sizeof(vu) % 64 == 0) __builtin_prefetch(values + i * sizeof(vu) + 2 * PREFETCH_BYTES);
+    largest[i] = LOAD(vu, values + i * sizeof(vu)) & (type == F32 ? 0x7fffffff : 0x7fff7fff);
+  }
+#pragma GCC unroll 5
+  for (int left = vectors / 2; left; left /= 2) {
+#pragma GCC unroll 16
+    for (int i = 0; i < left; i++) {
+      const vu even = every_other(largest[2 * i], largest[2 * i + 1], 0);
+      const vu odd = every_other(largest[2 * i], largest[2 * i + 1], 1);
+      largest[i] = type == F32 ? max_u32(even, odd) : (vu)max_i16((vwide)even, (vwide)odd);
+    }
+  }
+  if (type == F32) return largest[0];
+  const vu high = max_u32(largest[0], largest[0] << 16) & 0xffff0000;
+  if (type == BF16) return high;
+  char halves[sizeof(vh)];
+  store_high_halves(halves, high);
+  return (vu)load(halves, F16);
+}
+
+/* Each of these stores the scales, and turns the maxima into what the values are multiplied by. That
+ * is NaN where the codes are to be zero. */
+INLINE void mx_scales(uint32_t *maxima, char *scales) {
+  for (int at = 0; at < MICRO_TILE / 32; at += LANES) {
+    const vu amax = LOAD(vu, maxima + at), is_finite = (vu)(amax < INFINITY_BITS);
+    const vu exponent = max_u32((amax + 0x1fffff) >> 23, (vu){} + 8) - 8;
+    store_low_bytes(scales + at, SELECT(is_finite, exponent, (vu){} + 255));
+    STORE(maxima + at, SELECT(exponent == 0, (vu){} + 127, 254 - exponent) << 23 | ~is_finite);
+  }
+}
+
+INLINE void nvfp4_scales(uint32_t *maxima, char *scales) {
+  const uint32_t largest = amax_of((char *)maxima, F32, MICRO_TILE / 16);
+  float outer = largest ? scale_of(largest, 6 * 448.f) : 0;
+  outer = outer < SMALLEST_OUTER ? SMALLEST_OUTER : outer;
+  STORE(scales, outer);
+  const float inverse = 1.f / outer;
+  for (int at = 0; at < MICRO_TILE / 16; at += LANES) {
+    const vf inner = max_f32(min_f32(LOAD(vf, maxima + at) * inverse * (1.f / 6), (vf){} + 448.f), (vf){} + 0x1p-9f);
+    store_codes(scales + 4 + at, E4M3, outer == outer ? inner : (vf){});
+    STORE(maxima + at, 1.f / (load(scales + 4 + at, E4M3) * load_divisor(E4M3) * outer));
+  }
+}
+
+INLINE void encode_tile(const int format, const char *values, const int type, char *codes, char *scales) {
+  const int group = micro_group(format), code_type = micro_codes(format), size = type_size(type);
+  uint32_t maxima[MICRO_TILE / 16];
+  for (int at = 0; at < MICRO_TILE; at += LANES * group)
+    STORE(maxima + at / group, group_maxima(values + at * size, type, group));
+  format == MXFP8 ? mx_scales(maxima, scales) : nvfp4_scales(maxima, scales);
+  for (int index = 0; index < MICRO_TILE / group; index++) {
+    const float inverse = LOAD(float, maxima + index);
+    char *const to = codes + bytes_of(code_type, index * group);
+    if (__builtin_expect(inverse != inverse, 0)) {
+      memset(to, 0, bytes_of(code_type, group));
+      continue;
+    }
+    __builtin_prefetch(to + PREFETCH_BYTES / 2);
+#pragma GCC unroll 8
+    for (int at = 0; at < group; at += LANES)
+      cast_vector(values + (index * group + at) * size, type, inverse, to + bytes_of(code_type, at), code_type,
+                  format == MXFP8 ? DIRECT : SATURATING, 0);
+  }
+}
+
+/* Tiles [first, last). `values` starts at the first; the rest is the segment's. */
+INLINE void encode_micro(const int format, int64_t numel, const char *values, const int type, char *codes,
+                         char *scales, int64_t first, int64_t last) {
+  _Alignas(64) char padded[4 * MICRO_TILE], own_codes[MICRO_TILE], own_scales[4 + MICRO_TILE / 16];
+  for (int64_t tile = first; tile < last; tile++, values += MICRO_TILE * type_size(type)) {
+    const int64_t count = min64(MICRO_TILE, numel - tile * MICRO_TILE), is_short = count < MICRO_TILE;
+    char *const to = codes + bytes_of(micro_codes(format), tile * MICRO_TILE);
+    char *const scales_to = scales + tile * scale_bytes(format, MICRO_TILE);
+    if (is_short) memcpy(memset(padded, 0, MICRO_TILE * type_size(type)), values, count * type_size(type));
+    encode_tile(format, is_short ? padded : values, type, is_short ? own_codes : to, is_short ? own_scales : scales_to);
+    if (!is_short) continue;
+    memcpy(to, own_codes, bytes_of(micro_codes(format), count));
+    memcpy(scales_to, own_scales, scale_bytes(format, count));
+  }
+}
+
+/* For a short group, or a scale near the top of the range. */
+TARGET __attribute__((noinline)) static void decode_rare_mx(const char *codes, int exponent, int64_t count,
+                                                            int value_type, float *out) {
+  const float scale = exponent == 255 ? NAN : ((vf)((vu){} + (exponent ? exponent << 23 : 1 << 22)))[0];
+  for (int at = 0; at < count; at += LANES) {
+    const vf code = load_padded(codes, E4M3, at, count) * load_divisor(E4M3);
+    const vi is_rounded_up = ((vf)((vu)code & 0x7fffffff) == 256.f) & -(exponent == (value_type == F16 ? 135 : 247));
+    STORE(out + at, SELECT(is_rounded_up, code * 0x1p-8f * largest_value(value_type), code * scale));
+  }
+}
+
+INLINE void decode_mx_group(const char *codes, int exponent, int64_t count, float factor, char *out,
+                            const int out_type, int value_type) {
+  if (__builtin_expect(count < 32 || exponent >= (value_type == F16 ? 135 : 247), 0)) {
+    float values[32];
+    decode_rare_mx(codes, exponent, count, value_type, values);
+    return convert_span((char *)values, F32, count, factor, out, out_type);
+  }
+  const vf scale = (vf)((vu){} + ((exponent + 8) << 23)); /* with the load's divisor */
+  __builtin_prefetch(codes + PREFETCH_BYTES / 2);
+  if (out_type != ACCUMULATE) __builtin_prefetch(out + PREFETCH_BYTES);
+#pragma GCC unroll 8
+  for (int at = 0; at < 32; at += LANES)
+    store(out + at * type_size(out_type), out_type, load(codes + at, E4M3) * scale * factor, 0);
+}
+
+/* Elements [first, last), where `first` starts a group. */
+INLINE void decode_micro(const int format, const char *codes, const char *scales, int64_t first, int64_t last,
+                         float factor, char *out, const int out_type, int value_type) {
+  const int64_t size = type_size(out_type);
+  for (; format == MXFP8 && first < last; first += 32, out += 32 * size)
+    decode_mx_group(codes + first, (uint8_t)scales[first / 32], min64(32, last - first), factor, out, out_type, value_type);
+  while (format == NVFP4 && first < last) {
+    const char *const own = scales + first / MICRO_TILE * scale_bytes(NVFP4, MICRO_TILE);
+    const int64_t count = min64(MICRO_TILE - first % MICRO_TILE, last - first), groups = (count + 15) / 16;
+    float products[MICRO_TILE / 16];
+    for (int at = 0; at < groups; at += LANES) {
+      const vf inner = load_padded(own + 4 + first % MICRO_TILE / 16, E4M3, at, groups) * load_divisor(E4M3);
+      STORE(products + at, inner * LOAD(float, own) * factor);
+    }
+    for (int index = 0; index < count / 16; index++)
+      convert_span(codes + first / 2 + 8 * index, NVFP4, 16, products[index], out + 16 * index * size, out_type);
+    if (count % 16)
+      convert_span(codes + (first + count) / 16 * 8, NVFP4, count % 16, products[groups - 1], out + count / 16 * 16 * size, out_type);
+    first += count, out += count * size;
+  }
+}
