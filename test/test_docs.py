@@ -33,7 +33,8 @@ def test_links_lead_somewhere():
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name}: {target}"
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], anchor
+            anchors = [h.lower().replace("'", "").replace(" ", "-") for h in headings]
+            assert not anchor or anchor in anchors, anchor
 
 
 def test_the_api_page_has_every_public_name():

@@ -246,5 +246,5 @@ def test_torchao_both_ways(granularity):
 def test_what_torchao_cannot_hold():
     with pytest.raises(ValueError, match=r"\(1, 128\).*\(4, 200\)"):
         from_hp(torch.ones(4, 200), WireFormat()).to_torchao()
-    with pytest.raises(TypeError, match="Float8Tensor, got Tensor"):
+    with pytest.raises(TypeError, match="Float8Tensor or MXTensor, got Tensor"):
         Float8CommTensor.from_torchao(torch.ones(4))

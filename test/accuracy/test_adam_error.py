@@ -15,8 +15,8 @@ from float8comm import Float8CommConfig, WireFormat
 ROTATED_INT8, ROTATED_INT4 = (WireFormat(dtype, rotate=True) for dtype in (torch.int8, torch.int4))
 # A recipe, its thresholds on the small model and on SmolLM2, and its control.
 CASES = [
-    ("fp8", 0.016, 0.016, WireFormat(torch.float8_e5m2)),
-    ("accurate", 0.016, 0.016, ROTATED_INT8),
+    ("fp8", 0.01, 0.016, WireFormat(torch.float8_e5m2)),
+    ("accurate", 0.01, 0.016, ROTATED_INT8),
     ("4bit", 0.13, 0.2, ROTATED_INT4),
     ("lossless", 0, 0, WireFormat()),
 ]

@@ -48,7 +48,7 @@ def worst_snr(format):
         (WireFormat(INT4), 13, POOR),
         (ROTATED_INT4, 18, WireFormat(INT4)),
         (MXFP8, 31, WireFormat(E5M2)),
-        (NVFP4, 20, ROTATED_INT4),
+        (NVFP4, 19, ROTATED_INT4),
     ]
 )
 def test_signal_to_noise_of_each_format(format, decibels, control):

@@ -33,7 +33,7 @@ def test_the_check_command_measures_and_projects():
 
 def test_the_self_test_can_fail(monkeypatch):
     monkeypatch.setattr(native, "decode", lambda *_: None)
-    assert len(machine.self_test(torch.device("cpu"))) == 7
+    assert len(machine.self_test(torch.device("cpu"))) == 9
 
 
 def test_compression_wins_from_where_it_keeps_winning():

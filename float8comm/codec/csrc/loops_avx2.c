@@ -6,6 +6,7 @@
 #include "vectors.h"
 
 INLINE vh load_bytes(const char *from) { return (vh)_mm_cvtepi8_epi16(_mm_loadl_epi64((void *)from)); }
+INLINE vwide load_wide_bytes(const char *from) { return (vwide)_mm256_cvtepi8_epi16(LOAD(__m128i, from)); }
 INLINE vf widen_bf16(vh v) { return (vf)((vu)_mm256_cvtepu16_epi32((__m128i)v) << 16); }
 INLINE vf widen_f16(vh v) { return _mm256_cvtph_ps((__m128i)v); }
 INLINE vh narrow_f16(vf v) { return (vh)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
@@ -20,6 +21,10 @@ INLINE uint32_t reduce_max(vu v) {
 
 INLINE __m128i pack_halves(vu v) {
   return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+}
+
+INLINE void store_wide_bytes(char *to, vwide v) {
+  STORE(to, _mm_packus_epi16(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1)));
 }
 
 INLINE void store_high_halves(char *to, vu v) { _mm_storeu_si128((void *)to, pack_halves(v >> 16)); }

@@ -6,6 +6,8 @@
 #include "vectors.h"
 
 INLINE vh load_bytes(const char *from) { return (vh)_mm256_cvtepi8_epi16(_mm_loadu_si128((void *)from)); }
+INLINE vwide load_wide_bytes(const char *from) { return (vwide)_mm512_cvtepi8_epi16(LOAD(__m256i, from)); }
+INLINE void store_wide_bytes(char *to, vwide v) { STORE(to, _mm512_cvtepi16_epi8((__m512i)v)); }
 INLINE vf widen_bf16(vh v) { return (vf)((vu)_mm512_cvtepu16_epi32((__m256i)v) << 16); }
 INLINE vf widen_f16(vh v) { return _mm512_cvtph_ps((__m256i)v); }
 INLINE vh narrow_f16(vf v) { return (vh)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }

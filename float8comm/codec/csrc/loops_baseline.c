@@ -11,6 +11,10 @@ INLINE vh load_bytes(const char *from) {
   return __builtin_convertvector(bytes, vh);
 }
 
+typedef int8_t vbwide __attribute__((vector_size(2 * LANES)));
+
+INLINE vwide load_wide_bytes(const char *from) { return __builtin_convertvector(LOAD(vbwide, from), vwide); }
+INLINE void store_wide_bytes(char *to, vwide v) { STORE(to, __builtin_convertvector(v, vbwide)); }
 INLINE vf widen_bf16(vh v) { return (vf)(__builtin_convertvector(v, vu) << 16); }
 
 INLINE void store_high_halves(char *to, vu v) {

@@ -63,6 +63,33 @@ INLINE void nvfp4_scales(uint32_t *maxima, char *scales) {
   }
 }
 
+/* A scale that is a power of two only moves an exponent, so between bf16 and MXFP8 these work on the bits, in
+ * lanes of 16. Each returns false, for the general code to take over, if the group has a subnormal code. */
+INLINE int is_ordinary(int exponent) { return exponent > 10 && exponent < 247; }
+
+INLINE int mx_from_bf16(const char *values, int exponent, char *codes) {
+  vwide is_subnormal = {};
+#pragma GCC unroll 4
+  for (int at = 0; at < 32; at += 2 * LANES) {
+    const vwide bits = LOAD(vwide, values + 2 * at), moved = (bits & 0x7fff) - (int16_t)((exponent - 7) * 128);
+    is_subnormal |= (vuwide)(moved + 3 * 128) < 4 * 128;
+    const vwide code = max_i16((moved + 7 + (moved >> 4 & 1)) >> 4, (vwide){});
+    store_wide_bytes(codes + at, code | (bits >> 8 & 0x80));
+  }
+  return !lanes_set((vi)is_subnormal != 0);
+}
+
+INLINE int bf16_from_mx(const char *codes, int exponent, char *out) {
+  vwide is_special = {};
+#pragma GCC unroll 4
+  for (int at = 0; at < 32; at += 2 * LANES) {
+    const vwide code = load_wide_bytes(codes + at), magnitude = code & 0x7f, is_nonzero = magnitude > 0;
+    is_special |= ((vuwide)(magnitude - 8) > 0x7e - 8) & is_nonzero;
+    STORE(out + 2 * at, ((magnitude * 16 + (int16_t)((exponent - 7) * 128)) & is_nonzero) | (code & (int16_t)0x8000));
+  }
+  return !lanes_set((vi)is_special != 0);
+}
+
 INLINE void encode_tile(const int format, const char *values, const int type, char *codes, char *scales) {
   const int group = micro_group(format), code_type = micro_codes(format), size = type_size(type);
   uint32_t maxima[MICRO_TILE / 16];
@@ -77,6 +104,9 @@ INLINE void encode_tile(const int format, const char *values, const int type, ch
       continue;
     }
     __builtin_prefetch(to + PREFETCH_BYTES / 2);
+    const int exponent = (uint8_t)scales[index];
+    if (format == MXFP8 && type == BF16 && is_ordinary(exponent) && mx_from_bf16(values + 64 * index, exponent, to))
+      continue;
 #pragma GCC unroll 8
     for (int at = 0; at < group; at += LANES)
       cast_vector(values + (index * group + at) * size, type, inverse, to + bytes_of(code_type, at), code_type,
@@ -121,6 +151,7 @@ INLINE void decode_mx_group(const char *codes, int exponent, int64_t count, floa
   const vf scale = (vf)((vu){} + ((exponent + 8) << 23)); /* with the load's divisor */
   __builtin_prefetch(codes + PREFETCH_BYTES / 2);
   if (out_type != ACCUMULATE) __builtin_prefetch(out + PREFETCH_BYTES);
+  if (out_type == BF16 && factor == 1.f && is_ordinary(exponent) && bf16_from_mx(codes, exponent, out)) return;
 #pragma GCC unroll 8
   for (int at = 0; at < 32; at += LANES)
     store(out + at * type_size(out_type), out_type, load(codes + at, E4M3) * scale * factor, 0);

@@ -63,14 +63,44 @@ TARGET __attribute__((noinline)) static void any_hadamard(vf *group, int64_t siz
   hadamard(group, size);
 }
 
+/* Sums of 128 int8 codes fit in 16 bits, so their transform is exact there, on half as many vectors. */
+INLINE void hadamard_of_int8(const char *codes, vf *out) {
+  enum { VECTORS = COMMON_ROTATION / LANES / 2 };
+  vwide group[VECTORS];
+#pragma GCC unroll 16
+  for (int i = 0; i < VECTORS; i++) {
+    group[i] = load_wide_bytes(codes + 2 * LANES * i);
+    const vwide swapped = (vwide)((vu)group[i] << 16 | (vu)group[i] >> 16);
+    group[i] = swapped + group[i] * (vwide)((vu){} + 0xffff0001);
+#pragma GCC unroll 4
+    for (int distance = 1; distance < LANES; distance *= 2)
+      group[i] = (vwide)swap_lanes((vf)group[i], distance) + group[i] * ((vwide)((lane_numbers() & distance) != 0) | 1);
+  }
+#pragma GCC unroll 4
+  for (int distance = 1; distance < VECTORS; distance *= 2) {
+#pragma GCC unroll 8
+    for (int pair = 0; pair < VECTORS / 2; pair++) {
+      const int i = pair + (pair & -distance);
+      const vwide a = group[i], b = group[i + distance];
+      group[i] = a + b, group[i + distance] = a - b;
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < 2 * VECTORS; i++)
+    out[i] = __builtin_convertvector((vi)widen_bf16(LOAD(vh, (char *)group + i * sizeof(vh))) >> 16, vf);
+}
+
 INLINE void rotate_back(const char *codes, int type, int64_t size, float scale, float largest, vf *out) {
   __builtin_prefetch(codes + 2048), __builtin_prefetch(codes + 2048 + 64);
+  if (__builtin_constant_p(size) && type == INT8) {
+    hadamard_of_int8(codes, out);
+  } else {
 #pragma GCC unroll 8
-  for (int64_t i = 0; i < size; i += LANES)
-    out[i / LANES] = load_padded(codes, type, i, size) * load_divisor(type);
-  /* Ints are the types worth rotating, and a copy for each type would slow the build. */
-  if (__builtin_constant_p(size) && (type == INT8 || type == INT4)) hadamard(out, size);
-  else any_hadamard(out, size);
+    for (int64_t i = 0; i < size; i += LANES) out[i / LANES] = load_padded(codes, type, i, size) * load_divisor(type);
+    /* Ints are the types worth rotating, and a copy for each type would slow the build. */
+    if (__builtin_constant_p(size) && type == INT4) hadamard(out, size);
+    else any_hadamard(out, size);
+  }
 #pragma GCC unroll 8
   for (int64_t i = 0; i < size; i += LANES) out[i / LANES] *= LOAD(vf, rotation_signs + i) * scale;
   /* No integer code can come near the limit under any usual scale. */

@@ -10,6 +10,7 @@ typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef int16_t vh __attribute__((vector_size(2 * LANES)));
 typedef int16_t vwide __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vuwide __attribute__((vector_size(4 * LANES)));
 
 #define LOAD(vector, from) ({ vector loaded_; memcpy(&loaded_, from, sizeof loaded_); loaded_; })
 #define STORE(to, value) ({ __typeof__(value) v_ = value; memcpy(to, &v_, sizeof v_); })
