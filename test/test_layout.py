@@ -86,7 +86,10 @@ def test_public_names_document_their_arguments_and_errors():
         for name in module.__all__:
             found = getattr(module, name)
             is_ours = getattr(found, "__module__", "").startswith("float8comm")
-            if not (is_ours and callable(found)) or name in ("Float8CommTensor", "UnsupportedHardwareError"):
+            if not (is_ours and callable(found)) or name in (
+                "Float8CommTensor",
+                "UnsupportedHardwareError",
+            ):
                 continue  # those two are not made by their users
             text = inspect.getdoc(found)
             assert "Raises:" in text or name in ("track", "disabled"), name

@@ -14,6 +14,9 @@ NVFP4 has e2m1 codes, an e4m3 scale for each 16, and an fp32 scale for each tile
     inner = nearest(amax(x) * (1 / outer) * (1 / 6)), from 2**-9 to 448
     code  = nearest(x * (1 / (inner * outer))), from -6 to 6
 
+But a code is 0 only up to 3/16, where the nearest would be up to 1/4. Adam divides each element by
+its own size, so losing one costs it more than overstating one.
+
 What is not finite makes its group's scale NaN, or in NVFP4 its tile's, and those codes zero.
 """
 
@@ -27,6 +30,7 @@ from float8comm.format import E8M0, MICRO_GROUPS
 # Two steps below fp32's largest number, so that M * (amax / M) cannot round up to infinity.
 LARGEST_AMAX = float.fromhex("0x1.fffffap127")
 SMALLEST_OUTER = 2.0**-117  # so that its product with any inner scale has a finite reciprocal
+LARGEST_ZERO = 3 / 16
 
 _E4M3 = torch.float8_e4m3fn
 _NAN_EXPONENT = 255
@@ -100,6 +104,7 @@ def _nvfp4(groups: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
     scaled = torch.where(outer.isnan(), 0.0, groups * (inner.float() * outer).reciprocal())
     # The codes are 0.5 apart up to 2, then 1 apart up to 4, and then 2 apart.
     size = scaled.abs().clamp(max=6)
+    size = torch.where(size > LARGEST_ZERO, size.clamp(min=0.5), size)
     steps = torch.where(size < 4, size.round() + 2, (size / 2).round() + 4)
     nibbles = torch.where(size < 2, (2 * size).round(), steps).byte() | scaled.signbit().byte() << 3
     scales = torch.cat([outer[..., 0].view(torch.uint8), inner[..., 0].view(torch.uint8)], 2)

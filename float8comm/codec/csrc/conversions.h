@@ -97,10 +97,12 @@ INLINE vu nearest_code(vf values, int type) {
   const int dropped = 23 - format.mantissa;
   const uint32_t lowest = 128 - format.bias;
   const uint32_t rebias = -(lowest << format.mantissa) & 0xff;
-  vu bits = (vu)values;
+  vu bits = (vu)values, magnitude = bits & 0x7fffffff;
+  /* See LARGEST_ZERO in codec/microscaling.py. */
+  if (type == NVFP4) magnitude = max_u32(magnitude, (vu)((vf)magnitude > 3.f / 16) & 0x3f000000);
   vu exponent = max_u32(bits & 0x7f800000, (vu){} + (lowest << 23));
   vf rounder = (vf)(exponent + ((dropped << 23) + rebias));
-  vu code = ((vu)((vf)(bits & 0x7fffffff) + rounder) + (exponent >> dropped)) & 0x7f;
+  vu code = ((vu)((vf)magnitude + rounder) + (exponent >> dropped)) & 0x7f;
   vu sign = type == NVFP4 ? (bits >> 28) & 8 : (bits >> 24) & 0x80;
   return code | (format.fnuz ? sign & (code + 0x7f) : sign); /* in fnuz, -0 would mean NaN */
 }

@@ -18,10 +18,8 @@ INLINE vu group_maxima(const char *values, const int type, const int group) {
   const int vectors = group * type_size(type) / 4;
   vu largest[32];
 #pragma GCC unroll 32
-  for (int i = 0; i < vectors; i++) {
-    if (i * sizeof(vu) % 64 == 0) __builtin_prefetch(values + i * sizeof(vu) + 2 * PREFETCH_BYTES);
+  for (int i = 0; i < vectors; i++)
     largest[i] = LOAD(vu, values + i * sizeof(vu)) & (type == F32 ? 0x7fffffff : 0x7fff7fff);
-  }
 #pragma GCC unroll 5
   for (int left = vectors / 2; left; left /= 2) {
 #pragma GCC unroll 16
@@ -103,6 +101,7 @@ INLINE void encode_tile(const int format, const char *values, const int type, ch
       memset(to, 0, bytes_of(code_type, group));
       continue;
     }
+    for (int at = 0; at < group * size; at += 64) __builtin_prefetch(values + (index * group + 2 * MICRO_TILE) * size + at);
     __builtin_prefetch(to + PREFETCH_BYTES / 2);
     const int exponent = (uint8_t)scales[index];
     if (format == MXFP8 && type == BF16 && is_ordinary(exponent) && mx_from_bf16(values + 64 * index, exponent, to))

@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
-from float8comm.codec.microscaling import LARGEST_AMAX, SMALLEST_OUTER
+from float8comm.codec.microscaling import LARGEST_AMAX, LARGEST_ZERO, SMALLEST_OUTER
 from float8comm.codec.segment import SCALES_IN_TILE
 from float8comm.codec.triton.conversions import bits_of, float_of, nearest_codes, product, values_of
 
 _LARGEST_AMAX = tl.constexpr(LARGEST_AMAX)
+_LARGEST_ZERO = tl.constexpr(LARGEST_ZERO)
 _SMALLEST_OUTER = tl.constexpr(SMALLEST_OUTER)
 _SCALES_IN_TILE = tl.constexpr(SCALES_IN_TILE)
 _INFINITY = tl.constexpr(0x7F800000)
@@ -71,6 +72,10 @@ def micro_codes(x, scales, exists, MICRO: tl.constexpr, NATIVE: tl.constexpr):
         tl.store(scales + 4 + index, inner, exists)
         scale = values_of(inner, 3, 7, None) * outer
         x = tl.where(is_finite, x * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale), 0.0)
-        codes = nearest_codes(tl.minimum(tl.maximum(x, -6.0), 6.0), 1, 1, None)
-        low, high = ((codes & 7) | ((codes >> 4) & 8)).reshape(GROUPS, 8, 2).split()
+        size = tl.minimum(tl.abs(x), 6.0)
+        codes = nearest_codes(
+            tl.where(size > _LARGEST_ZERO, tl.maximum(size, 0.5), size), 1, 1, None
+        )
+        signs = ((bits_of(x) >> 28) & 8).to(tl.uint8)
+        low, high = (codes | signs).reshape(GROUPS, 8, 2).split()
         return low | (high << 4)
