@@ -30,10 +30,10 @@ SAME_ON_ANY_ROUTE := $(ROUTE_transport) test/dispatch/test_subclass_collectives.
 	test/distributed/test_gather_weights.py
 # These use none of PyTorch's private parts that the rest do not.
 SAME_ON_ANY_TORCH := test/accuracy test/check test/codec/test_kernels.py test/test_docs.py \
-	test/test_format.py test/test_layout.py test/distributed/transport/test_strict_backend.py
+	test/codec/test_deltas.py test/test_format.py test/test_layout.py test/distributed/transport/test_strict_backend.py
 # These keep one core busy, so they run beside those that have several ranks.
 ONE_PROCESS := test/codec test/dispatch/test_writes.py test/test_tensor.py test/test_layout.py \
-	$(addprefix test/distributed/transport/,test_nccl.py test_streams.py)
+	test/test_microscaling.py $(addprefix test/distributed/transport/,test_nccl.py test_streams.py)
 
 MARKS := not slow
 STRICT_TESTS := $(filter-out $(SAME_ON_ANY_ROUTE),$(ROUTE_TESTS))

@@ -91,6 +91,8 @@ def test_to_and_from_torchao():
     assert_equal(Float8CommTensor.from_torchao(theirs.t()).dequantize(), theirs.dequantize().T)
     assert_equal(ours.T.to_torchao().dequantize(), theirs.dequantize().T)
     assert_equal(ours[3:9, 32:96].to_torchao().dequantize(), theirs.dequantize()[3:9, 32:96])
+    column = mx(x[0])[:, None]
+    assert_same_bytes(Float8CommTensor.from_torchao(column.to_torchao()), column)
     for cut in ours[:, 8:72], mx(x[:, :40]):
         with pytest.raises(ValueError, match="whole blocks of 32"):
             cut.to_torchao()

@@ -96,18 +96,24 @@ def load(name: str, text: str, count: int = _TOKENS) -> tuple[Any, Tensor]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import find_adapter_config_file
 
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise ValueError("there is no such folder")
     if find_adapter_config_file(name):
         raise ValueError(
             "it holds a PEFT adapter; pass its base model, or merge and save the two first"
         )
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model, loading = AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, output_loading_info=True
+    )
     tokens = AutoTokenizer.from_pretrained(name)(text[: _CHARACTERS * count], verbose=False)
     tokens = tokens.input_ids[:count]
     longest = min(_CONTEXT, getattr(model.config, "max_position_embeddings", _CONTEXT))
     rows = max(ceil_div(len(tokens), longest), 1)
     batch = torch.tensor(tokens[: len(tokens) // rows * rows], dtype=torch.long, device=device)
     _check_causal(torch.nn.Module.to(model, device))
+    if missing := sorted(loading["missing_keys"]):
+        raise ValueError(f"it has no {missing[0]}, so it is not a whole causal language model")
     return model, batch.view(rows, len(tokens) // rows)
 
 

@@ -23,8 +23,9 @@ def blocks_of(t: Any) -> Blocks:
             f"this MXTensor has {t.elem_dtype} in blocks of {t.block_size}, and only MXFP8 fits a "
             f"Float8CommTensor: torch.float8_e4m3fn in blocks of {_GROUP}"
         )
-    # torchao marks a transposed matrix only by the strides of its codes.
-    is_transposed = t.ndim > 1 and t.qdata.stride(-2) < t.qdata.stride(-1)
+    # torchao marks a transposed matrix only by the strides of its codes, and a column has none.
+    is_transposed = t.ndim > 1 and not t.qdata.is_contiguous() and t.qdata.stride(-2) == 1
+    is_transposed |= t.ndim > 1 and t.size(-1) == 1
     qdata, scale = (t.qdata.mT, t.scale.mT) if is_transposed else (t.qdata, t.scale)
     grid, block = (*qdata.shape[:-1], qdata.size(-1) // _GROUP), (*[1] * (t.ndim - 1), _GROUP)
     if t.is_swizzled_scales:

@@ -91,6 +91,8 @@ class Segment(NamedTuple):
             group = format.granularity.group_size
             if shape and not groups_cross_rows:
                 row = shape[-1]
+                if format.rotate and group > 64 and row % group == group // 2:
+                    group //= 2  # whose scales cost less than padding the last group would
         elif isinstance(format.granularity, PerRow) and shape:
             group = shape[-1]
         dtype = wire_dtype(format, device)

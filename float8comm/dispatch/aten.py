@@ -142,6 +142,8 @@ def _div(x: Tensor, divisor: Any) -> Tensor:
     # DTensor divides by the number of ranks to turn Replicate into Partial.
     if not isinstance(x, Float8CommTensor) or type(divisor) is not int or divisor < 1:
         return NotImplemented
+    if divisor == 1:
+        return _clone(x)
     # MXFP8's scales become fp32, which can hold the quotient.
     quotient = x._blocks._replace(qdata=x.qdata.clone(), scale=x.scale.float() / divisor)
     return Float8CommTensor(quotient, x.dtype)

@@ -2,6 +2,7 @@ import copy
 import json
 import math
 import random
+import shutil
 import sys
 import weakref
 from types import SimpleNamespace
@@ -154,9 +155,11 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(
         tmp_path / "bert"
     )
+    transformers.LlamaForSequenceClassification(config).save_pretrained(tmp_path / "scorer")
+    shutil.copy(tmp_path / "tokenizer.json", tmp_path / "scorer")
     (tmp_path / "empty.txt").touch()
     for arguments, message in [
-        ([tmp_path / "no" / "model"], "cannot load .*model"),
+        ([tmp_path / "no" / "model"], "cannot load .*model: there is no such folder"),
         ([tmp_path, "--text", tmp_path / "none.txt"], "cannot read .*none.txt"),
         ([tmp_path, "--text", tmp_path / "empty.txt"], "fewer than two tokens"),
         ([tmp_path, "--recipe", "fp4"], "accurate"),
@@ -167,6 +170,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
         ([tmp_path, "--tokens", 1], "--tokens must be at least 2"),
         ([tmp_path, "--max-kl", "nan"], "--max-kl must be at least 0"),
         ([tmp_path, "--json", tmp_path / "found.json/x"], "cannot write to"),
+        ([tmp_path / "scorer"], "has no lm_head.weight"),
         ([tmp_path / "adapter"], "holds a PEFT adapter"),
         ([tmp_path / "bert"], "bert model sees later tokens"),
     ]:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from float8comm import codec
@@ -23,7 +24,7 @@ from float8comm.distributed.algorithms.grid_agreement import (
 )
 from float8comm.distributed.transport.base import Signature, Steps
 from float8comm.distributed.transport.launch import Call
-from float8comm.format import E8M0
+from float8comm.format import E8M0, MICRO_GROUPS
 
 _GROUP = 128  # for sums that cannot keep their own grid on the way
 
@@ -182,10 +183,13 @@ class GroupComm(MetaComm):
         extents = blocks.extents()
         order = sorted(range(out.ndim), key=lambda dim: extents[dim] != 1)
         parts = blocks.dequantize(dtype).unflatten(0, (self.size, -1))
-        parts = parts.permute(0, *(dim + 1 for dim in order)).contiguous()
-        segment = Segment.compressed(out.numel(), out.numel(), _GROUP, E8M0)
-        reduce.reduce_scatter(self._call, (segment,), parts.flatten(1), out.view(1, -1), factor)
-        return out.view(parts.shape[1:]).movedim(list(range(out.ndim)), order)
+        parts = parts.permute(0, *(dim + 1 for dim in order))
+        width = parts.size(-1)
+        parts = F.pad(parts, (0, -width % MICRO_GROUPS[E8M0])).contiguous()  # no block crosses rows
+        sums = out.new_empty(parts.shape[1:])
+        segment = Segment.compressed(sums.numel(), sums.numel(), _GROUP, E8M0)
+        reduce.reduce_scatter(self._call, (segment,), parts.flatten(1), sums.view(1, -1), factor)
+        return sums[..., :width].movedim(list(range(out.ndim)), order)
 
     def _swap_rows(self, outbox: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
         call, inbox = self._call, torch.empty_like(outbox)

@@ -243,16 +243,14 @@ def weight_segment(
     compression: CompressionState, key: int, shape: tuple[int, ...], dtype: torch.dtype
 ) -> Segment:
     """Of a shard; or of each of its matrices, if a block would otherwise straddle two."""
-    format = compression.params[key].spec.format
-    granularity = getattr(format, "granularity", None)
+    granularity = getattr(compression.params[key].spec.format, "granularity", None)
     if (
         isinstance(granularity, PerBlock)
         and len(shape) > 2
         and shape[-2] % granularity.block_size[0]
     ):
         shape = shape[-2:]
-    # A rotated group has all its codes, so a short one at the end of every row would waste bytes.
-    return compression.segment(key, shape, dtype, groups_cross_rows=bool(format and format.rotate))
+    return compression.segment(key, shape, dtype, groups_cross_rows=False)
 
 
 def _check_size(buffer: str, expected: int, found: int) -> None:

@@ -33,6 +33,8 @@ class GatherMode:
 
     def before_unshard(self) -> None:
         group = self._group
+        if self.passes:
+            self.passes.before_unshard()
         if switch.state.is_entered_in_backward and group.is_in_forward:
             raise RuntimeError(
                 "disabled() cannot surround a sharded module inside a reentrant checkpoint; "

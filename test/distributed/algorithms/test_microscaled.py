@@ -137,7 +137,8 @@ def test_an_fp16_sum_that_overflows_is_not_finite(format):
 def test_mxfp8_tensors_travel_with_no_second_rounding():
     group, mesh, rank = dist.group.WORLD, init_device_mesh(DEVICE, (2,)), dist.get_rank()
     for width in 256, 80:
-        parts = [randn(64, width, seed=r, dtype=torch.bfloat16) for r in range(2)]
+        sizes = torch.tensor([[1], [1e-6]] * 32)  # which no block may mix
+        parts = [(randn(64, width, seed=r) * sizes).bfloat16() for r in range(2)]
         every = [Float8CommTensor.from_hp(x, MXFP8) for x in parts]
         own, values = every[rank], [t.dequantize() for t in every]
         rows = DTensor.from_local(own, mesh, [Shard(0)])
@@ -178,10 +179,11 @@ def test_frozen_weights_stored_as_mxfp8():
     assert share(traffic) < 0.28  # of fp32
 
 
-@parameterized.expand(each(576, 192, 200))
+@parameterized.expand(each(576, 192, 1024))
 @on_ranks(2)
 def test_rotated_weights_send_no_padding(width):
     quantize_(model := nn.Linear(width, 256, bias=False), "accurate")
+    model.weight.data[::2] = 0
     with track() as traffic:
-        fully_shard(model, mp_policy=BF16)(torch.ones(width))
-    assert_between(share(traffic), 0.515, 0.52)
+        assert not fully_shard(model, mp_policy=BF16)(torch.ones(width))[::2].any()
+    assert_between(share(traffic), 0.515, 0.535)

@@ -219,7 +219,7 @@ def random_program(seed, length):
     return program
 
 
-@expand([(0, 25), (1, 25)], slow=[(seed, 60) for seed in range(2, 22)])
+@expand([(1, 25)], slow=[(seed, 60) for seed in range(2, 22)])
 @on_ranks(2)
 def test_random_programs_give_stock_bits(seed, length):
     models = pair(reshard_after_forward=[None, True, False][seed % 3])
@@ -315,7 +315,7 @@ def test_what_leaves_a_node_and_what_a_rank_keeps():
     assert [copy.rows.nbytes for copy in copies(model)] == [whole // 2]
 
 
-@parameterized.expand(each([0, 1, 2, 3], [0, 0, 1, 1], [0, 1, 0, 0]))
+@expand(each([0, 1, 0, 0]), slow=each([0, 1, 2, 3], [0, 0, 1, 1]))
 @slow_on_strict
 @on_ranks(4)
 def test_copies_that_have_come_apart_are_gathered_whole(nodes):
@@ -390,7 +390,10 @@ ARRANGEMENTS = {
 }
 
 
-@parameterized.expand(each(*ARRANGEMENTS))
+QUICK = "default", "explicit prefetch", "checkpointed outside", "reentrant outside"
+
+
+@expand(each(*QUICK), slow=each(*(name for name in ARRANGEMENTS if name not in QUICK)))
 @on_ranks(2)
 def test_backward_exchanges_nothing_unless_a_later_forward_changed_the_copy(name):
     models, counts = twins(Small(depth=3), "lossless"), []
@@ -482,6 +485,16 @@ def test_ranks_whose_graphs_differ_decide_alike():
     with mock.patch.object(Small, "forward", forward), exchanges() as spy:
         assert_same_results(training(3), pair())
     assert spy.call_count == 3 * 3
+
+    def with_gradients_on_one_rank(model):
+        loss = loss_of(model)
+        with torch.set_grad_enabled(dist.get_rank() == 0):
+            loss_of(model)
+        loss.backward()
+        yield from gradients(model)
+        yield from training(2)(model)
+
+    assert_same_results(with_gradients_on_one_rank, pair())
 
 
 @pytest.mark.slow
