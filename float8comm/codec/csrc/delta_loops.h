@@ -60,7 +60,8 @@ INLINE void put_fields(BitWriter *writer, const Fields *fields, int count) {
 INLINE vu get_fields(const uint32_t *code, uint32_t first, vu positions, vu widths) {
   const uint32_t *const words = code + first / 32;
   const vu index = (positions >> 5) - first / 32, shift = positions & 31;
-  const vu fields = permuted(LOAD(vu, words), index) >> shift | permuted(LOAD(vu, words + 1), index) << 1 << (31 - shift);
+  const vu low = permuted(LOAD(vu, words), index), high = permuted(LOAD(vu, words + 1), index);
+  const vu fields = low >> shift | high << 1 << (31 - shift);
   return fields & ((((vu){} + 2) << ((widths - 1) & 31)) - 1);
 }
 

@@ -59,7 +59,8 @@ INLINE vu permuted(vu v, vu from) { return (vu)_mm256_permutevar8x32_epi32((__m2
 
 /* For each choice of lanes, their numbers in order, 4 bits each. */
 #define PLACED(lanes, i) ((((lanes) >> i & 1u) * i) << 4 * __builtin_popcount((lanes) & ((1 << i) - 1)))
-#define ORDER(n) (PLACED(n, 1) | PLACED(n, 2) | PLACED(n, 3) | PLACED(n, 4) | PLACED(n, 5) | PLACED(n, 6) | PLACED(n, 7))
+#define ORDER(n) \
+  (PLACED(n, 1) | PLACED(n, 2) | PLACED(n, 3) | PLACED(n, 4) | PLACED(n, 5) | PLACED(n, 6) | PLACED(n, 7))
 #define ORDERS_4(n) ORDER(n), ORDER(n + 1), ORDER(n + 2), ORDER(n + 3)
 #define ORDERS_16(n) ORDERS_4(n), ORDERS_4(n + 4), ORDERS_4(n + 8), ORDERS_4(n + 12)
 #define ORDERS_64(n) ORDERS_16(n), ORDERS_16(n + 16), ORDERS_16(n + 32), ORDERS_16(n + 48)
@@ -70,7 +71,8 @@ INLINE void store_chosen(uint32_t *to, vu v, unsigned lanes) {
 }
 
 INLINE vu every_other(vu a, vu b, int first) {
-  const __m256 in_halves = first ? _mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd) : _mm256_shuffle_ps((__m256)a, (__m256)b, 0x88);
+  const __m256 in_halves = first ? _mm256_shuffle_ps((__m256)a, (__m256)b, 0xdd)
+                                 : _mm256_shuffle_ps((__m256)a, (__m256)b, 0x88);
   return (vu)_mm256_permute4x64_pd((__m256d)in_halves, 0xd8);
 }
 

@@ -101,7 +101,8 @@ INLINE void encode_tile(const int format, const char *values, const int type, ch
       memset(to, 0, bytes_of(code_type, group));
       continue;
     }
-    for (int at = 0; at < group * size; at += 64) __builtin_prefetch(values + (index * group + 2 * MICRO_TILE) * size + at);
+    for (int at = 0; at < group * size; at += 64)
+      __builtin_prefetch(values + (index * group + 2 * MICRO_TILE) * size + at);
     __builtin_prefetch(to + PREFETCH_BYTES / 2);
     const int exponent = (uint8_t)scales[index];
     if (format == MXFP8 && type == BF16 && is_ordinary(exponent) && mx_from_bf16(values + 64 * index, exponent, to))
@@ -161,7 +162,8 @@ INLINE void decode_micro(const int format, const char *codes, const char *scales
                          float factor, char *out, const int out_type, int value_type) {
   const int64_t size = type_size(out_type);
   for (; format == MXFP8 && first < last; first += 32, out += 32 * size)
-    decode_mx_group(codes + first, (uint8_t)scales[first / 32], min64(32, last - first), factor, out, out_type, value_type);
+    decode_mx_group(codes + first, (uint8_t)scales[first / 32], min64(32, last - first), factor, out, out_type,
+                    value_type);
   while (format == NVFP4 && first < last) {
     const char *const own = scales + first / MICRO_TILE * scale_bytes(NVFP4, MICRO_TILE);
     const int64_t count = min64(MICRO_TILE - first % MICRO_TILE, last - first), groups = (count + 15) / 16;
@@ -173,7 +175,8 @@ INLINE void decode_micro(const int format, const char *codes, const char *scales
     for (int index = 0; index < count / 16; index++)
       convert_span(codes + first / 2 + 8 * index, NVFP4, 16, products[index], out + 16 * index * size, out_type);
     if (count % 16)
-      convert_span(codes + (first + count) / 16 * 8, NVFP4, count % 16, products[groups - 1], out + count / 16 * 16 * size, out_type);
+      convert_span(codes + (first + count) / 16 * 8, NVFP4, count % 16, products[groups - 1],
+                   out + count / 16 * 16 * size, out_type);
     first += count, out += count * size;
   }
 }

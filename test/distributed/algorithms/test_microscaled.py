@@ -61,9 +61,11 @@ def test_each_collective(format, most, error):
         dist8.all_gather_into_tensor(gathered, own, format=format)
         dist8.reduce_scatter_tensor(part, own, format=format)
         dist8.all_to_all_single(exchanged, own, format=format)
-        dist8.broadcast(spread, 0, format=format)
         dist8.all_reduce(summed, format=format)
     assert_between(sent.wire / sent.traffic.bytes_uncompressed, 0.97 * most, most)
+    with track() as traffic:  # a ring's other ranks pass a broadcast on, uncounted
+        dist8.broadcast(spread, 0, format=format)
+    assert rank or share(traffic) <= most
     assert_equal(gathered, rounded), assert_equal(spread, rounded[0])
     assert_equal(exchanged, rounded[:, rank])
     assert_near(part, total[rank], error), assert_near(summed, total, 1.42 * error)

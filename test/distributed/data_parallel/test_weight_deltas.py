@@ -579,8 +579,9 @@ def test_interleaved_pipelines(name):
         assert traffic.operations.keys() <= {"fsdp all_gather", "fsdp reduce_scatter"}
         shares.extend(r.bytes_sent / r.bytes_uncompressed for r in traffic.operations.values())
 
-    shares = []
-    assert_same_results(program, twins(nn.ModuleList([Small(), Small()]), "lossless"))
+    # The zero-bubble schedules cannot use a parameter twice.
+    shares, parts = [], nn.ModuleList([Small(depth=1), Small(depth=1)])
+    assert_same_results(program, twins(parts, "lossless"))
     assert min(shares) < 0.3
 
 
