@@ -18,7 +18,7 @@ ROUTE_collectives := $(addprefix test/distributed/,algorithms collectives) \
 ROUTE_data-parallel := $(addprefix test/distributed/data_parallel/,test_fsdp.py test_ddp.py \
 	test_attaching.py)
 ROUTE_state := test/scaling test/distributed/data_parallel/test_weight_deltas.py \
-	test/test_stored_weights.py
+	test/test_stored_weights.py test/distributed/weight_sync/test_sharded_senders.py
 ROUTE_model-parallel := $(addprefix test/distributed/,pipeline test_tensor_parallel.py \
 	test_expert_parallel.py test_gather_weights.py)
 ROUTE_transport := $(addprefix test/distributed/transport/,test_on_a_gpu.py test_nodes.py)
@@ -27,13 +27,16 @@ ROUTE_TESTS := $(foreach part,$(ROUTE_PARTS),$(ROUTE_$(part)))
 # Of those, these add only an order of calls to what the rest show, so `make test` skips them there.
 SAME_ON_ANY_ROUTE := $(ROUTE_transport) test/dispatch/test_subclass_collectives.py \
 	test/distributed/data_parallel/test_attaching.py test/test_stored_weights.py \
-	test/distributed/test_gather_weights.py
+	test/distributed/test_gather_weights.py test/distributed/weight_sync/test_sharded_senders.py
 # These use none of PyTorch's private parts that the rest do not.
 SAME_ON_ANY_TORCH := test/accuracy test/check test/codec/test_kernels.py test/test_docs.py \
-	test/codec/test_deltas.py test/test_format.py test/test_layout.py test/distributed/transport/test_strict_backend.py
+	test/codec/test_deltas.py test/test_format.py test/test_layout.py \
+	test/distributed/transport/test_strict_backend.py test/distributed/weight_sync/test_sync_files.py \
+	test/integrations/test_save_fp8.py
 # These keep one core busy, so they run beside those that have several ranks.
 ONE_PROCESS := test/codec test/dispatch/test_writes.py test/test_tensor.py test/test_layout.py \
-	test/test_microscaling.py $(addprefix test/distributed/transport/,test_nccl.py test_streams.py)
+	test/test_microscaling.py test/distributed/weight_sync/test_sync_files.py \
+	$(addprefix test/distributed/transport/,test_nccl.py test_streams.py)
 
 MARKS := not slow
 STRICT_TESTS := $(filter-out $(SAME_ON_ANY_ROUTE),$(ROUTE_TESTS))
@@ -125,7 +128,7 @@ accuracy: $(DEV)
 
 # Needs root, for the limited link, and about 40 minutes on two cores.
 bench: $(DEV)
-	for name in codec collectives steps deltas attaching export host projection accuracy pretrained \
+	for name in codec collectives steps deltas attaching export weight_sync host projection accuracy pretrained \
 		fine_tuning convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \

@@ -81,3 +81,12 @@ def assert_equal(actual, expected):
 
 def assert_between(value, low, high):
     assert low <= value <= high, f"{value} is not between {low} and {high}"
+
+
+def assert_same_bits(found, expected):
+    """Compares two dicts of tensors."""
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name].dtype, found[name].shape) == (tensor.dtype, tensor.shape), name
+        bits = (t.detach().cpu().reshape(-1).view(torch.uint8) for t in (found[name], tensor))
+        assert torch.equal(*bits), name

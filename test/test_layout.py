@@ -13,8 +13,8 @@ LAYERS = """
     _compat format hardware switch tracking codec tensor scaling config
     distributed.transport distributed.algorithms distributed.collectives distributed.functional
     distributed.data_parallel distributed.tensor_parallel distributed.pipeline
-    distributed.weight_export distributed dispatch stored_weights attach quantize checkpoint
-    released_names check integrations __main__
+    distributed.weight_export distributed.weight_sync distributed dispatch stored_weights attach
+    quantize checkpoint released_names check integrations __main__
 """.split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(

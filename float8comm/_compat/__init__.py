@@ -4,6 +4,7 @@ from float8comm._compat.autograd import *  # noqa: F403
 from float8comm._compat.ddp import *  # noqa: F403
 from float8comm._compat.fsdp import *  # noqa: F403
 from float8comm._compat.groups import *  # noqa: F403
+from float8comm._compat.modules import *  # noqa: F403
 from float8comm._compat.overrides import *  # noqa: F403
 from float8comm._compat.parallel_styles import *  # noqa: F403
 from float8comm._compat.pipelining import *  # noqa: F403

@@ -103,9 +103,10 @@ def load(name: str, text: str, count: int = _TOKENS) -> tuple[Any, Tensor]:
             "it holds a PEFT adapter; pass its base model, or merge and save the two first"
         )
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, loading = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         name, dtype=torch.float32, output_loading_info=True
     )
+    model, loading = loaded
     tokens = AutoTokenizer.from_pretrained(name)(text[: _CHARACTERS * count], verbose=False)
     tokens = tokens.input_ids[:count]
     longest = min(_CONTEXT, getattr(model.config, "max_position_embeddings", _CONTEXT))

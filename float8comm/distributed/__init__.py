@@ -29,7 +29,9 @@ from float8comm.distributed.tensor_parallel import (
     Float8CommRowwiseParallel,
 )
 from float8comm.distributed.transport.nodes import set_topology
-from float8comm.distributed.weight_export import gather_weights
+from float8comm.distributed.weight_export.gather import gather_weights
+from float8comm.distributed.weight_sync.receiver import WeightReceiver
+from float8comm.distributed.weight_sync.sender import WeightSender
 
 all_gather_single = all_gather_into_tensor
 reduce_scatter_single = reduce_scatter_tensor
@@ -41,6 +43,8 @@ __all__ = [
     "Float8CommPrepareModuleInput",
     "Float8CommRowwiseParallel",
     "P2POp",
+    "WeightReceiver",
+    "WeightSender",
     "all_gather",
     "all_gather_into_tensor",
     "all_gather_single",

@@ -1,4 +1,4 @@
-"""transformers' ``Trainer``, and TRL's trainers: ``enable(trainer, config)``."""
+"""transformers' ``Trainer``, and TRL's trainers: ``enable``. Its checkpoints: ``save_fp8``."""
 
 import os
 import warnings
@@ -21,9 +21,10 @@ from float8comm.config import Float8CommConfig, weight_spec
 from float8comm.format import WireFormat, describe
 from float8comm.integrations import saved_state
 from float8comm.integrations.byte_share import ByteShare
+from float8comm.integrations.fp8_checkpoint import save_fp8
 from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
 
-__all__ = ["enable"]
+__all__ = ["enable", "save_fp8"]
 
 _NAME = "float8comm"  # of the folder in a checkpoint, and of the mark on a trainer
 _MESH_DIMENSIONS = ("tp", "ep")

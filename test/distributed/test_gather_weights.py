@@ -188,6 +188,20 @@ def test_it_works_one_tensor_ahead_and_keeps_none():
             assert sum(reference() is not None for reference in seen) <= 3
 
 
+@on_ranks(2)
+def test_a_rank_may_leave_its_loop_early():
+    model = fully_shard(nn.Sequential(*(nn.Linear(256, 256) for _ in range(6))))
+    for dst in 0, None:
+        names = []
+        for name, _ in gather_weights(model, dst=dst):
+            names.append(name)
+            if dist.get_rank() == 0:
+                break
+        assert len(names) == (1 if dist.get_rank() == 0 else 0 if dst == 0 else 18)
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 2
+
+
 @parameterized.expand(each("partial", "interleaved"))
 @on_ranks(2)
 def test_shards_that_are_no_box_travel_exact_with_a_warning(kind):

@@ -9,6 +9,42 @@ from float8comm import _compat
 from float8comm.codec.segment import ceil_div
 
 
+class Box(NamedTuple):
+    """A part of a tensor that is one run of indices in each dimension."""
+
+    starts: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + n) for start, n in zip(*self, strict=True))
+
+    def in_blocks(self, block: Sequence[int]) -> "Box":
+        """Returns the box of its scales, if it starts where a block does."""
+        starts = tuple(start // size for start, size in zip(self.starts, block, strict=True))
+        return Box(starts, tuple(map(ceil_div, self.shape, block)))
+
+    def spanning(self, dim: int, length: int) -> "Box":
+        """Returns the box widened to the whole of one dimension."""
+        starts, shape = list(self.starts), list(self.shape)
+        starts[dim], shape[dim] = 0, length
+        return Box(tuple(starts), tuple(shape))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        starts = tuple(map(max, self.starts, other.starts))
+        ends = (min(a.stop, b.stop) for a, b in zip(self.slices, other.slices, strict=True))
+        shape = tuple(end - start for start, end in zip(starts, ends, strict=True))
+        return Box(starts, shape) if all(n > 0 for n in shape) else None
+
+    def within(self, outer: "Box") -> "Box":
+        """Returns the same part, counted from the start of ``outer``."""
+        return Box(tuple(a - b for a, b in zip(self.starts, outer.starts, strict=True)), self.shape)
+
+
 class Cut(NamedTuple):
     """One mesh dimension's division of a stretch of a tensor's dimension, as by ``torch.chunk``."""
 
@@ -24,6 +60,10 @@ class Sharding(NamedTuple):
     shape: list[int]
     # For each dimension, lengths whose sums give the start of every rank's shard.
     strides: list[set[int]]
+
+    @property
+    def box(self) -> Box:
+        return Box(tuple(self.starts), tuple(self.shape))
 
     def splits_blocks(self, block: Sequence[int]) -> list[bool]:
         """For each dimension, whether ranks share a block. All ranks get the same answer."""

@@ -1,0 +1,36 @@
+"""Looks inside modules and their wrappers."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+__all__ = ["WRAPPED_MODULE_NAMES", "children_of", "copy_with"]
+
+# Under these names, torch.compile and activation checkpointing keep what they wrap.
+WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Returns a child under each of its names, where ``named_children`` gives only the first."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def copy_with(
+    module: nn.Module, convert: Callable[[Tensor], Tensor], sharing: nn.Module | None = None
+) -> nn.Module:
+    """Returns a copy of a module with each tensor converted, except for the child ``sharing``.
+
+    FSDP2's modules refuse ``deepcopy``.
+    """
+    if module is sharing:
+        return module
+    twin: Any = object.__new__(type(module))
+    for key, value in vars(module).items():
+        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    for tensors in twin._parameters, twin._buffers:
+        tensors.update({name: convert(t) for name, t in tensors.items() if t is not None})
+    for name, child in children_of(module):
+        twin._modules[name] = copy_with(child, convert, sharing)
+    return twin

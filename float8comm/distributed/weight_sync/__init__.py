@@ -1,0 +1,1 @@
+"""Sends a trainer's weights to inference engines as exact differences, through a directory."""

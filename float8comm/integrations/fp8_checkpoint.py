@@ -1,0 +1,168 @@
+"""``save_fp8``: a transformers model as a fine-grained FP8 checkpoint."""
+
+import json
+import math
+import os
+import re
+import shutil
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
+
+from float8comm.distributed.weight_export.catalog import Catalog, Output
+from float8comm.distributed.weight_export.gather import gather_sources
+from float8comm.distributed.weight_export.models import transformers_model_in
+from float8comm.distributed.weight_export.sharding import Box
+from float8comm.distributed.weight_export.sources import (
+    check_dtype,
+    check_model,
+    warn_of_interleaved,
+)
+from float8comm.distributed.weight_export.together import on_every_rank, on_first_rank, own_rank
+from float8comm.distributed.weight_export.transformers_layout import TransformersLayout
+
+_UNFINISHED = ".unfinished"  # the folder that holds a save until all of it is written
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+
+
+def save_fp8(
+    model: nn.Module,
+    directory: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    max_shard_size: int | str = "5GB",
+) -> None:
+    """Writes a folder that ``from_pretrained`` loads as fine-grained FP8. Every rank calls it.
+
+    It picks the block size, and leaves exact any weight that would not load right. The model is not
+    changed. Rank 0 writes the files, and an earlier save stays whole until they are all written.
+
+    Args:
+        model: a transformers model, which may be sharded, or wrapped by DDP, ``torch.compile`` or
+            PEFT. Active adapters are merged into the saved weights.
+        directory: a path on rank 0's machine.
+        dtype: of the floating-point tensors that stay exact, unless the model keeps them in fp32.
+        max_shard_size: the most bytes in a file, which is also what rank 0 holds in memory.
+
+    Raises:
+        TypeError: an argument has the wrong type, or the model is already quantized.
+        ValueError: no weight can be FP8, the model is not what its config describes, or the folder
+            holds an adapter.
+        OSError: rank 0 cannot write. The other ranks then raise ``RuntimeError``.
+    """
+    check_model(model)
+    check_dtype(dtype)
+    folder = Path(directory)
+    if (inner := transformers_model_in(model)) is None:
+        raise TypeError(
+            f"this {type(model).__name__} is no transformers model, or has weights outside one, "
+            "such as a value head or a learned prompt; pass the transformers model itself"
+        )
+    layout = TransformersLayout(model, inner, dtype, is_fp8=True)
+    (sources, placements), config = layout.describe(), layout.config()
+    warn_of_interleaved([source for source in sources if source.format])
+    catalog = Catalog(sources, placements)
+    files, stream = _files(catalog, max_shard_size), gather_sources(sources, 0)
+    on_first_rank(lambda: _start(folder, inner, config))
+
+    def finish() -> None:
+        try:
+            if not own_rank():
+                _write_tensors(folder / _UNFINISHED, catalog, files, stream)
+                _publish(folder)
+        finally:
+            deque(stream, maxlen=0)  # the other ranks wait for this one's part in each gather
+            if not own_rank():
+                shutil.rmtree(folder / _UNFINISHED, ignore_errors=True)
+
+    on_every_rank(finish)
+
+
+def _nbytes(outputs: Any) -> int:
+    return sum(math.prod(output.shape) * output.dtype.itemsize for output in outputs)
+
+
+def _files(catalog: Catalog, max_shard_size: int | str) -> dict[str, list[Output]]:
+    """Returns each file's tensors. A weight shares a file with its scales."""
+    if type(max_shard_size) not in (int, str):
+        raise TypeError(f'max_shard_size={max_shard_size!r} must be bytes, or a size like "5GB"')
+    groups = {group[0].name: group for group in catalog.groups}
+    split = split_state_dict_into_shards_factory(
+        groups,
+        get_storage_size=_nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    return {
+        file: [output for name in names for output in groups[name]]
+        for file, names in split.filename_to_tensors.items()
+    }
+
+
+def _start(folder: Path, model: Any, config: Any) -> None:
+    """Writes all but the tensors, so that what would fail does so before anything is sent."""
+    if (folder / ADAPTER_CONFIG_NAME).exists():
+        raise ValueError(
+            f"{folder} holds an adapter, which from_pretrained would add to the merged weights; "
+            "save to another folder"
+        )
+    shutil.rmtree(unfinished := folder / _UNFINISHED, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    if model.is_remote_code():
+        custom_object_save(model, unfinished, config=config)
+    config.save_pretrained(unfinished)
+    if model.can_generate():
+        model.generation_config.save_pretrained(unfinished)
+
+
+def _write_tensors(
+    folder: Path,
+    catalog: Catalog,
+    files: dict[str, list[Output]],
+    stream: Iterator[tuple[str, Tensor]],
+) -> None:
+    """Writes each file as soon as all of its tensors have come."""
+    outputs = {output.name: output for found in files.values() for output in found}
+    file_of = {output.name: file for file, found in files.items() for output in found}
+    missing = {file: _nbytes(found) for file, found in files.items()}
+    held: dict[str, Tensor] = {}
+
+    def tensor_for(output: Output) -> Tensor:
+        if output.name not in held:
+            held[output.name] = torch.empty(output.shape, dtype=output.dtype, device="cpu")
+        return held[output.name]
+
+    def write(file: str) -> None:
+        save_file({o.name: tensor_for(o) for o in files[file]}, folder / file, {"format": "pt"})
+        for output in files[file]:
+            del held[output.name]
+
+    for file in (file for file, nbytes in missing.items() if not nbytes):
+        write(file)
+    for source, tensor in stream:
+        for name, box, values in catalog.pieces(source, Box.whole(tensor.shape), tensor):
+            tensor_for(outputs[name])[box.slices] = values
+            missing[file_of[name]] -= values.numel() * outputs[name].dtype.itemsize
+            if not missing[file_of[name]]:
+                write(file_of[name])
+    assert not any(missing.values()), missing
+    index = {"metadata": {"total_size": _nbytes(outputs.values())}, "weight_map": file_of}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def _publish(folder: Path) -> None:
+    """Moves the files into place. The folder has no config while it is a mixture of two saves."""
+    (folder / CONFIG_NAME).unlink(missing_ok=True)
+    for old in folder.iterdir():
+        if _WEIGHT_FILE.fullmatch(old.name):
+            old.unlink()
+    for new in sorted((folder / _UNFINISHED).iterdir(), key=lambda path: path.name == CONFIG_NAME):
+        new.replace(folder / new.name)
