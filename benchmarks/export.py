@@ -1,7 +1,7 @@
-"""gather_weights against full_tensor(), on bf16 weights under FSDP2. It needs root."""
+"""gather_weights against full_tensor(), and save_fp8's memory. Its speed needs root."""
 
 import statistics
-import time
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
 
@@ -11,8 +11,10 @@ import torch.distributed as dist
 from report import Row, Table, report
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from float8comm.distributed import gather_weights
+from float8comm.integrations.transformers import save_fp8
 
 MIB = 1 << 20
 # 2,944 rows are 23 blocks, so two ranks share the middle one.
@@ -32,21 +34,13 @@ def sides(model: nn.Module) -> dict[str, Callable[[], object]]:
     }
 
 
-def seconds(call: Callable[[], object]) -> float:
-    dist.barrier()
-    started = time.perf_counter()
-    call()
-    dist.barrier()
-    return time.perf_counter() - started
-
-
 def speed(repeats: int) -> list[Row]:
     harness.keep_freed_memory()
     rows = []
     for label, count in ROWS.items():
         calls = sides(sharded(count, 12))
         plain_bytes, our_bytes = map(harness.bytes_out_of, calls.values())
-        times = [[seconds(call) for call in calls.values()] for _ in range(repeats)]
+        times = [[harness.seconds(call) for call in calls.values()] for _ in range(repeats)]
         plain, ours = map(statistics.median, zip(*times, strict=True))
         rows.append(
             {
@@ -78,12 +72,32 @@ def memory() -> list[Row]:
     return rows
 
 
+def saving_memory(layers: int) -> Row:
+    """Returns the peak of the rank that writes, with files of 20 MB."""
+
+    def llama(layers: int) -> nn.Module:
+        config = LlamaConfig(
+            vocab_size=1024, hidden_size=1024, intermediate_size=3072, num_hidden_layers=layers
+        )
+        return fully_shard(LlamaForCausalLM(config).bfloat16())
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_fp8(llama(1), folder)
+        model, before = llama(layers), harness.resident_bytes()
+        peak = harness.peak_resident_bytes(lambda: save_fp8(model, folder, max_shard_size="20MB"))
+    dist.broadcast(extra := torch.tensor(peak - before), 0)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    return {"model, MiB": size / MIB, "extra memory, MiB": extra.item() / MIB}
+
+
 def tables(only: list[str], quick: bool) -> Iterator[Table]:
     if "speed" in only:
         rows = harness.on_ranks(speed, 3 if quick else 7, gbit=1)
         yield Table("export", "12 weights of about 12 MiB, 2 ranks, 1 Gbit/s", rows)
     if "memory" in only:
         yield Table("export-memory", "Peak memory beyond the shards", harness.on_ranks(memory))
+        rows = [harness.on_ranks(saving_memory, layers) for layers in (4, 40)]
+        yield Table("save-memory", "Peak memory of save_fp8 beyond the shards", rows)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -127,6 +128,15 @@ def multiply_bf16_in_fp32_if_slow() -> None:
 def _exit_with_parent() -> None:
     multiprocessing.parent_process().join()
     os._exit(1)
+
+
+def seconds(call: Callable[[], object]) -> float:
+    """Returns how long a call takes until every rank has finished it."""
+    dist.barrier()
+    started = time.perf_counter()
+    call()
+    dist.barrier()
+    return time.perf_counter() - started
 
 
 def bytes_out_of(call: Callable[[], object]) -> int:

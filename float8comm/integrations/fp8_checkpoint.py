@@ -148,9 +148,9 @@ def _write_tensors(
     for file in (file for file, nbytes in missing.items() if not nbytes):
         write(file)
     for source, tensor in stream:
-        for name, box, values in catalog.pieces(source, Box.whole(tensor.shape), tensor):
+        for name, box, dtype, values in catalog.pieces(source, Box.whole(tensor.shape), tensor):
             tensor_for(outputs[name])[box.slices] = values
-            missing[file_of[name]] -= values.numel() * outputs[name].dtype.itemsize
+            missing[file_of[name]] -= values.numel() * dtype.itemsize
             if not missing[file_of[name]]:
                 write(file_of[name])
     assert not any(missing.values()), missing

@@ -66,6 +66,7 @@ class Piece(NamedTuple):
 
     name: str
     box: Box
+    dtype: torch.dtype  # to which the values have yet to be cast
     values: Tensor
 
 
@@ -80,20 +81,20 @@ class Catalog:
         ]
         # An output that equals an earlier one, as tied weights do, gets no pieces of its own.
         self.same_as = dict[str, str]()
-        self._uses, first = defaultdict[str, list[tuple[str, Tile]]](list), dict[object, str]()
+        self._uses, first = defaultdict[str, list[tuple[Output, Tile]]](list), dict[object, str]()
         for output in (output for group in self.groups for output in group):
             if (twin := first.setdefault(output.tiles, output.name)) != output.name:
                 self.same_as[output.name] = twin
                 continue
             for tile in output.tiles:
-                self._uses[tile.source].append((output.name, tile))
+                self._uses[tile.source].append((output, tile))
 
     def pieces(self, source: str, box: Box, values: Tensor) -> Iterator[Piece]:
         """Cuts up the ``values`` that lie at ``box`` in a source."""
-        for name, tile in self._uses[source]:
+        for output, tile in self._uses[source]:
             if (part := tile.box.overlap(box)) is not None:
                 found = tile.arranged(values[part.within(box).slices])
-                yield Piece(name, tile.place_of(part), found)
+                yield Piece(output.name, tile.place_of(part), output.dtype, found)
 
 
 def _outputs(

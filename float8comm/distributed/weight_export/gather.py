@@ -108,6 +108,8 @@ def _nothing() -> list[Tensor]:
 @torch.no_grad()
 def _start(source: Source, dst: int | None) -> _Finish:
     shard, mesh, sharding = source.read(), source.mesh, source.sharding
+    if source.format is None and isinstance(shard, Tensor):
+        shard = shard.to(source.dtype)
     if mesh is None or sharding is None:
         if dist.is_initialized() and dst not in (None, dist.get_rank()):
             return _nothing

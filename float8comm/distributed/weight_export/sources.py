@@ -57,9 +57,9 @@ class Source(NamedTuple):
         return {self.name: box, self.name + SCALE_SUFFIX: own}
 
     def export_shard(self, shard: Any) -> list[Any]:
-        """Turns the result of ``read`` into exact values, or into codes and scales."""
+        """Returns the result of ``read`` as it is, or as codes and scales."""
         if self.format is None:
-            return [shard.to(self.dtype) if isinstance(shard, Tensor) else shard]
+            return [shard]
         dtype = wire_dtype(self.format, shard.device)
         if self.mesh is None or self.sharding is None:
             block = block_of(self.format.granularity, shard.ndim)

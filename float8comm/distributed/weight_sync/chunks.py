@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from float8comm.codec.segment import ceil_div
 from float8comm.distributed.weight_export.catalog import Piece
 from float8comm.distributed.weight_export.sharding import Box
 
@@ -18,28 +19,27 @@ def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     """Yields the pieces of each chunk. They have one dtype and about ``CHUNK_BYTES``."""
     batches, sizes = defaultdict[torch.dtype, list[Piece]](list), Counter[torch.dtype]()
     for piece in chain.from_iterable(map(_in_rows, pieces)):
-        dtype = piece.values.dtype
-        batches[dtype].append(piece)
-        sizes[dtype] += piece.values.nbytes
-        if sizes[dtype] >= CHUNK_BYTES:
+        batches[dtype := piece.dtype].append(piece)
+        sizes[dtype] += piece.values.numel() * dtype.itemsize
+        if sizes[dtype] >= CHUNK_BYTES // 2:
             del sizes[dtype]
             yield batches.pop(dtype)
     yield from batches.values()
 
 
 def _in_rows(piece: Piece) -> Iterator[Piece]:
-    name, (starts, shape), values = piece
-    if values.nbytes <= CHUNK_BYTES:
+    name, (starts, shape), dtype, values = piece
+    if (nbytes := values.numel() * dtype.itemsize) <= CHUNK_BYTES:
         yield piece
         return
-    rows = max(CHUNK_BYTES * shape[0] // values.nbytes, 1)
+    rows = ceil_div(shape[0], ceil_div(nbytes, CHUNK_BYTES))
     for first, part in zip(range(0, shape[0], rows), values.split(rows), strict=True):
-        yield Piece(name, Box((starts[0] + first, *starts[1:]), tuple(part.shape)), part)
+        yield Piece(name, Box((starts[0] + first, *starts[1:]), tuple(part.shape)), dtype, part)
 
 
 def packed(batch: Sequence[Piece], device: torch.device) -> Tensor:
     """Returns a new chunk, padded with zeros to whole words."""
-    dtype, shapes = batch[0].values.dtype, [piece.box.shape for piece in batch]
+    dtype, shapes = batch[0].dtype, [piece.box.shape for piece in batch]
     nbytes = sum(map(math.prod, shapes)) * dtype.itemsize
     raw = torch.empty(nbytes + -nbytes % 4, dtype=torch.uint8, device=device)
     raw[nbytes:] = 0
