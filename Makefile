@@ -16,7 +16,7 @@ KERNELS := setup.py $(wildcard float8comm/codec/csrc/*)
 ROUTE_collectives := $(addprefix test/distributed/,algorithms collectives) \
 	test/dispatch/test_subclass_collectives.py
 ROUTE_data-parallel := $(addprefix test/distributed/data_parallel/,test_fsdp.py test_ddp.py \
-	test_attaching.py)
+	test_running_sums.py test_attaching.py)
 ROUTE_state := test/scaling test/distributed/data_parallel/test_weight_deltas.py \
 	test/test_stored_weights.py test/distributed/weight_sync/test_sharded_senders.py
 ROUTE_model-parallel := $(addprefix test/distributed/,pipeline test_tensor_parallel.py \

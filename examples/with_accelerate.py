@@ -14,7 +14,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     model = Llama()
 
-    quantize_(model, Float8CommConfig(emulate=True))  # the one line
+    quantize_(model, Float8CommConfig())  # the one line
 
     model, optimizer, batches = accelerator.prepare(
         model, torch.optim.AdamW(model.parameters(), 3e-3), torch.utils.data.DataLoader(rows, 8)

@@ -15,6 +15,7 @@ from float8comm.scaling.state import CompressionState
 _VERSION = 2  # format 1 is the same, but has no residuals that lie beside a node's sums
 # The checkpointer refuses a key that was not saved, so a world that may grow saves empty ones.
 _RANK_KEYS = 256
+_COUNTS = {"steps", "passes", "loss_scale"}
 
 
 class CommState:
@@ -100,11 +101,17 @@ class CommState:
             state: of this or any earlier release.
 
         Raises:
-            ValueError: it is from a later release, or from a model with another config.
+            ValueError: it is no such state, or is from a later release or another config.
         """
-        if state.get("version") not in range(1, _VERSION + 1):
+        for field in "version", "world_size":
+            if not isinstance(state, dict) or type(state.get(field)) is not int:
+                raise ValueError(
+                    f"this {type(state).__name__} is not a CommState's state, since it has no "
+                    f"{field!r}; pass what CommState.state_dict() returned"
+                )
+        if state["version"] not in range(1, _VERSION + 1):
             raise ValueError(
-                f"this CommState was saved in format {state.get('version')!r}, and this float8comm "
+                f"this CommState was saved in format {state['version']}, and this float8comm "
                 f"reads formats up to {_VERSION}; upgrade float8comm"
             )
         self._check_fits(state)
@@ -127,9 +134,11 @@ class CommState:
             saved = state.get("scaling", {}).get(compression.name, {})
             for key, name in enumerate(names):
                 own = compression.scales.state_of(key) if compression.scales else {}
-                is_counted = key or name in state.get("counts", {}).get(compression.name, {})
+                counts = state.get("counts", {}).get(compression.name, {}).get(names[0])
+                if counts is not None and (missing := _COUNTS - counts.keys()):
+                    raise ValueError(f"this is not a CommState's state: it has no {min(missing)!r}")
                 found = {field: value.shape for field, value in saved.get(name, {}).items()}
-                if not is_counted or any(found.get(f) != value.shape for f, value in own.items()):
+                if counts is None or any(found.get(f) != value.shape for f, value in own.items()):
                     raise ValueError(
                         f"the saved CommState does not fit {name}'s {compression.name} traffic; "
                         "load it with the config that saved it, or start without it"
@@ -138,7 +147,16 @@ class CommState:
     def _own_residuals(self, state: dict[str, Any]) -> dict[tuple[str, str], Any]:
         if not any(compression.feedback for compression in self._compressions):
             return {}
-        own = state.get("residuals", {}).get(f"rank{dist.get_rank()}") or ()
+        saved, key = state.get("residuals", {}), f"rank{dist.get_rank()}"
+        if saved and key not in saved and state["world_size"] == dist.get_world_size():
+            warnings.warn(
+                f"error feedback's residuals start from zero on rank {dist.get_rank()}: this state "
+                "was saved by another rank alone, as by Accelerate's register_for_checkpointing; "
+                "save and load CommState with torch.distributed.checkpoint on every rank",
+                stacklevel=3,
+            )
+            return {}
+        own = saved.get(key) or ()
         found = {(name, first): saved for name, first, saved in own}
         fit = (
             c.feedback.fits(found.get((c.name, names[0]), ()), names, c.name == "shard")

@@ -1,5 +1,6 @@
 """The options of ``quantize_``."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,7 +8,15 @@ import torch
 from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
 from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
-from float8comm.format import NVFP4, Granularity, WireFormat, check_format, is_storable
+from float8comm.format import (
+    NVFP4,
+    Granularity,
+    WireFormat,
+    check_flags,
+    check_format,
+    is_storable,
+    largest_code,
+)
 from float8comm.scaling.policies import AutoScaling, DelayedScaling
 from float8comm.scaling.state import CommSpec
 
@@ -22,6 +31,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "4bit": {"weight_deltas": True, "weight_format": None, "grad_format": NVFP4},
     "lossless": {"weight_deltas": True, "weight_format": None, "grad_format": None},
 }
+_FLAGS = "emulate", "store_frozen", "fp8_matmul", "weight_deltas"
 _NEEDED_BY = {
     "weight_format": ("granularity", "store_frozen", "fp8_matmul", "weight_scaling"),
     "grad_format": ("grad_scaling", "error_feedback"),
@@ -99,7 +109,7 @@ class Float8CommConfig(AOBaseConfig):
         check_format("grad_format", self.grad_format)
         check_format("activation_format", self.activation_format)
         check_min_bytes("activation_min_bytes", self.activation_min_bytes)
-        _check_type("weight_deltas", self.weight_deltas, bool)
+        check_flags(**{name: getattr(self, name) for name in _FLAGS})
         for option in "store_frozen", "fp8_matmul", "weight_scaling":
             if self.weight_deltas and getattr(self, option):
                 raise ValueError(
@@ -120,9 +130,11 @@ class Float8CommConfig(AOBaseConfig):
             _check_type("weight_scaling", self.weight_scaling, DelayedScaling)
             default = None if self.granularity else PerRow()
             self.weight_format = _per_tensor("weight", self.weight_format, default)
+            _check_margin(self.weight_scaling, self.weight_format)
         if self.grad_format and self.grad_scaling is not None:
             _check_type("grad_scaling", self.grad_scaling, DelayedScaling, AutoScaling)
             self.grad_format = _per_tensor("grad", self.grad_format, None)
+            _check_margin(self.grad_scaling, self.grad_format)
         if self.error_feedback not in (False, True, torch.int8):
             raise ValueError(
                 f"error_feedback={self.error_feedback!r} must be True, False, or torch.int8 for an "
@@ -169,6 +181,15 @@ def _per_tensor(what: str, format: WireFormat, default: Granularity | None) -> W
             "use PerTensor() and no rotation"
         )
     return replace(format, granularity=PerTensor())
+
+
+def _check_margin(policy: DelayedScaling | AutoScaling, format: WireFormat) -> None:
+    dtype, margin = format.dtype or torch.float8_e4m3fn, getattr(policy, "margin", 0)
+    smallest = torch.finfo(dtype).tiny if dtype.is_floating_point else 1
+    if margin > (most := int(math.log2(largest_code(dtype) / smallest))):
+        raise ValueError(
+            f"margin={margin} would round most values to zero in {dtype}; use at most {most}"
+        )
 
 
 def weight_spec(config: Float8CommConfig) -> CommSpec:

@@ -74,8 +74,7 @@ class WireFormat:
                 raise ValueError(f"{self.granularity} needs an 8-bit dtype and nearest rounding")
         if self.rounding not in ("nearest", "stochastic"):
             raise ValueError(f"unknown rounding {self.rounding!r}; use 'nearest' or 'stochastic'")
-        if not isinstance(self.rotate, bool):
-            raise TypeError(f"rotate={self.rotate!r} must be True or False")
+        check_flags(rotate=self.rotate)
         size = getattr(self.granularity, "group_size", 0)
         if self.rotate and (not 0 < size <= LARGEST_ROTATION or size & (size - 1)):
             raise ValueError(
@@ -101,6 +100,13 @@ def _check_microscaled(format: WireFormat) -> None:
 MXFP8 = WireFormat(torch.float8_e4m3fn, PerGroup(32), scale_dtype=E8M0)
 NVFP4 = WireFormat(E2M1, PerGroup(16), scale_dtype=torch.float8_e4m3fn)
 _MICROSCALED = {"MXFP8": MXFP8, "NVFP4": NVFP4}
+
+
+def check_flags(**flags: object) -> None:
+    """Refuses what is only truthy, such as the text ``"false"`` from a command line."""
+    for name, value in flags.items():
+        if not isinstance(value, int) or value not in (False, True):
+            raise TypeError(f"{name}={value!r} must be True or False")
 
 
 def largest_code(dtype: torch.dtype) -> float:

@@ -60,7 +60,8 @@ def quantize_(
         ValueError: the recipe is unknown, ``store_frozen`` comes after ``fully_shard``, a weight
             cannot be stored or has an all-gather of its own, or the wrapper has another custom comm
             or hook.
-        UnsupportedHardwareError: a weight's device has no FP8, and ``emulate`` is off.
+        UnsupportedHardwareError: a sharded or stored weight's device has no FP8, and ``emulate`` is
+            off. If the model is sharded later, its first forward raises this.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -242,7 +243,8 @@ class _Checks:
             )
         if sharded:
             fsdp.check_weight(*sharded, config)
-        elif not config.emulate:
+        elif (config.store_frozen or config.fp8_matmul) and not config.emulate:
+            # Other weights are gated only once FSDP2 has them, since DDP sends none.
             hardware.check_weight_format(format, weight.device)
         if _is_to_be_stored(weight, config):
             stored_weights.check_replaceable(name, weight)

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from tabulate import tabulate
 from torch import Tensor
 
+from float8comm.format import check_flags
+
 _lock = threading.Lock()
 # Process-wide, not per thread: backward runs on autograd's own threads.
 _active: tuple["Traffic", ...] = ()
@@ -89,6 +91,7 @@ def track(*, error: bool = False) -> Iterator[Traffic]:
             sends. It rounds each a second time, so use it for a few steps.
     """
     global _active
+    check_flags(error=error)
     traffic = Traffic(error)
     with _lock:
         _active = (*_active, traffic)

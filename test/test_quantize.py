@@ -2,7 +2,10 @@ import copy
 import json
 import logging
 import pickle
+import warnings
 from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -28,7 +31,10 @@ from float8comm import (
     WireFormat,
     hardware,
     quantize_,
+    track,
 )
+from float8comm._compat import versions
+from float8comm.distributed import compress_gradients, set_topology
 from float8comm.distributed.data_parallel import module_config
 
 GPU = torch.device("cuda", 0)
@@ -186,21 +192,43 @@ def test_hardware_gate(arch, per_tensor, per_row):
         pretend(patch, arch)
         model = nn.Linear(4, 4)
         patch.setattr(nn.Parameter, "device", GPU, raising=False)
+        quantize_(model, Float8CommConfig())  # DDP may wrap it, and sends no weights
         for granularity in PerTensor(), PerRow(), PerGroup(128):
-            config = Float8CommConfig(granularity=granularity)
+            config = Float8CommConfig(granularity=granularity, store_frozen=True)
             if per_tensor if granularity == PerTensor() else per_row:
                 quantize_(model, config)
             else:
                 with pytest.raises(UnsupportedHardwareError, match=f"{arch}.*emulate=True"):
                     quantize_(model, config)
-            quantize_(model, Float8CommConfig(granularity=granularity, emulate=True))
+            quantize_(model, replace(config, emulate=True))
         for format, archs in (MXFP8, ("sm100", "gfx950")), (NVFP4, ("sm100",)):
             refused = pytest.raises(UnsupportedHardwareError, match=f"sm100.*{arch}.*emulate=True")
             with nullcontext() if arch in archs else refused:
-                quantize_(model, Float8CommConfig(weight_format=format))
-            quantize_(model, Float8CommConfig(weight_format=format, emulate=True))
-        for recipe in "accurate", "4bit", "lossless":
-            quantize_(model, recipe)
-        quantize_(model, Float8CommConfig(weight_format=None))
+                hardware.check_weight_format(format, GPU)
+        hardware.check_weight_format(WireFormat(torch.int8, rotate=True), GPU)
         expected = torch.float8_e4m3fnuz if arch == "gfx942" else torch.float8_e4m3fn
         assert hardware.wire_dtype(WireFormat(), GPU) == expected
+
+
+@pytest.mark.parametrize("value", ["false", "", None, 0.5])
+def test_a_flag_must_be_a_bool(value):
+    calls = dict.fromkeys(
+        ["emulate", "store_frozen", "fp8_matmul", "weight_deltas"], Float8CommConfig
+    )
+    calls |= dict.fromkeys(["shard", "replicate"], lambda **f: compress_gradients(nn.Tanh(), **f))
+    calls |= {"rotate": WireFormat, "compress_intra_node": set_topology}
+    calls |= {"error": lambda **flag: track(**flag).__enter__()}
+    for name, call in calls.items():
+        with pytest.raises(TypeError, match=f"{name}={value!r} must be True or False"):
+            call(**{name: value})
+
+
+def test_a_pytorch_beyond_the_newest_tested_gets_a_warning():
+    newest = (Path(__file__).parents[1] / "requirements/newest.txt").read_text().split("==")[1]
+    major, minor, _ = map(int, newest.split("."))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        versions.warn_if_untested(f"{major}.{minor}.3+cu130")
+    for version in f"{major}.{minor + 1}.0.dev20270101", f"{major}.{minor + 1}.0a0+git1", "3.0.0":
+        with pytest.warns(UserWarning, match=f"tested up to {major}.{minor}"):
+            versions.warn_if_untested(version)

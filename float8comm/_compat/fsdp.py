@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -54,6 +54,17 @@ def describe(fsdp_param: Any) -> ShardedParameter:
         type(fsdp_param._sharded_local_tensor),
         isinstance(fsdp_param, _ParamWithHooks),
     )
+
+
+def groups_of_twins(fsdp_params: Iterable[Any]) -> list[dist.ProcessGroup]:
+    """Returns the groups, such as tensor parallelism's, whose ranks each reduce a replica."""
+    found: dict[dist.ProcessGroup, None] = {}
+    for fsdp_param in fsdp_params:
+        own = getattr(fsdp_param.mesh_info, "replicate_process_group", None)
+        for dim, placement in enumerate(fsdp_param._spmd_placements):
+            if placement.is_replicate() and (group := fsdp_param._spmd_mesh.get_group(dim)) != own:
+                found[group] = None
+    return list(found)
 
 
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]  # before and after an all-gather

@@ -35,8 +35,28 @@ _UPDATE_STATISTICS = {
 }
 
 
+_data_guards: dict[type, torch.library.Library] = {}
+
+
+def _guard_data_assignment(cls: type) -> torch.library.Library:
+    """Makes ``plain.data = wrapper`` raise, where it would give ``plain`` a null pointer.
+
+    Only a call with a Python subclass or mode reaches this key. See [Note: overrides that stay].
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(tensor: Tensor, new: Tensor) -> bool:
+        return (isinstance(tensor, cls) or not isinstance(new, cls)) and op.decompose(tensor, new)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, is_compatible, "PythonTLSSnapshot")
+    return library
+
+
 def make_wrapper(cls: type[Any], like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a wrapper subclass, with the shape and strides of ``like``."""
+    if cls not in _data_guards:
+        _data_guards[cls] = _guard_data_assignment(cls)
     return Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
     )

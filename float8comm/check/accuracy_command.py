@@ -93,7 +93,8 @@ def default_text() -> str:
 
 def load(name: str, text: str, count: int = _TOKENS) -> tuple[Any, Tensor]:
     """Returns the model in fp32, and about ``count`` tokens of the text as a batch."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from safetensors import SafetensorError
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import find_adapter_config_file
 
     if name.startswith((".", "/")) and not Path(name).is_dir():
@@ -102,13 +103,21 @@ def load(name: str, text: str, count: int = _TOKENS) -> tuple[Any, Tensor]:
         raise ValueError(
             "it holds a PEFT adapter; pass its base model, or merge and save the two first"
         )
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, output_loading_info=True
-    )
-    model, loading = loaded
-    tokens = AutoTokenizer.from_pretrained(name)(text[: _CHARACTERS * count], verbose=False)
-    tokens = tokens.input_ids[:count]
+    AutoConfig.from_pretrained(name)  # a missing model is not to be blamed on its tokenizer
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except ValueError:
+        tokenizer = None
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("it has no tokenizer; save one in its folder")
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True
+        )
+    except SafetensorError as error:
+        raise ValueError(f"a weights file is cut short or damaged ({error})") from error
+    (model, loading), device = loaded, "cuda" if torch.cuda.is_available() else "cpu"
+    tokens = tokenizer(text[: _CHARACTERS * count], verbose=False).input_ids[:count]
     longest = min(_CONTEXT, getattr(model.config, "max_position_embeddings", _CONTEXT))
     rows = max(ceil_div(len(tokens), longest), 1)
     batch = torch.tensor(tokens[: len(tokens) // rows * rows], dtype=torch.long, device=device)

@@ -46,7 +46,7 @@ class Settings:
 
     def quantize_(self, model: nn.Module, *, is_sharded: bool, has_activations: bool) -> None:
         """Without ``has_activations``, a model that sends none is spared their hooks."""
-        # Only FSDP2 sends weights, so nothing else needs hardware that has FP8.
+        # Frozen weights that FSDP2 does not send need no hardware that has FP8.
         config = replace(self.config, emulate=self.config.emulate or not is_sharded)
         if self.spares_fast_links and not has_activations:
             config.activation_format = None

@@ -14,6 +14,7 @@ from torch import Tensor
 from float8comm import _compat, codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
+from float8comm.scaling.running_sums import RunningSums
 
 Place = tuple[int, ...] | None  # whose part each row holds; None if it is like the gradient
 
@@ -35,8 +36,8 @@ class Residual:
         self.values: Tensor | None = None
         self.place: Place = None
 
-    def beside_gradient(self) -> Tensor:
-        """Zeros. The earlier residual is in the gradient already."""
+    def new_error_buffer(self) -> Tensor:
+        """Returns zeros like the gradient, to which the earlier residual has been added already."""
         return self.beside_sums(None, self.widths)
 
     def beside_sums(self, place: Place, widths: Sequence[int]) -> Tensor:
@@ -50,10 +51,16 @@ class Residual:
 
 
 class ErrorFeedback:
-    """This rank's residuals, by key."""
+    """This rank's residuals, by key.
 
-    def __init__(self, device: torch.device, params: Sequence[Any]) -> None:
-        self._device, self._params = device, params
+    DDP passes ``running_sums``. A parameter with no ``error_feedback`` then has a residual too, but
+    only within a step.
+    """
+
+    def __init__(
+        self, device: torch.device, params: Sequence[Any], running_sums: RunningSums | None = None
+    ) -> None:
+        self._device, self._params, self._running_sums = device, params, running_sums
         self._held: dict[int, _Held] = {}
         self._has_seen_a_step = self._has_dropped = False
         self._passes_dropped = 0  # in a row
@@ -61,14 +68,12 @@ class ErrorFeedback:
         self._is_finite = torch.ones((), dtype=torch.bool, device=device)
         self._keep = torch.ones((), dtype=torch.float32, device=device)
 
-    def begin(
-        self, keys: Sequence[int], numels: Sequence[int], parts: Tensor, sees_earlier_gradient: bool
-    ) -> Residual:
+    def begin(self, keys: Sequence[int], numels: Sequence[int], parts: Tensor) -> Residual:
         """``parts`` has these parameters' gradients side by side."""
         residual = Residual(keys, numels, parts)
         for key, gradient in zip(keys, parts.split(list(numels), 1), strict=True):
             held = self._held.pop(key, None)
-            if held is None or (factor := self._factor(key, held, sees_earlier_gradient)) is None:
+            if held is None or (factor := self._factor(key, held, gradient)) is None:
                 continue
             if held.values.is_cuda and not _compat.has_own_dispatch(held.values):
                 # One that came from a checkpoint was allocated on another stream.
@@ -80,14 +85,18 @@ class ErrorFeedback:
         self._watch(parts)
         return residual
 
-    def _factor(self, key: int, held: _Held, sees_earlier_gradient: bool) -> Tensor | None:
+    def _factor(self, key: int, held: _Held, term: Tensor) -> Tensor | None:
         """A residual counts only if its gradient was used in a step, or is still being added to."""
         parameter = self._params[key].parameter()
         is_changed = held.version != _compat.version_of(parameter)
         # A loop that steps by hand shows it only by changing the parameter.
         if held.version is None or (is_changed and not self._has_seen_a_step):
-            return self._keep
-        if not sees_earlier_gradient or parameter.grad is None:
+            return self._keep if self._params[key].spec.error_feedback else None
+        if self._running_sums is not None:
+            share = self._running_sums.share_left(key, term)
+            self._has_dropped |= share is None and bool(self._params[key].spec.error_feedback)
+            return None if share is None else self._keep * share
+        if parameter.grad is None:
             self._has_dropped = True
             return None
         earlier = _compat.local_tensor(parameter.grad)
@@ -102,12 +111,16 @@ class ErrorFeedback:
         pieces = residual.values.split(list(residual.widths), 1)
         for key, piece in zip(residual.keys, pieces, strict=True):
             param = self._params[key]
-            if dtype := param.spec.error_feedback:
+            if (dtype := param.spec.error_feedback) or self._running_sums is not None:
                 piece = piece.nan_to_num(0, 0, 0)
                 piece = codec.encode(_in_8_bits(piece), piece) if dtype == torch.int8 else piece
                 self._held[key] = _Held(
                     piece, residual.place, _compat.version_of(param.parameter())
                 )
+
+    def drop(self, keys: Sequence[int]) -> None:
+        for key in keys:
+            self._held.pop(key, None)
 
     def _watch(self, tensor: Tensor) -> None:
         if tensor.numel():
@@ -115,8 +128,7 @@ class ErrorFeedback:
 
     def end_pass(self, unused: Sequence[int]) -> None:
         """``unused`` had no gradient in this pass. Their residuals would grow stale."""
-        for key in unused:
-            self._held.pop(key, None)
+        self.drop(unused)
         self._keep.copy_(self._is_finite)
         self._is_finite.fill_(True)
         self._passes_dropped = self._passes_dropped + 1 if self._has_dropped else 0
@@ -131,7 +143,11 @@ class ErrorFeedback:
 
     def end_step(self) -> None:
         self._has_seen_a_step = True
-        self._held = {key: held._replace(version=None) for key, held in self._held.items()}
+        self._held = {
+            key: held._replace(version=None)
+            for key, held in self._held.items()
+            if self._params[key].spec.error_feedback
+        }
 
     def rescale(self, factor: float | Tensor) -> None:
         self._keep *= factor
@@ -141,6 +157,7 @@ class ErrorFeedback:
         residuals = [
             (names[key], held.values.to("cpu", copy=True), *([held.place] if held.place else []))
             for key, held in self._held.items()
+            if self._params[key].spec.error_feedback
         ]
         return self._keep.item(), *residuals
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 State = dict[str, Tensor]
 
+_WIDEST_RANGE = 32  # powers of two, in e5m2
+
 
 @dataclass(frozen=True, kw_only=True)
 class DelayedScaling:
@@ -34,6 +36,11 @@ class DelayedScaling:
     def __post_init__(self) -> None:
         _check_integer("history_len", self.history_len, 1)
         _check_integer("margin", self.margin, 0)
+        if self.margin > _WIDEST_RANGE:
+            raise ValueError(
+                f"margin={self.margin} would round every value to zero; it is an exponent of two, "
+                "such as 1"
+            )
         if self.algo not in ("max", "most_recent"):
             raise ValueError(f"unknown algo {self.algo!r}; use 'max' or 'most_recent'")
 

@@ -16,6 +16,7 @@ from float8comm.format import WireFormat
 from float8comm.scaling.errors import rounding_error
 from float8comm.scaling.feedback import ErrorFeedback, Residual
 from float8comm.scaling.policies import Policy
+from float8comm.scaling.running_sums import RunningSums
 from float8comm.scaling.scales import PolicyScales
 from float8comm.tracking import TrafficMeter
 
@@ -68,14 +69,18 @@ class Contents(NamedTuple):
 class CompressionState:
     """One kind of a model's traffic. A parameter's place in the list is its key."""
 
-    def __init__(self, name: str, params: Sequence[ParamInfo], device: torch.device) -> None:
+    def __init__(
+        self, name: str, params: Sequence[ParamInfo], device: torch.device, *, is_ddp: bool = False
+    ) -> None:
         self.name, self.params, self._device = name, params, device
         self.key_of = {param.owner: key for key, param in enumerate(params)}
         _, _, specs, ranks, numels, _ = zip(*params, strict=True) if params else [()] * 6
         policies = [spec.scaling for spec in specs]
         self.scales = PolicyScales(policies, ranks, numels, device) if any(policies) else None
         has_feedback = any(spec.error_feedback for spec in specs)
-        self.feedback = ErrorFeedback(device, params) if has_feedback else None
+        self.running_sums = RunningSums(params, device) if is_ddp else None
+        self.feedback = ErrorFeedback(device, params, self.running_sums) if has_feedback else None
+        self._residuals = self.feedback  # or else those of running sums, once there are any
         self.is_stochastic = any(r.format and r.format.rounding == "stochastic" for r in specs)
         self._seed = seed_from(*name.encode(), *sorted({spec.seed for spec in specs}))
         self.steps = self.passes = 0  # of the optimiser, and of backward
@@ -113,11 +118,11 @@ class CompressionState:
         parts: Tensor,
         out: Tensor,
         *,
-        sees_earlier_gradient: bool = True,
+        is_running_sum: bool = False,
     ) -> Iterator[CollectiveContext]:
-        """Around the reduction of ``parts``, whose columns hold these gradients, into ``out``.
+        """Surrounds the reduction of ``parts``, whose columns hold these gradients, into ``out``.
 
-        ``sees_earlier_gradient`` says that ``.grad`` has yet to take in this backward's.
+        ``is_running_sum`` is the result of ``prepare_running_sum``.
         """
         keys, segments, _ = contents
         if not self._reduced.isdisjoint(keys):
@@ -127,15 +132,32 @@ class CompressionState:
         context = CollectiveContext((self._seed, self.passes))
         if self.scales is not None:
             context = context._replace(terms=self.scales.terms, sums=self.scales.sums)
-        if self.feedback is None:
+        if self._residuals is None or not (self.feedback or is_running_sum):
+            if self._residuals is not None:
+                self._residuals.drop(keys)
             self.report_errors(meter, context, contents, parts)
             yield context
             return
         numels = [segment.numel for segment in segments]
-        residual = self.feedback.begin(keys, numels, parts, sees_earlier_gradient)
+        residual = self._residuals.begin(keys, numels, parts)
         self.report_errors(meter, context, contents, parts)
         yield context._replace(residual=residual)
-        self.feedback.end(residual, out)
+        self._residuals.end(residual, out)
+        if is_running_sum and self.running_sums is not None:
+            self.running_sums.measure(keys, out.split(numels, 1))
+
+    def prepare_running_sum(self, keys: Sequence[int]) -> bool:
+        """Returns whether DDP may reduce these again. See [Note: DDP reduces a running sum]."""
+        assert self.running_sums is not None
+        if not (self.feedback or self.running_sums.is_adding(keys)):
+            return False
+        if hardware.is_capturing(self._device):  # each replay would read the same old residual
+            return False
+        self.running_sums.watch(keys)
+        if self._residuals is None:
+            self._residuals = ErrorFeedback(self._device, self.params, self.running_sums)
+            self.follows_steps = True  # a step frees them
+        return True
 
     def report_errors(
         self,
@@ -169,8 +191,8 @@ class CompressionState:
     def end_pass(self) -> None:
         if not self._reduced:
             return
-        if self.feedback is not None:
-            self.feedback.end_pass([k for k in range(len(self.params)) if k not in self._reduced])
+        if self._residuals is not None:
+            self._residuals.end_pass([k for k in range(len(self.params)) if k not in self._reduced])
         self._reduced.clear()
         self.passes += 1
         self._passes_in_step += 1
@@ -189,8 +211,8 @@ class CompressionState:
         self.end_pass()
         passes, self._passes_in_step, self._is_used = self._passes_in_step, 0, False
         self.steps += 1
-        if self.feedback is not None:
-            self.feedback.end_step()
+        for part in filter(None, (self._residuals, self.running_sums)):
+            part.end_step()  # type: ignore[attr-defined]
         return None if self.scales is None else self.scales.observations(passes)
 
     def set_loss_scale(self, scale: float) -> None:

@@ -1,6 +1,7 @@
 import copy
 import json
 import math
+import os
 import random
 import shutil
 import sys
@@ -158,6 +159,11 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     transformers.LlamaForSequenceClassification(config).save_pretrained(tmp_path / "scorer")
     shutil.copy(tmp_path / "tokenizer.json", tmp_path / "scorer")
     (tmp_path / "empty.txt").touch()
+    for name in "bare", "cut":
+        transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / name)
+    transformers.GPT2Config().save_pretrained(tmp_path / "bare_gpt2")
+    shutil.copy(tmp_path / "tokenizer.json", tmp_path / "cut")
+    os.truncate(tmp_path / "cut/model.safetensors", 9000)
     for arguments, message in [
         ([tmp_path / "no" / "model"], "cannot load .*model: there is no such folder"),
         ([tmp_path, "--text", tmp_path / "none.txt"], "cannot read .*none.txt"),
@@ -170,6 +176,9 @@ def test_the_command(tmp_path, monkeypatch, capsys):
         ([tmp_path, "--tokens", 1], "--tokens must be at least 2"),
         ([tmp_path, "--max-kl", "nan"], "--max-kl must be at least 0"),
         ([tmp_path, "--json", tmp_path / "found.json/x"], "cannot write to"),
+        ([tmp_path / "bare"], "has no tokenizer"),
+        ([tmp_path / "bare_gpt2"], "has no tokenizer"),
+        ([tmp_path / "cut"], "weights file is cut short"),
         ([tmp_path / "scorer"], "has no lm_head.weight"),
         ([tmp_path / "adapter"], "holds a PEFT adapter"),
         ([tmp_path / "bert"], "bert model sees later tokens"),

@@ -135,6 +135,8 @@ def test_every_other_operator_that_writes_raises():
         lambda x: torch.view_as_complex(x.view(4, 16, 2)).zero_(),
         lambda x: x.set_(torch.ones(4, 32)),
         lambda x: torch.ones(4, 32).set_(x),
+        lambda x: setattr(torch.ones(4, 32), "data", x),
+        lambda x: setattr(nn.Parameter(torch.ones(4, 32)), "data", x),
         lambda x: x.resize_(2, 2),
         lambda x: x.t_(),
         lambda x: x.apply_(abs),

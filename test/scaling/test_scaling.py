@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -397,6 +398,15 @@ def test_state_that_does_not_fit_is_refused():
         state.load_state_dict(state.state_dict() | {"version": 99})
     with pytest.raises(ValueError, match="not data parallel"):
         CommState(Probe())
+    for wrong in {}, None, {"version": 2}, {"comm": state.state_dict()}:
+        with pytest.raises(ValueError, match="not a CommState's state"):
+            state.load_state_dict(wrong)
+    del next(iter((saved := state.state_dict())["counts"]["shard"].values()))["passes"]
+    with pytest.raises(ValueError, match="has no 'passes'"):
+        state.load_state_dict(saved)
+    dist.broadcast_object_list(first := [state.state_dict()])
+    with pytest.warns(match="saved by another rank alone") if dist.get_rank() else nullcontext():
+        state.load_state_dict(first[0])
 
 
 def test_add_to_fp8():
@@ -422,6 +432,8 @@ def test_configs():
     for call, message in [
         (lambda: DelayedScaling(history_len=0), "history_len=0"),
         (lambda: DelayedScaling(algo="mean"), "'mean'"),
+        (lambda: DelayedScaling(margin=200), "margin=200"),
+        (lambda: Float8CommConfig(weight_scaling=DelayedScaling(margin=20)), "at most 14"),
         (lambda: AutoScaling(ratio=2), "ratio=2"),
         (lambda: Float8CommConfig(weight_scaling=AutoScaling()), "DelayedScaling"),
         (lambda: Float8CommConfig(weight_scaling=delayed, granularity=PerRow()), "PerTensor"),

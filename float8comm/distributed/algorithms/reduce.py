@@ -41,7 +41,7 @@ def reduce_scatter(
             codec.decode(chunk.dense, message, out[:, chunk.span])
 
     plan = plans.for_reduce_scatter(call.transport.geometry, segments)
-    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
+    residuals = _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
@@ -65,8 +65,8 @@ def all_reduce(
         and not geometry.topology.has_two_levels
         and segments[0].numel * call.size <= geometry.tuning.one_step_numel
     )
-    # Scaling policies and error feedback follow each element's one rounding on its way to a sum.
-    if (call.size <= 2 or is_small) and context.terms is None and context.residual is None:
+    # A scaling policy needs the rounding of the sum. Residuals are each rank's own affair.
+    if (call.size <= 2 or is_small) and context.terms is None:
         _all_reduce_in_one_step(
             call, plans.by_parts("all_reduce", geometry, segments, 1), values, out, factor
         )
@@ -83,6 +83,8 @@ def _all_reduce_in_one_step(
         layout, piece = chunk.dense, values[:, chunk.span]
         messages, mine = gather_buffer(call, chunk, values)
         codec.encode(layout, piece, mine, rounding=call.rounding(chunk.is_stochastic, _TERMS, None))
+        if chunk in residuals:
+            residuals[chunk].copy_(_errors(layout, piece, mine))
         ratio = layout.density * values.itemsize * 2 / call.size  # beside a ring's bytes
         yield call.transport.everyone.all_gather(messages, call.meter, ratio)
         codec.decode_sum(
@@ -94,6 +96,7 @@ def _all_reduce_in_one_step(
             piece if out is values else out[:, chunk.span],
         )
 
+    residuals = _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
@@ -111,14 +114,16 @@ def _all_reduce_in_two_steps(
         yield from gather_messages(call, chunk, messages, chunk.dense.density * values.itemsize)
         codec.decode(chunk.everyone, messages, piece if out is values else out[:, chunk.span])
 
-    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
+    residuals = _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
-def _residuals(residual: Residual, plan: plans.Plan) -> dict[plans.Chunk, Tensor]:
-    """Each chunk's columns of the residual."""
+def _residuals(residual: Residual | None, plan: plans.Plan) -> dict[plans.Chunk, Tensor]:
+    """Returns each chunk's columns of the residual."""
+    if residual is None:
+        return {}
     if not plan.chunks or not plan.chunks[0].rounds_only_sums:
-        whole = residual.beside_gradient()
+        whole = residual.new_error_buffer()
         return {chunk: whole[:, chunk.span] for chunk in plan.chunks}
     order = plan.chunks[0].order
     whole = residual.beside_sums(tuple(order.everyone[order.block]), plan.widths)

@@ -82,7 +82,9 @@ class DDPHookState:
         params = param_infos(ddp, group, self._config_of)
         self._ddp, self._bound_to, self._buckets = ref(ddp), self._sources(model), {}
         self.process_group, self._keys = group, {found: key for key, found in enumerate(params)}
-        self._compression = CompressionState("replicate", list(params.values()), ddp.device)
+        self._compression = CompressionState(
+            "replicate", list(params.values()), ddp.device, is_ddp=True
+        )
         self._hold = watch.hold() if any(p.spec.format for p in params.values()) else None
         follow_optimizer([self._compression], [group])
 
@@ -134,8 +136,13 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         check_same_config(compression, group)
         contents = state._contents_of(bucket.index(), bucket.parameters(), values.dtype)
     if ranks > 1 and contents and contents.is_compressed:
+        is_running_sum = compression.prepare_running_sum(contents.keys)
+        if is_running_sum and compression.updater is None:
+            follow_optimizer([compression], [group])
         work = all_reduce_gradients(
-            _OPERATION, compression, contents, values, group, 1 / ranks, True, is_ddp=True
+            *(_OPERATION, compression, contents, values, group, 1 / ranks),
+            async_op=True,
+            is_running_sum=is_running_sum,
         )
     else:
         nbytes = 0 if values.is_sparse else values.nbytes

@@ -20,7 +20,7 @@ from float8comm.distributed import algorithms
 from float8comm.distributed.collectives.arguments import parameter_rows, reduction_factor
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
-from float8comm.distributed.transport.agreement import check_same_config
+from float8comm.distributed.transport.agreement import check_same_config, check_same_nodes
 from float8comm.distributed.transport.launch import Call, connect_early, launch
 from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.format import check_compressible
@@ -167,12 +167,21 @@ class _GradientComm(Comm):
         super().__init__(compression)
         # Which parameters have a gradient may change from step to step.
         self._contents = lru_cache(maxsize=16)(self._find_contents)
+        self._has_compared_nodes = False
 
     def _compressed_contents(self, group: dist.ProcessGroup, out: Tensor) -> Contents | None:
         if switch.state.is_off:
             return None
         check_same_config(self.compression, group)
-        contents = self._contents(_compat.reduced_in_calling_frame(), out.dtype, out.numel())
+        contents = self._contents(
+            reduced := _compat.reduced_in_calling_frame(), out.dtype, out.numel()
+        )
+        if contents.is_compressed and not self._has_compared_nodes:
+            for twins in _compat.groups_of_twins(reduced):
+                if twins not in self.compression.checked_groups:
+                    check_same_nodes(group, twins, out.device)
+                    self.compression.checked_groups.add(twins)
+            self._has_compared_nodes = True
         return contents if contents.is_compressed else None
 
     def _find_contents(self, reduced: tuple[Any, ...], dtype: torch.dtype, numel: int) -> Contents:

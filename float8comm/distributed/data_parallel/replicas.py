@@ -17,12 +17,12 @@ def all_reduce_gradients(
     factor: float,
     async_op: bool,
     *,
-    is_ddp: bool = False,
+    is_running_sum: bool = False,
 ) -> dist.Work | None:
     def reduce(call: Call) -> None:
         row = buffer[None]
         with compression.reducing(
-            call.meter, contents, row, row, sees_earlier_gradient=not is_ddp
+            call.meter, contents, row, row, is_running_sum=is_running_sum
         ) as call.context:
             algorithms.all_reduce(call, contents.segments, row, row, factor)
 

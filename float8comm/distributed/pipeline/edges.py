@@ -120,7 +120,8 @@ class Edges:
             chosen = list(wanted)
         floating = [i for i in positions if outputs[i].dtype in HIGH_PRECISION_DTYPES]
         if chosen is None:
-            chosen = [i for i in floating if carries[i]]
+            others = [outputs[i] for i in floating]
+            chosen = [i for i in floating if carries[i] and not _may_be_bias(outputs[i], others)]
             chosen = chosen or [i for i in floating if not _may_be_mask(outputs[i])][:1]
         for i in set(chosen) & set(positions) - set(floating):
             raise ValueError(
@@ -184,3 +185,18 @@ def _may_be_mask(x: Tensor) -> bool:
     """Older models mask with -10,000. This read from the device happens once, not every step."""
     x = _compat.local_tensor(x)
     return bool((x < -9000).any() | (x == 0).all())
+
+
+def _may_be_bias(x: Tensor, outputs: Sequence[Tensor]) -> bool:
+    """Returns whether a tensor that carries a gradient looks like a mask with a learned bias.
+
+    The first micro-batch may have nothing masked, so the shape of attention scores counts too.
+    Activations can have a few values below -9,000, and a mask has many or far lower ones.
+    """
+    for hidden in outputs:
+        if hidden.ndim == 3 and x.ndim >= 2 and x.shape != hidden.shape:
+            length = x.size(-1)
+            if length in hidden.shape[:2] and x.size(-2) in (1, *hidden.shape[:2]):
+                return x.ndim != 3 or length != hidden.size(-1)
+    values = _compat.local_tensor(x).detach()
+    return bool((values < -6e4).any() | ((values < -9000).sum() > values.numel() / 1000))

@@ -6,8 +6,10 @@ import os
 from collections.abc import Callable
 from weakref import ref
 
+import torch
 import torch.distributed as dist
 
+from float8comm.distributed.transport.nodes import topology_of
 from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.store import has_shared_store, read, settle
 from float8comm.scaling.state import CompressionState
@@ -52,6 +54,28 @@ def check_same_config(compression: CompressionState, group: dist.ProcessGroup) -
             facts[f"{option} for {param.name}"] = value
     check_same(group, "config", facts)
     compression.checked_groups.add(group)
+
+
+def check_same_nodes(
+    group: dist.ProcessGroup, twins: dist.ProcessGroup, device: torch.device
+) -> None:
+    """Raises unless the ranks of ``twins``, which each have their own ``group``, round alike."""
+    if not has_shared_store(twins):
+        return
+    topology = topology_of(group, device)
+    own = f"{topology.nodes}{' compressed' * topology.compress_intra_node}"
+    layouts = settle(twins, "layout", own if topology.has_two_levels else "flat", _distinct)
+    if len(layouts) > 1:
+        raise ValueError(
+            f"ranks {dist.get_process_group_ranks(twins)} hold replicas of a parameter, but their "
+            f"data-parallel groups lie differently on nodes ({' and '.join(layouts[:2])}), so the "
+            "replicas would drift apart; use a mesh whose inner dimensions divide a node's ranks, "
+            "or call set_topology with nodes that make the groups alike"
+        )
+
+
+def _distinct(values: list[str]) -> list[str]:
+    return list(dict.fromkeys(values))
 
 
 def announce(group: dist.ProcessGroup, rule: str) -> None:

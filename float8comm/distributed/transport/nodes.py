@@ -12,6 +12,7 @@ from float8comm import _compat, hardware
 from float8comm.distributed.transport.state import TopologyOverride, state_of, states
 from float8comm.distributed.transport.store import settle
 from float8comm.distributed.transport.topology import Topology
+from float8comm.format import check_flags
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -33,9 +34,11 @@ def set_topology(
             node. It costs one more rounding.
 
     Raises:
+        TypeError: ``compress_intra_node`` is not a bool.
         ValueError: ``nodes`` does not have one label for each rank, or the group can be
             reconfigured.
     """
+    check_flags(compress_intra_node=compress_intra_node)
     group = _compat.default_group() if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         return  # this rank is not in the group

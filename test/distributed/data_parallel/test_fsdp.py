@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -21,6 +22,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from training import BF16, assert_same_gradients, full, shard, step, tokens, twins
 
 from float8comm import (
@@ -176,6 +178,20 @@ def test_the_gate_runs_at_first_use():
         for _ in range(2):
             with pytest.raises(UnsupportedHardwareError, match="A100"):
                 step(model)
+
+
+@pytest.mark.slow
+@on_ranks(8)
+def test_replicas_whose_groups_lie_differently_on_nodes_are_refused():
+    mesh = init_device_mesh(DEVICE, (4, 2), mesh_dim_names=("data", "tensor"))
+    for nodes, is_alike in ([0] * 4 + [1] * 4, True), ([0] * 3 + [1] * 3 + [2] * 2, False):
+        model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+        parallelize_module(model, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        quantize_(fully_shard(model, mesh=mesh["data"]), Float8CommConfig())
+        refused = pytest.raises(ValueError, match="lie differently on nodes")
+        with topology(nodes), nullcontext() if is_alike else refused:
+            model(randn(4, 256, seed=dist.get_rank() // 2)).square().sum().backward()
+            assert_same_on_all_ranks(model[1].bias.grad.to_local(), mesh.get_group("tensor"))
 
 
 @on_ranks(2)

@@ -179,3 +179,38 @@ def test_masks_are_never_the_first_tensor_in_evaluation():
             pipelining.ScheduleGPipe(stage, 1).step(*inputs[: 2 * (rank == 0)])
         expected = [rounded_flat(x) if x is hidden and rank else x for x in inputs]
         assert_equal(module.seen, expected)
+
+
+class Biased(nn.Module):
+    """The first stage passes on a mask with a learned bias, and the second attends under it."""
+
+    def __init__(self, index, kind):
+        super().__init__()
+        self.index, self.kind, self.linear = index, kind, nn.Linear(16, 16)
+        self.bias = nn.Parameter(randn(16, 16, seed=5))
+
+    def forward(self, first, second=None):
+        if self.index:
+            scores = self.linear(second) @ second.mT + first.view(-1, 16, 16)
+            return scores.softmax(-1) @ second
+        mask = torch.full((len(first), 16, 16), -torch.inf).triu(1)
+        if self.kind == "padding":  # which only the second micro-batch has
+            mask = mask.masked_fill(first[:, :1, :1] < 5, 0)[:, None]
+        hidden = self.linear(first)
+        return mask + self.bias, hidden
+
+
+@parameterized.expand(each("causal", "padding"))
+@on_ranks(2)
+def test_a_mask_with_a_learned_bias_travels_exact(kind):
+    rank, x, losses = dist.get_rank(), randn(8, 16, 16, seed=0), []
+    x[:, 0, 0] = torch.tensor([0] * 4 + [6] * 4)
+    modules = [Biased(index, kind) for index in range(2)]
+    expected = F.mse_loss(modules[1](*modules[0](x)), x).detach()
+    stage = Float8CommPipelineStage(modules[rank], rank, 2, torch.device(DEVICE))
+    schedule = pipelining.ScheduleGPipe(stage, 2, F.mse_loss)
+    with measured() as sent:
+        schedule.step(target=x, losses=losses) if rank else schedule.step(x)
+    assert_between(sent.traffic.bytes_sent / x.nbytes, 1.25, 1.27)
+    if rank:
+        assert_near(sum(losses) / 2, expected, 0.03)
