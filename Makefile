@@ -128,7 +128,7 @@ accuracy: $(DEV)
 
 # Needs root, for the limited link, and about 40 minutes on two cores.
 bench: $(DEV)
-	for name in codec collectives steps deltas attaching export weight_sync host projection accuracy pretrained \
+	for name in codec collectives steps deltas export weight_sync host projection accuracy pretrained \
 		fine_tuning convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \

@@ -130,7 +130,7 @@ def cost(repeats: int) -> list[Row]:
         endings.append(time.perf_counter() - started)
 
     seconds, ending = alternate({"step": step}, repeats)["step"], statistics.median(endings)
-    row = {"step, ms": seconds * 1e3, "updating scales, ms": ending * 1e3}
+    row = {"updating scales, ms": ending * 1e3}
     return [row | {"share of the step, %": 100 * ending / seconds}]
 
 

@@ -3,7 +3,6 @@
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import harness
@@ -37,36 +36,24 @@ CASES = {
 }
 
 
-@contextmanager
-def timing(totals: list[float]) -> Iterator[None]:
-    """Adds the processor's time to the first, and the garbage collector's share to the second."""
-
-    def on_collection(phase: str, _: object) -> None:
-        totals[1] += time.process_time() * (1 if phase == "stop" else -1)
-
-    gc.callbacks.append(on_collection)
-    totals[0] -= time.process_time()
-    yield
-    totals[0] += time.process_time()
-    gc.callbacks.remove(on_collection)
-
-
 def seconds(
     weights: int, quantize: Callable[..., None], options: dict, kind: str, is_late: bool
-) -> tuple[float, float]:
-    """Of ``quantize_``, the comms and a ``CommState``, with the collector's time and without."""
+) -> float:
+    """Returns the processor's time for ``quantize_``, the comms and a ``CommState``."""
     model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(weights)))
     model.requires_grad_("store_frozen" not in options)
     wrap = fully_shard if kind == "fsdp" else partial(DistributedDataParallel, init_sync=False)
-    model, totals = wrap(model) if is_late else model, [0.0, 0.0]
-    gc.collect()
-    with timing(totals):
-        quantize(model, Float8CommConfig(**options))
+    model = wrap(model) if is_late else model
+    first = timed(lambda: quantize(model, Float8CommConfig(**options)))
     model = model if is_late else wrap(model)
+    return first + timed(lambda: CommState(model).state_dict())
+
+
+def timed(call: Callable[[], object]) -> float:
     gc.collect()  # what PyTorch's wrapping has left for it
-    with timing(totals):
-        CommState(model).state_dict()
-    return totals[0], totals[0] - totals[1]
+    started = time.process_time()
+    call()
+    return time.process_time() - started
 
 
 def tables(sizes: tuple[int, int], repeats: int) -> Iterator[Table]:
@@ -74,13 +61,9 @@ def tables(sizes: tuple[int, int], repeats: int) -> Iterator[Table]:
     with fake_cluster(2):
         for name, case in CASES.items():
             runs = [[seconds(size, *case) for size in sizes] for _ in range(repeats)]
-            (few, few_alone), (many, many_alone) = np.median(runs, 0).tolist()
+            few, many = np.median(runs, 0).tolist()
             times = {f"{size:,} weights, s": t for size, t in zip(sizes, (few, many), strict=True)}
-            rows.append(
-                {"case": name}
-                | times
-                | {"ratio": many / few, "without the collector": many_alone / few_alone}
-            )
+            rows.append({"case": name} | times | {"ratio": many / few})
     yield Table("attaching", "Set-up time; the target is a ratio of at most 14", rows)
 
 

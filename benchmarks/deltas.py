@@ -91,9 +91,9 @@ def speed(gbit: float, change: str, sides: list[str], repeats: int) -> list[Row]
         sent = harness.bytes_out_of(step)
         sent += is_exact * traffic.operations["fsdp reduce_scatter"].bytes_uncompressed
         row = {"ranks a node": dist.get_world_size() // 2, "Gbit/s": f"{gbit:g}", "change": change}
-        row |= {"side": side, "ms": times[side] * 1e3, "speed-up": times["PyTorch"] / times[side]}
+        row |= {"side": side, "speed-up": times["PyTorch"] / times[side]}
         rows.append(row | {"bytes beside NCCL's": sent / traffic.bytes_uncompressed})
-    return rows
+    return [row for row in rows if row["side"] != "PyTorch"]
 
 
 def adapters(folder: str) -> list[Row]:

@@ -53,7 +53,7 @@ def _put_in_docs(table: Table) -> None:
     pages = [
         page
         for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
-        if pattern.search(page.read_text())
+        if pattern.search(text := page.read_text()) or f"plots/{table.name}.png" in text
     ]
     if not pages:
         sys.exit(f"no page in docs/ has a place for the table {table.name}")

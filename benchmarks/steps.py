@@ -107,7 +107,6 @@ def compared(steps: dict[str, Step], repeats: int) -> list[Row]:
         {
             "side": side,
             "ms": times[side] * 1e3,
-            "MB": sent[side] / 1e6,
             "speed-up": times["PyTorch"] / times[side],
             "bytes": sent[side] / sent["PyTorch"],
         }
@@ -120,7 +119,8 @@ def fsdp(repeats: int) -> list[Row]:
     for tokens, ours in (32, "torchao"), (2048, "float8comm"):  # `every_kind` has ours at 32
         steps = {side: step_of(sharded(side), tokens) for side in ("PyTorch", ours)}
         found = compared(steps, repeats if tokens == 32 else 3)
-        rows += [{"tokens a rank": tokens} | row for row in found]
+        columns = {name: found[1][name] for name in ("side", "speed-up", "bytes")}
+        rows.append({"tokens a rank": tokens} | columns)
     return rows
 
 
@@ -156,7 +156,7 @@ def tables(only: list[str], repeats: int) -> Iterator[Table]:
         rows = [r for g in (0.5, 1, 10) for r in harness.on_ranks(every_kind, g, repeats, gbit=g)]
         title = "A communication-bound step beside stock PyTorch in bf16 (2 CPU ranks, gloo)"
         yield Table("steps", title, rows, Plot("parallelism", "speed-up", "Gbit/s"))
-        columns = "parallelism", "bytes", "speed-up"
+        columns = "parallelism", "speed-up"
         headline = [{name: row[name] for name in columns} for row in rows if row["Gbit/s"] == "1"]
         yield Table("headline", "The README's table: at 1 Gbit/s", headline)
 

@@ -73,7 +73,10 @@ class CommState:
                 compression.set_loss_scale(float(scale))
 
     def state_dict(self) -> dict[str, Any]:
-        """``["scaling"][traffic][parameter]["saturated"]`` counts saturated elements so far."""
+        """Returns the state.
+
+        ``["scaling"][traffic][parameter]["saturated"]`` counts saturated elements so far.
+        """
         state: dict[str, Any] = {"version": _VERSION, "world_size": dist.get_world_size()}
         residuals = []
         for compression, names in self._named_states():

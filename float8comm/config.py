@@ -90,7 +90,7 @@ class Float8CommConfig(AOBaseConfig):
 
     @staticmethod
     def from_recipe_name(name: str) -> "Float8CommConfig":
-        """A config by name, for a YAML file or a flag.
+        """Returns a config by name, for a YAML file or a flag.
 
         Args:
             name: ``"fp8"`` for the defaults, ``"accurate"`` for weights in rotated INT8,
@@ -174,7 +174,10 @@ def _check_type(name: str, value: object, *kinds: type) -> None:
 
 
 def _per_tensor(what: str, format: WireFormat, default: Granularity | None) -> WireFormat:
-    """A granularity that was left at its default gives way to a scaling policy."""
+    """Returns the format with one scale for each tensor.
+
+    A granularity that was left at its default gives way to a scaling policy.
+    """
     if format.rotate or format.granularity not in (PerTensor(), WireFormat().granularity, default):
         raise ValueError(
             f"{what}_scaling gives each tensor one scale, which cannot work with {format}; "
@@ -212,7 +215,7 @@ def gradient_spec(config: Float8CommConfig) -> CommSpec:
 
 
 def config_or_default(config: object) -> Float8CommConfig:
-    """A checked copy, which later edits of the caller's config do not reach."""
+    """Returns a checked copy, which later edits of the caller's config do not reach."""
     if config is None:
         return Float8CommConfig()
     if not isinstance(config, Float8CommConfig):

@@ -122,7 +122,7 @@ def stored_dtypes(wire_dtype: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
 
 
 def is_storable(format: WireFormat) -> bool:
-    """Whether a ``Float8CommTensor`` can hold it."""
+    """Returns whether a ``Float8CommTensor`` can hold it."""
     return (
         format.dtype in (None, *FP8_DTYPES) and format.rounding == "nearest" and not format.rotate
     )
@@ -157,7 +157,7 @@ def _check_granularity(granularity: object) -> None:
 
 
 def describe(format: WireFormat | None) -> str:
-    """For people, such as ``float8_e4m3 per row``."""
+    """Returns a format's name for people, such as ``float8_e4m3 per row``."""
     if format is None:
         return "exact"
     if format.scale_dtype != torch.float32:
@@ -171,7 +171,7 @@ def describe(format: WireFormat | None) -> str:
 
 
 def name_of(format: WireFormat | None) -> str:
-    """A format as a string, which a custom operator can take."""
+    """Returns a format as a string, which a custom operator can take."""
     if format is None:
         return ""
     if format.scale_dtype != torch.float32:
@@ -209,7 +209,7 @@ def check_format(name: str, format: object, *, is_for_weights: bool = False) -> 
 
 
 def refuse_wide(name: str, dtype: torch.dtype) -> None:
-    """For places where integers pass exact, but no gradient may pass uncompressed unasked."""
+    """Refuses fp64 and complex, where integers pass exact but no gradient may do so unasked."""
     if dtype == torch.float64 or dtype.is_complex:
         raise TypeError(
             f"{name} has dtype {dtype}, which cannot be compressed; "

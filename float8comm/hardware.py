@@ -73,13 +73,13 @@ def fabric_of(gpu_uuid: str) -> str | None:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is recording the current stream."""
+    """Returns whether a CUDA graph is recording the current stream."""
     is_gpu = device.type == "cuda" and torch.cuda.is_available()
     return is_gpu and torch.cuda.is_current_stream_capturing()
 
 
 def native_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
-    """The FP8 types that the device converts in hardware."""
+    """Returns the FP8 types that the device converts in hardware."""
     gpu = _describe(device)
     if not gpu.per_tensor:
         return ()
@@ -87,12 +87,12 @@ def native_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
 
 
 def can_multiply(shape: Sequence[int]) -> bool:
-    """Whether cuBLAS and hipBLASLt take an FP8 weight of this shape."""
+    """Returns whether cuBLAS and hipBLASLt take an FP8 weight of this shape."""
     return all(size % 16 == 0 for size in shape)
 
 
 def check_weight_format(format: WireFormat, device: torch.device) -> None:
-    """The hardware gate for FP8 and FP4 weights."""
+    """Refuses FP8 and FP4 weights on a device that has no hardware for them."""
     if device.type in ("cpu", "meta") or format.dtype in (torch.int8, INT4):
         return
     gpu = _describe(device)

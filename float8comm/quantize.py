@@ -272,7 +272,7 @@ def _apply(attachment: Attachment, choice: _Choice) -> None:
 
 
 def _parameter(module: nn.Module, name: str) -> nn.Parameter:
-    """Not by attribute, which under SimpleFSDP would gather it."""
+    """Returns a parameter without reading its attribute, which under SimpleFSDP would gather it."""
     return dict(module.named_parameters(recurse=False, remove_duplicate=False))[name]
 
 

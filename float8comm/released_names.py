@@ -22,7 +22,10 @@ class _Mark(module_config.ModuleCommConfig):
 
 
 def _owner_of(module: nn.Module, owner: attachment.Attachment) -> attachment.Attachment:
-    """The second release kept a link to the audit where a module now has its owner."""
+    """Returns the owner behind a pickled link.
+
+    The second release kept a link to the audit where a module now has its owner.
+    """
     owner.modules.add(module)
     return owner
 
@@ -56,7 +59,10 @@ _NAMES: dict[str, dict[str, Any]] = {
 
 
 def register() -> None:
-    """Call it once the package is imported, since some of these modules still exist."""
+    """Makes the old names importable.
+
+    Call it once the package is imported, since some of these modules still exist.
+    """
     for path, names in _NAMES.items():
         name = f"float8comm.{path}"
         vars(sys.modules.setdefault(name, ModuleType(name))).update(names)

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, hardware
 from float8comm._compat.fsdp_weights import ShardedWeights
-from float8comm.codec.blocks import EVEN, Blocks, block_of
+from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, block_of
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.format import WireFormat
 from float8comm.tensor import Float8CommTensor
@@ -33,7 +33,10 @@ def store(module: nn.Module, name: str, format: WireFormat) -> None:
     local = _compat.local_tensor(weight)
     block = block_of(format.granularity, local.ndim)
     if any(block) and len(parameter_rows(module, local.shape)) < local.ndim:
-        block = (1, *[EVEN] * (local.ndim - 1))  # a scale for each filter, not for each few taps
+        block = (
+            1,
+            *[INFER_BLOCK_SIZE] * (local.ndim - 1),
+        )  # a scale for each filter, not for each few taps
     blocks = Blocks.quantize(local, block, hardware.wire_dtype(format, local.device))
     _replace_local(weight, Float8CommTensor(blocks, local.dtype))
     add_load_hook(module)

@@ -43,7 +43,7 @@ class _Disabled(ContextDecorator):
 
 
 def disabled() -> _Disabled:
-    """Inside it weights, gradients and activations travel exact, and no scaling state moves.
+    """Makes weights, gradients and activations travel exact, and holds scaling state still.
 
     Enter it alike on every rank, outside any compiled function. Stored weights stay as they are.
     It may be entered or left between a forward and its backward, which sees the weights and the
@@ -53,7 +53,7 @@ def disabled() -> _Disabled:
 
 
 def was_off_in_forward() -> bool:
-    """Whether it is off; or during a backward, whether it was for that backward's forward."""
+    """Returns whether compression is off, or in a backward, whether it was in its forward."""
     if state.is_entered_in_backward or not (state.is_off or state.exact_nodes):
         return state.is_off
     if not _compat.is_in_backward():
@@ -76,7 +76,7 @@ def _forget_outer_backward() -> None:
 
 @contextmanager
 def as_in_forward() -> Iterator[None]:
-    """For a collective that activation checkpointing may be repeating."""
+    """Restores forward's setting, for a collective that checkpointing may be repeating."""
     is_off, state.is_off = state.is_off, was_off_in_forward()
     try:
         yield

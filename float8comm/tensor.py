@@ -11,7 +11,7 @@ from torchao.quantization import Float8Tensor, PerRow
 
 from float8comm import _compat
 from float8comm.codec import deferred, foreign, gathered
-from float8comm.codec.blocks import EVEN, Blocks, block_of, grid_shape
+from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, block_of, grid_shape
 from float8comm.codec.recovery import rounded_once
 from float8comm.format import (
     E8M0,
@@ -139,7 +139,7 @@ class Float8CommTensor(Tensor):
         return Float8CommTensor.from_qdata(t.qdata, t.scale, dtype=t.dtype, block_size=block)
 
     def to_torchao(self) -> "Float8Tensor | MXTensor":
-        """torchao's ``Float8Tensor``, or for MXFP8 its ``MXTensor``, with these codes and scales.
+        """Shares the codes and scales with a ``Float8Tensor``, or for MXFP8 an ``MXTensor``.
 
         Raises:
             ValueError: the last block is short, or a slice has cut MXFP8's blocks. torchao would
@@ -160,7 +160,7 @@ class Float8CommTensor(Tensor):
         return Float8Tensor(blocks.qdata, blocks.scale, block_size=block, dtype=self.dtype)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain tensor of ``dtype``, which by default is the one this reports.
+        """Returns a plain tensor of ``dtype``, which by default is the one this reports.
 
         Args:
             dtype: any floating-point type.
@@ -186,7 +186,7 @@ class Float8CommTensor(Tensor):
 
     @property
     def scale(self) -> Tensor:
-        """One for each block of ``qdata``, with as many dimensions: fp32, or MXFP8's e8m0."""
+        """The scale of each block of ``qdata``, with as many dimensions: fp32, or MXFP8's e8m0."""
         scale = self._stored_scale
         return scale.view(E8M0) if scale.dtype == torch.uint8 else scale
 
@@ -196,7 +196,10 @@ class Float8CommTensor(Tensor):
         return self._kept("scale", scale) if isinstance(self._state, deferred.Replayed) else scale
 
     def _kept(self, name: str, copy: Tensor) -> Tensor:
-        """The compiler's guards take two tensors for one if the second reuses the first's id."""
+        """Keeps a copy alive, and returns it.
+
+        The compiler's guards take two tensors for one if the second reuses the first's id.
+        """
         vars(self).setdefault("_last_copies", {})[name] = copy
         return copy
 
@@ -211,7 +214,10 @@ class Float8CommTensor(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        """PyTorch's setter would change the shape and dtype, and keep the old codes."""
+        """Takes on another tensor's values.
+
+        PyTorch's setter would change the shape and dtype, and keep the old codes.
+        """
         if not isinstance(new, Float8CommTensor):
             new = self._rounded_alike(new)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
@@ -291,7 +297,7 @@ class Float8CommTensor(Tensor):
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """Not public: use ``from_hp`` or ``from_qdata``."""
+        """Is not public. Use ``from_hp`` or ``from_qdata``."""
 
     __torch_function__ = _compat.disabled_torch_function
 
@@ -354,7 +360,7 @@ class Float8CommTensor(Tensor):
         return _rebuild(_SAVED_VERSION, *blocks, self.dtype, self.requires_grad, is_parameter)
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Any]:
-        """For a model that has not been through ``quantize_``, which sets hooks of its own."""
+        """Gives FSDP2 the codes and scales, in a model that has not been through ``quantize_``."""
         if "_sharded_as" not in vars(self):
             self._sharded_as = _compat.parameter_holding(self)
         return gathered.inputs(self._blocks, self._sharded_as, mesh.size())
@@ -396,7 +402,7 @@ def is_expanded(tensor: Tensor) -> bool:
 
 
 def _rebuild(version: int, *saved: Any) -> Tensor:
-    """Saved files name this function, so it keeps its name and place."""
+    """Rebuilds a saved tensor. Saved files name this function, so it keeps its name and place."""
     if version != _SAVED_VERSION:
         raise ValueError(
             f"this Float8CommTensor was saved in format {version!r}, and this float8comm reads "
@@ -428,7 +434,7 @@ def _rebuild(version: int, *saved: Any) -> Tensor:
 def _fits(size: int, count: int, block: object) -> bool:
     if type(block) is not int or block < 0:
         return False
-    if block == EVEN:
+    if block == INFER_BLOCK_SIZE:
         return count == 1 or (0 < count <= size and size % count == 0)
     return [count] == grid_shape([size], [block])
 

@@ -41,7 +41,10 @@ class Traffic:
 
     @property
     def errors(self) -> list[ParameterError]:
-        """With ``error=True``: what one rounding cost each parameter on this rank, worst first."""
+        """The cost of one rounding to each parameter on this rank, worst first.
+
+        It needs ``error=True``.
+        """
         found = []
         for (name, kind), sums in (self._error_sums or {}).items():
             signal, noise, count, saturated, underflowed = sums.tolist()
@@ -57,7 +60,7 @@ class Traffic:
 
     @property
     def bytes_uncompressed(self) -> int:
-        """What the same transfers would have sent in the tensors' own dtypes."""
+        """The bytes that the same transfers would have sent in the tensors' own dtypes."""
         return sum(row.bytes_uncompressed for row in self.operations.values())
 
     def __repr__(self) -> str:
@@ -84,7 +87,8 @@ def track(*, error: bool = False) -> Iterator[Traffic]:
     """Counts the bytes that float8comm sends from this rank.
 
     An asynchronous call counts toward the block that started it, in full once it has finished.
-    Traffic that does not pass through float8comm is not counted.
+    PyTorch's own collectives count only where ``compress_collectives`` or ``activation_format``
+    covers them.
 
     Args:
         error: also measure the rounding error of each weight and gradient that FSDP2 or DDP
@@ -100,6 +104,11 @@ def track(*, error: bool = False) -> Iterator[Traffic]:
     finally:
         with _lock:
             _active = tuple(other for other in _active if other is not traffic)
+
+
+def all_reduce_bytes(nbytes: int, ranks: int) -> int:
+    """Returns what each rank of a ring sends to all-reduce a tensor of this size."""
+    return 2 * nbytes * (ranks - 1) // ranks
 
 
 class TrafficMeter:
@@ -135,7 +144,7 @@ class TrafficMeter:
                 row.bytes_uncompressed += round(sent * compression_ratio * self.input_ratio)
 
     def add_uncompressed(self, nbytes: int) -> None:
-        """For a call whose messages have no ratio to the bytes that they stand for."""
+        """Counts the uncompressed bytes of a call whose messages have no fixed ratio to them."""
         for row in self._rows:
             with _lock:
                 row.bytes_uncompressed += nbytes

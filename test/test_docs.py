@@ -11,7 +11,7 @@ import float8comm
 import float8comm.distributed as dist8
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 SAMPLES = [
     (page.stem, code)
     for page in PAGES

@@ -2,9 +2,12 @@
 
 from float8comm._compat.autograd import *  # noqa: F403
 from float8comm._compat.ddp import *  # noqa: F403
+from float8comm._compat.dtensor import *  # noqa: F403
 from float8comm._compat.fsdp import *  # noqa: F403
+from float8comm._compat.fsdp_patches import *  # noqa: F403
 from float8comm._compat.groups import *  # noqa: F403
 from float8comm._compat.modules import *  # noqa: F403
+from float8comm._compat.operators import *  # noqa: F403
 from float8comm._compat.overrides import *  # noqa: F403
 from float8comm._compat.parallel_styles import *  # noqa: F403
 from float8comm._compat.pipelining import *  # noqa: F403

@@ -21,7 +21,7 @@ _LEAF_NUMBER = 2**64 - 1
 
 
 def running_node_number() -> int | None:
-    """Of the node whose backward is running. Leaves have none."""
+    """Returns the sequence number of the running autograd node. Leaves have none."""
     node = torch._C._current_autograd_node()
     return None if node is None or node._sequence_nr() == _LEAF_NUMBER else node._sequence_nr()
 
@@ -31,7 +31,10 @@ def is_in_backward() -> bool:
 
 
 def may_need_backward() -> bool:
-    """Also true in an autograd function's forward, which reentrant checkpointing will repeat."""
+    """Returns whether a backward may follow.
+
+    That includes an autograd function's forward, which reentrant checkpointing will repeat.
+    """
     is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     return torch.is_grad_enabled() or is_in_function
 
@@ -42,7 +45,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 @contextmanager
 def plain_modes() -> Iterator[None]:
-    """For making state that outlives the call that happens to need it first."""
+    """Leaves the caller's modes, to make state that outlives the call that first needs it."""
     with (
         _disable_current_modes(),
         torch._C._DisableFuncTorch(),

@@ -90,7 +90,7 @@ Start = Callable[[], dist.Work | None]
 
 class Interceptor(Protocol):
     def is_watching(self) -> bool:
-        """Whether it wants to see the call that this thread is making."""
+        """Returns whether it wants to see the call that this thread is making."""
 
     def plan(self, request: Request) -> list[Start | None]:
         """Returns, for each transfer, what starts it in PyTorch's place, or else ``None``."""
@@ -158,7 +158,10 @@ def _kernel(
 
 
 def is_in_backend_group(request: Request) -> bool:
-    """Inside ``_coalescing_manager`` NCCL may hold calls back, so nothing can be decoded yet."""
+    """Returns whether the backend may be holding calls back.
+
+    NCCL does inside ``_coalescing_manager``, so nothing can be decoded yet.
+    """
     frame = request.caller
     if frame is not None and frame.f_code.co_name == "_coalescing_manager":
         return bool(frame.f_locals["device"])
@@ -175,7 +178,9 @@ class _WorkKeeper(dist.ProcessGroup):
 
 
 def _boxed(work: dist.Work, is_kept_alive: bool) -> Any:
-    """A ``Work`` written in Python loses its methods once only C++ holds it.
+    """Wraps a ``Work`` for an operator to return.
+
+    A ``Work`` written in Python loses its methods once only C++ holds it.
 
     One made from its future would hide errors. The keeper's never reports ``is_completed`` before
     2.16, so a caller in Python gets the object itself.

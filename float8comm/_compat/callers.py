@@ -76,12 +76,15 @@ def callers(frame: FrameType | None) -> Caller:
 
 
 def calls_a_group(frame: FrameType | None) -> bool:
-    """Whether the frame calls a process group's method, and so gets the ``Work`` in Python."""
+    """Returns whether the frame calls a group's method, and so gets the ``Work`` in Python."""
     return frame is not None and not _METHODS.isdisjoint(frame.f_code.co_names)
 
 
 def is_in_gradient_hook() -> bool:
-    """DDP's reducer has no frame. It runs when a gradient is ready, or as a backward ends."""
+    """Returns whether a gradient's hook is running.
+
+    DDP's reducer has no frame. It runs when a gradient is ready, or as a backward ends.
+    """
     node = torch._C._current_autograd_node()
     return is_in_backward() and (
         node is None or isinstance(node, torch._C._functions.AccumulateGrad)
@@ -94,7 +97,7 @@ def is_in_compiled_backward() -> bool:
 
 
 def is_recomputing() -> bool:
-    """In a backward: whether the running node has started a forward, to get its saved tensors."""
+    """Returns whether the running backward node has started a forward, to get its saved tensors."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "_engine_run_backward":
         if frame.f_globals.get("__name__") in ("torch.nn.modules.module", "torch.utils.checkpoint"):

@@ -41,7 +41,7 @@ def ddp_hook_states(ddp: Any) -> list[Any]:
 
 
 def ddp_hook_name(ddp: Any) -> str:
-    """The name of the communication hook that is registered, or an empty string."""
+    """Returns the name of the communication hook that is registered, or an empty string."""
     return ddp._get_ddp_logging_data().get("comm_hook", "")
 
 
@@ -60,7 +60,7 @@ def has_python_reducer(parameter: Tensor) -> bool:
 
 
 def ddp_behind(module: nn.Module, *, start: bool = False) -> Any:
-    """The module if it is a DDP, or the DDP that ``replicate()`` makes at its first forward."""
+    """Returns the module if it is a DDP, or the DDP that ``replicate()`` has made for it."""
     if isinstance(module, DistributedDataParallel):
         return module
     if not isinstance(module, _Replicated):

@@ -1,4 +1,4 @@
-"""FSDP2."""
+"""Describes FSDP2's parameters and groups, and reaches their comms."""
 
 import copy
 import inspect
@@ -15,10 +15,15 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from float8comm._compat.overrides import Undo, call_before
+from float8comm._compat.fsdp_patches import (
+    AllReduceRedirect,
+    Hooks,
+    ParamWithHooks,
+    change_form,
+    observe,
+)
 
 
 class ShardedParameter(NamedTuple):
@@ -52,7 +57,7 @@ def describe(fsdp_param: Any) -> ShardedParameter:
         getattr(fsdp_param, "param_dtype", None) or fsdp_param._sharded_local_tensor.dtype,
         hasattr(fsdp_param._sharded_local_tensor, "fsdp_pre_all_gather"),
         type(fsdp_param._sharded_local_tensor),
-        isinstance(fsdp_param, _ParamWithHooks),
+        isinstance(fsdp_param, ParamWithHooks),
     )
 
 
@@ -65,35 +70,6 @@ def groups_of_twins(fsdp_params: Iterable[Any]) -> list[dist.ProcessGroup]:
             if placement.is_replicate() and (group := fsdp_param._spmd_mesh.get_group(dim)) != own:
                 found[group] = None
     return list(found)
-
-
-Hooks = tuple[Callable[..., Any], Callable[..., Any]]  # before and after an all-gather
-
-
-class _ParamWithHooks(FSDPParam):
-    all_gather_hooks: Hooks
-
-    @property
-    def _sharded_local_tensor(self) -> Tensor:
-        shard, (before, after) = super()._sharded_local_tensor.detach(), self.all_gather_hooks
-        hooked = shard.detach()
-        hooked.fsdp_pre_all_gather = lambda mesh: before(shard.to(self.device), mesh)
-        hooked.fsdp_post_all_gather = after
-        # CPU offload's copy would have no hooks.
-        hooked.to = lambda *_, **__: hooked  # type: ignore[method-assign]
-        return hooked
-
-
-_GATHERED = "all_gather_outputs", "_unsharded_inner_tensors", "_unsharded_param"
-
-
-def _change_form(fsdp_param: Any, kind: type) -> None:
-    """FSDP2 keeps the tensors of its first gather for good, so each form has its own set."""
-    state, forms = vars(fsdp_param), vars(fsdp_param).setdefault("_float8comm_forms", {})
-    forms[type(fsdp_param)] = {name: state.pop(name) for name in _GATHERED if name in state}
-    fsdp_param.__class__, fsdp_param.all_gather_outputs = kind, []
-    fsdp_param._init_extensions()
-    state.update(forms.pop(kind, {}))
 
 
 class ParameterGroup:
@@ -113,7 +89,7 @@ class ParameterGroup:
 
     @property
     def stock(self) -> Any:
-        """FSDP2's own object, which lives as long as its model."""
+        """The group's object in FSDP2 itself, which lives as long as its model."""
         return self._group
 
     @property
@@ -134,7 +110,7 @@ class ParameterGroup:
 
     @property
     def meshes(self) -> list[DeviceMesh]:
-        """Of each parameter, tensor-parallel dimensions included."""
+        """The mesh of each parameter, tensor-parallel dimensions included."""
         return [fsdp_param._spmd_mesh for fsdp_param in self._group.fsdp_params]
 
     @property
@@ -146,7 +122,10 @@ class ParameterGroup:
         return [self.all_gather, self.reduce_scatter, self.all_reduce if self.replicates else None]
 
     def all_gather_inputs(self) -> list[GatherInput]:
-        """What the group would gather now. This makes the inputs again, so keep the answer."""
+        """Returns what the group would gather now.
+
+        This makes the inputs again, so keep the answer.
+        """
         found, start = [], 0
         for fsdp_param in self._group.fsdp_params:
             for tensor in fsdp_param.all_gather_inputs:
@@ -155,7 +134,7 @@ class ParameterGroup:
         return found
 
     def set_all_gather_hooks(self, hooks: dict[tuple[nn.Module, str], Hooks]) -> None:
-        """FSDP2's extension hooks, by first owner, without the subclass that it expects them on.
+        """Sets FSDP2's extension hooks, by first owner, without the subclass that it expects.
 
         Only FSDP2 sees them, so the optimiser and checkpoints keep a plain tensor. The group must
         hold no gathered weights.
@@ -163,20 +142,26 @@ class ParameterGroup:
         for fsdp_param in self._group.fsdp_params:
             info = fsdp_param._module_info
             fsdp_param.all_gather_hooks = own = hooks.get((info.module, info.param_name))
-            if bool(own) != isinstance(fsdp_param, _ParamWithHooks):
-                _change_form(fsdp_param, _ParamWithHooks if own else FSDPParam)
+            if bool(own) != isinstance(fsdp_param, ParamWithHooks):
+                change_form(fsdp_param, ParamWithHooks if own else FSDPParam)
 
     def forget_gathered_forms(self) -> None:
-        """Of parameters that have, or once had, hooks. A graph that holds one will raise."""
+        """Drops the gathered tensors of parameters that have, or once had, hooks.
+
+        A graph that holds one will raise.
+        """
         for fsdp_param in self._group.fsdp_params:
             if "_float8comm_forms" in vars(fsdp_param):
-                _change_form(fsdp_param, FSDPParam)
+                change_form(fsdp_param, FSDPParam)
                 for form in vars(fsdp_param).pop("_float8comm_forms").values():
                     if "_unsharded_param" in form:
                         torch.autograd.graph.increment_version(form["_unsharded_param"])
 
     def has_unreduced_gradients(self, owners: Collection[tuple[nn.Module, str]]) -> bool:
-        """On the gathered tensors of these parameters, which a change of form would set aside."""
+        """Returns whether these parameters' gathered tensors hold gradients.
+
+        A change of form would set those aside.
+        """
         return any(
             getattr(vars(p).get("_unsharded_param"), "grad", None) is not None
             for p in self._group.fsdp_params
@@ -184,7 +169,7 @@ class ParameterGroup:
         )
 
     def drop_gathered_weights(self) -> None:
-        """Those that are on their way too."""
+        """Frees the gathered weights, and those that are on their way."""
         self._group.wait_for_unshard()
         self._group._to_sharded()
 
@@ -202,50 +187,17 @@ class ParameterGroup:
 
     @property
     def observer(self) -> Any:
-        """It has ``before_unshard()``, for whenever FSDP2 needs the weights, even if it has them;
-        ``on_wait``, which if set is taken and called before FSDP2 reads an all-gather's output;
-        and ``passes``, which if set is told once each forward and each backward has its weights.
+        """The object that follows this group's gathers.
+
+        It has ``before_unshard()``, for whenever FSDP2 needs the weights, even if it has them;
+        ``on_wait``, which if set is taken and called before FSDP2 reads an all-gather's output; and
+        ``passes``, which if set is told once each forward and each backward has its weights.
         """
         return vars(self._group).get("_float8comm_observer")
 
     @observer.setter
     def observer(self, observer: Any) -> None:
-        group, kind = self._group, type(self._group)
-
-        def unshard(*args: Any, **kwargs: Any) -> None:
-            observer.before_unshard()
-            kind.unshard(group, *args, **kwargs)
-
-        def pre_forward(*args: Any, **kwargs: Any) -> Any:
-            is_new = not self.is_in_forward  # modules that were sharded as a list each call this
-            inputs = kind.pre_forward(group, *args, **kwargs)
-            if is_new and observer.passes:
-                observer.passes.after_forward()
-            return inputs
-
-        def pre_backward(*args: Any, **kwargs: Any) -> None:
-            if is_repeat := self.is_in_backward:  # for an earlier forward; FSDP2 would do nothing
-                unshard()
-                group.wait_for_unshard()
-            kind.pre_backward(group, *args, **kwargs)
-            if not is_repeat and observer.passes:
-                observer.passes.after_backward()
-
-        def wait_for_unshard() -> None:
-            on_wait, observer.on_wait = observer.on_wait, None
-            if on_wait and (result := group._all_gather_result):
-                on_wait(result.all_gather_output)
-            kind.wait_for_unshard(group)
-
-        overrides = {
-            "_float8comm_observer": observer,
-            "unshard": unshard,
-            "pre_forward": pre_forward,
-            "pre_backward": torch.compiler.disable(pre_backward),
-            "wait_for_unshard": wait_for_unshard,
-        }
-        for name, override in overrides.items():
-            setattr(group, name, override) if observer else vars(group).pop(name, None)
+        observe(self._group, observer)
 
     def gather_after_current_stream(self) -> None:
         current = self._group.device_handle.current_stream()
@@ -255,7 +207,7 @@ class ParameterGroup:
 
     @property
     def ranks(self) -> set[int]:
-        """That share out or copy the parameters."""
+        """The ranks that share out or copy the parameters."""
         return set(self._group.mesh_info.mesh.mesh.flatten().tolist())
 
     @property
@@ -264,12 +216,15 @@ class ParameterGroup:
 
     @property
     def parameter_getters(self) -> list[Callable[[], nn.Parameter]]:
-        """FSDP2 may take up another object, as after ``load_state_dict(assign=True)``."""
+        """A function for each sharded parameter, which returns it.
+
+        FSDP2 may take up another object, as after ``load_state_dict(assign=True)``.
+        """
         return [partial(getattr, p, "sharded_param") for p in self._group.fsdp_params]
 
     @property
     def placements(self) -> list[tuple[DeviceMesh, tuple[Any, ...]]]:
-        """Of each sharded parameter."""
+        """The mesh and placements of each sharded parameter."""
         return [(p.device_mesh, p.placements) for p in self.sharded_parameters]
 
     @property
@@ -278,12 +233,12 @@ class ParameterGroup:
 
     @cached_property
     def parameters(self) -> list[ShardedParameter]:
-        """As they were when this object was first asked."""
+        """The parameters, as they were when this object was first asked."""
         return [describe(fsdp_param) for fsdp_param in self._group.fsdp_params]
 
     @property
     def all_gather(self) -> AllGather | None:
-        """``None`` stands for PyTorch's default."""
+        """The all-gather comm, or ``None`` for PyTorch's default."""
         comm = self._group._all_gather_comm
         return None if type(comm) is _fsdp_collectives.DefaultAllGather else comm
 
@@ -306,7 +261,7 @@ class ParameterGroup:
 
     @property
     def all_reduce(self) -> Any:
-        """What replaces HSDP's all-reduce between replicas, if anything."""
+        """The comm that replaces HSDP's all-reduce between replicas, if there is one."""
         if hasattr(self._group, "_all_reduce_comm"):
             comm = self._group._all_reduce_comm
             return None if type(comm).__name__ == "DefaultAllReduce" else comm
@@ -320,27 +275,11 @@ class ParameterGroup:
         mesh_info = self._group.mesh_info = copy.copy(self._group.mesh_info)
         group = mesh_info.replicate_process_group
         group = getattr(group, "real", group)
-        mesh_info.replicate_process_group = _AllReduceRedirect(group, comm) if comm else group
-
-
-class _AllReduceRedirect:
-    """Stands in for the group that FSDP2 hands to ``dist.all_reduce``, and for nothing else.
-
-    The all-reduce comm of PyTorch 2.16 replaces this.
-    """
-
-    def __init__(self, real: dist.ProcessGroup, comm: Callable[..., Any]) -> None:
-        self.real, self.all_reduce_comm = real, comm
-
-    def allreduce(self, tensors: list[Tensor], options: Any) -> None:
-        self.all_reduce_comm(tensor=tensors[0], group=self.real, op=options.reduceOp)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
+        mesh_info.replicate_process_group = AllReduceRedirect(group, comm) if comm else group
 
 
 def parameter_groups(module: nn.Module) -> list[ParameterGroup]:
-    """The groups of the ``fully_shard`` call on this very module, if there was one."""
+    """Returns the groups of the ``fully_shard`` call on this very module, if there was one."""
     state = _composable_state._get_module_state(module)
     if not isinstance(state, FSDPState):
         return []
@@ -351,7 +290,7 @@ def parameter_groups(module: nn.Module) -> list[ParameterGroup]:
 
 
 def sharded_modules() -> Iterator[nn.Module]:
-    """Every module in this process that ``fully_shard`` was called on."""
+    """Yields every module in this process that ``fully_shard`` was called on."""
     for module, state in list(_composable_state._module_state_mapping.items()):
         if isinstance(state(), FSDPState):
             yield module
@@ -362,7 +301,7 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
 
 
 def reduced_in_calling_frame() -> tuple[Any, ...]:
-    """From inside a custom reduce-scatter or all-reduce: whose gradients it holds, to ``describe``.
+    """Returns the parameters whose gradients the calling reduce-scatter or all-reduce holds.
 
     That changes from step to step, by rules that change from version to version, and FSDP2 does
     not say. A comm that was told its buffer's parameters would replace this.
@@ -382,7 +321,10 @@ def reduced_in_calling_frame() -> tuple[Any, ...]:
 
 
 def parameter_holding(shard: Tensor) -> ShardedParameter:
-    """For ``fsdp_pre_all_gather``, whose form that is told the shapes refuses uneven shards."""
+    """Returns the parameter that a shard belongs to.
+
+    The form of ``fsdp_pre_all_gather`` that is told the shapes refuses uneven shards.
+    """
     every = [
         p for m in sharded_modules() for g in parameter_groups(m) for p in g._group.fsdp_params
     ]
@@ -396,12 +338,3 @@ def parameter_holding(shard: Tensor) -> ShardedParameter:
     if len({describe(p)[1:] for p in found}) != 1:
         raise ValueError("cannot tell which parameter this shard is; call quantize_ on its model")
     return describe(found[0])
-
-
-def watch_unshards(callback: Callable[[Any], None]) -> list[Undo]:
-    """Calls back with FSDP2's own group, before any group gathers its weights."""
-
-    def before(group: Any, *_: Any, **__: Any) -> None:
-        callback(group)
-
-    return [call_before(FSDPParamGroup, "unshard", before, is_traced=lambda _: True)]

@@ -17,12 +17,12 @@ def default_group() -> dist.ProcessGroup:
 
 
 def group_named(group: Any) -> dist.ProcessGroup:
-    """The group behind an operator's argument: a name, or since 2.13 perhaps the group itself."""
+    """Returns the group that an operator's argument names, or since 2.13 perhaps is."""
     return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
 
 
 def is_listed(group: dist.ProcessGroup) -> bool:
-    """Whether ``torch.distributed`` made the group."""
+    """Returns whether ``torch.distributed`` made the group."""
     return group in dist.distributed_c10d._world.pg_map
 
 
@@ -34,7 +34,7 @@ def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
-    """As it was given to ``init_process_group``, if that made the group."""
+    """Returns the backend's name, as given to ``init_process_group`` if that made the group."""
     backend = backend_of(group, device)
     config = dist.distributed_c10d._world.pg_backend_config.get(group, "")
     names = dict(entry.split(":") for entry in config.split(",") if ":" in entry)
@@ -122,7 +122,7 @@ def broadcast_on_stream(group: Any, message: Tensor, root: int) -> None:
 
 
 def before_barriers(prepare: Callable[[dist.ProcessGroup], Any]) -> torch.library.Library:
-    """While the result lives, a barrier calls ``prepare``, and also waits for a future it returns.
+    """Makes each barrier call ``prepare`` and wait for a future it returns, while the result lives.
 
     A way to add a ``Work`` to a backend's own queue would replace this.
     """
@@ -158,7 +158,7 @@ def source_rank(work: dist.Work) -> int:
 
 
 def premultiplier(op: Any) -> float | Tensor:
-    """The factor of a ``PREMUL_SUM``."""
+    """Returns the factor of a ``PREMUL_SUM``."""
     return op.__getstate__()[1]
 
 
@@ -179,7 +179,7 @@ def unboxed_group(group: Any) -> dist.ProcessGroup:
 
 
 def boxed_finished_work(result: Any) -> Any:
-    """What a ``c10d`` operator returns for a call that has already run."""
+    """Returns the work that a ``c10d`` operator gives for a call that has already run."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return _boxed_work(future)
@@ -193,7 +193,7 @@ _OP_NAMES = {op: name.lower() for name, op in dist.ReduceOp.RedOpType.__members_
 
 
 def reduce_op_name(op: Any) -> str:
-    """From a string, a ``ReduceOp``, or the boxed form that operators receive."""
+    """Returns the name of a string, a ``ReduceOp``, or the boxed form that operators receive."""
     if type(op) is str:
         return op.lower()
     if type(op) is dist.ReduceOp.RedOpType:
@@ -203,7 +203,7 @@ def reduce_op_name(op: Any) -> str:
 
 
 def group_name(group: Any, tag: str = "") -> str:
-    """From anything that PyTorch's functional collectives take for a group."""
+    """Returns the name of anything that PyTorch's functional collectives take for a group."""
     if isinstance(group, dist.ProcessGroup):
         return group.group_name
     if isinstance(group, tuple) and isinstance(group[0], DeviceMesh):
@@ -220,3 +220,9 @@ def group_name(group: Any, tag: str = "") -> str:
 @torch.compiler.assume_constant_result
 def group_size(name: str) -> int:
     return group_named(name).size()
+
+
+def wait_for(boxed_work: Any) -> None:
+    """Waits for what a ``c10d`` operator returned. NCCL returns no work for a blocking call."""
+    if boxed_work is not None and (work := dist.Work.unbox(boxed_work)) is not None:
+        work.wait()

@@ -63,7 +63,7 @@ def child_named(module: nn.Module, name: str) -> nn.Module | None:
 
 
 def is_whole_state(state: Any) -> bool:
-    """Whether a module pickles its attributes, and not something of its own making."""
+    """Returns whether a module pickles its attributes, and not something of its own making."""
     return isinstance(state, dict) and all(name in state for name in _PICKLED_TABLES)
 
 
@@ -101,7 +101,7 @@ def surround(
 
 
 def nodes_made_since(first: int, outputs: Any) -> Iterator[Node]:
-    """Those behind ``outputs`` that this thread has made since ``next_node_number`` gave that."""
+    """Yields the nodes behind ``outputs`` that this thread has made since number ``first``."""
     numbers, seen = range(first, next_node_number()), set()
     waiting = [tensor.grad_fn for tensor in _tensors_in(outputs)]
     while waiting:
@@ -121,6 +121,6 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def is_in_checkpoint() -> bool:
-    """Whether this forward is inside a checkpoint that is not reentrant, and so may be repeated."""
+    """Returns whether this forward is in a non-reentrant checkpoint, and so may be repeated."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-__all__ = ["WRAPPED_MODULE_NAMES", "children_of", "copy_with"]
-
 # Under these names, torch.compile and activation checkpointing keep what they wrap.
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -34,3 +32,16 @@ def copy_with(
     for name, child in children_of(module):
         twin._modules[name] = copy_with(child, convert, sharing)
     return twin
+
+
+def add_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """Adds it once, by name: PyTorch's next number may be one that a loaded module has."""
+    hooks: Any = module._load_state_dict_pre_hooks
+    if not any(getattr(wrapped, "hook", None) is hook for wrapped in hooks.values()):
+        hooks[hook.__name__] = nn.modules.module._WrappedHook(hook, module)
+
+
+def remove_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    hooks = module._load_state_dict_pre_hooks
+    for key in [key for key, wrapped in hooks.items() if getattr(wrapped, "hook", None) is hook]:
+        del hooks[key]

@@ -32,12 +32,12 @@ class Stage:
         return self._stage.fwd_cache[chunk][0]
 
     def destinations(self) -> list[tuple[int, int]]:
-        """The output and the stage of each forward send, in order."""
+        """Returns the output and the stage of each forward send, in order."""
         sends = sorted(self._stage.act_send_info.items())
         return [(position, to) for position, stages in sends for to in stages if to is not None]
 
     def sources(self) -> list[tuple[int, int]]:
-        """The input and the stage of each forward receive, in order."""
+        """Returns the input and the stage of each forward receive, in order."""
         infos = enumerate(self._stage.args_recv_info[0])
         return [(i, info.source) for i, info in infos if getattr(info, "source", None) is not None]
 

@@ -30,7 +30,10 @@ class Subgroup(NamedTuple):
 
 
 def can_make_subgroups(parent: dist.ProcessGroup, device: torch.device) -> bool:
-    """A parent that adopted one could no longer be reconfigured."""
+    """Returns whether a group may have subgroups.
+
+    A parent that adopted one could no longer be reconfigured.
+    """
     return (
         is_listed(parent)
         and backend_name(parent, device) != "mpi"
@@ -46,7 +49,10 @@ def new_subgroup(
     number: int,
     max_ctas: int | None = None,
 ) -> Subgroup:
-    """``ranks`` are the parent's, and ``number`` counts the subgroups it has on this rank."""
+    """Makes a group of some of a parent's ranks.
+
+    ``ranks`` are the parent's, and ``number`` counts the subgroups it has on this rank.
+    """
     name, world, every = (
         backend_name(parent, device),
         default_group(),
@@ -97,7 +103,10 @@ def subgroup_options(backend: Any, max_ctas: int | None) -> Any:
 def _adopt(
     parent: dist.ProcessGroup, child: dist.ProcessGroup, device: torch.device, number: int
 ) -> None:
-    """A group shuts down, aborts and times out every backend that it has, even an unused one."""
+    """Ties a subgroup's life to its parent's.
+
+    A group shuts down, aborts and times out every backend that it has, even an unused one.
+    """
     kinds, own = dist.ProcessGroup.BackendType, backend_of(parent, device)
     own_kind = dist.Backend.backend_type_map.get(backend_name(parent, device), kinds.CUSTOM)
     backend, bound = backend_of(child, device), parent.bound_device_id

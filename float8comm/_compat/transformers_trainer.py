@@ -27,6 +27,6 @@ def with_optimizer_state(
 
 
 def meshes_of(model: Any, names: tuple[str, ...]) -> list[DeviceMesh]:
-    """Of a model from ``from_pretrained`` with a ``DistributedConfig``."""
+    """Returns the named meshes of a model that was loaded with a ``DistributedConfig``."""
     manager = getattr(model, "_mesh_manager", None)
     return [] if manager is None else [manager.get_mesh(name) for name in names]

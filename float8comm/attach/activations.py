@@ -79,7 +79,7 @@ def attach(model: nn.Module, config: Float8CommConfig, *, spares_fast_links: boo
 
 @contextmanager
 def as_if_called(root: nn.Module) -> Iterator[None]:
-    """For a trainer's step, which is another method of the root than its ``forward``.
+    """Treats a block as a call of the root, since a trainer's step is not its ``forward``.
 
     Such code may also call a child's other methods, so the children's own parts become bodies too.
     """
@@ -99,7 +99,7 @@ def as_if_called(root: nn.Module) -> Iterator[None]:
 
 
 def is_part_of_marked_model(module: nn.Module) -> bool:
-    """Whether the module is a body or lies in one, whose hooks would go on compressing it."""
+    """Returns whether the module is or lies in a body, whose hooks would go on compressing it."""
     if role := _role_of(module_config.unwrapped(module)):
         return role.kind != "holder"
     configs = module_config.configs_in(module_config.comm_configs_under(module))
@@ -194,7 +194,10 @@ def _before(module: nn.Module, args: Any) -> None:
 
 
 def _reach_head(*_: Any) -> None:
-    """It breaks no graph, since trainers compile a head together with its loss."""
+    """Notes that forward has reached the head.
+
+    It breaks no graph, since trainers compile a head together with its loss.
+    """
     if torch.compiler.is_compiling():
         _reach_traced_head()
     else:
@@ -203,7 +206,10 @@ def _reach_head(*_: Any) -> None:
 
 @torch.compiler.assume_constant_result
 def _reach_traced_head() -> None:
-    """The compiler runs this once, as it traces, so the holders remember what came before."""
+    """Notes that tracing has reached the head.
+
+    The compiler runs this once, as it traces, so the holders remember what came before.
+    """
     _pass_head()
     for call in _running.calls:
         if call.is_past_head:
@@ -229,7 +235,10 @@ def _enter_holder(holder: nn.Module, role: _Role) -> None:
 
 
 def _is_before_head(body: nn.Module, call: _HolderCall) -> bool:
-    """A holder that generates tokens runs the same bodies again after its head."""
+    """Returns whether a call counts as coming before the head.
+
+    A holder that generates tokens runs the same bodies again after its head.
+    """
     if (known := vars(call.holder)[_KEY].bodies_before_traced_head) is not None:
         return body in known
     if not call.is_past_head:

@@ -44,7 +44,10 @@ class Attachment:
 
     @staticmethod
     def for_torchao(config: Float8CommConfig) -> tuple["Attachment", fsdp.Shardings]:
-        """torchao hands over one module at a time. Those with one config share their work."""
+        """Returns the attachment for a call of torchao's ``quantize_``.
+
+        torchao hands over one module at a time. Those with one config share their work.
+        """
         for owner in list(Attachment.live):
             if owner.modules and owner.torchao_call and owner.torchao_call[0] is config:
                 return owner, owner.torchao_call[1]
@@ -53,7 +56,10 @@ class Attachment:
         return owner, owner.torchao_call[1]
 
     def add(self, module: nn.Module) -> None:
-        """Every module watches for the first step, since the root may be a mere container."""
+        """Takes on a model.
+
+        Every module watches for the first step, since the root may be a mere container.
+        """
         if earlier := vars(module).get(_OWNER):
             earlier.modules.discard(module)
         self.modules.add(module)
@@ -199,7 +205,10 @@ def _before_forward(module: nn.Module, args: Any) -> None:
 
 @torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph
 def _before_traced_forward() -> None:
-    """Passing the module would make the compiler treat each of a model's equal blocks as new."""
+    """Does the work of a forward's start in compiled code.
+
+    Passing the module would make the compiler treat each of a model's equal blocks as new.
+    """
     if torch.compiler.is_exporting():  # which 2.11 takes for true in any code that it traces
         warnings.warn(
             "a traced model forgets quantize_; call compress_gradients on it once it is data "

@@ -45,7 +45,7 @@ class Audit:
         self._split_over: dict[str, str] = {}  # a weight's name, by the name of its group
 
     def before_forward(self, module: nn.Module | None) -> None:
-        """With gradients on. The compiler cannot say which module it is running."""
+        """Notes a forward with gradients on. The compiler cannot say which module it is running."""
         if not dist.is_initialized() or dist.get_world_size() == 1 or switch.state.is_off:
             return
         if module is not None:
@@ -110,7 +110,7 @@ class Audit:
         return any(c.sharded or c.replicated or c.pipelined for c in self._comm_configs())
 
     def _find_splits(self) -> bool:
-        """Of chosen weights, over groups other than FSDP2's."""
+        """Finds how chosen weights are split over groups other than FSDP2's."""
         self._split_over = {}
         layouts = {layout: (label, group) for label, layout, group in self._weight_layouts()}
         for (mesh, placements), (label, group) in layouts.items():
@@ -122,7 +122,7 @@ class Audit:
         return bool(self._split_over)
 
     def _weight_layouts(self) -> Iterator[tuple[str, Any, _compat.ParameterGroup | None]]:
-        """Each chosen DTensor's name, its mesh and placements, and its FSDP2 group if any."""
+        """Lists each chosen DTensor's name, its mesh and placements, and its FSDP2 group if any."""
         shardings = Shardings()
         layouts = cache(lambda group: dict(zip(group.parameters, group.placements, strict=True)))
         for module in self.modules:

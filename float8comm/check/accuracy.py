@@ -78,7 +78,7 @@ def check_accuracy(
 
 
 def check_bf16(model: nn.Module, run: Callable[[nn.Module], Any]) -> AccuracyReport:
-    """As ``check_accuracy``, for the weights and gradients in bf16 that a plain run sends."""
+    """Runs ``check_accuracy`` for the bf16 weights and gradients that a plain run sends."""
     return _compare(model, run, Bf16Rounder(model))
 
 
@@ -180,7 +180,7 @@ def _fork_python_rng() -> Iterator[None]:
 
 
 def compare_logits(exact: Tensor, found: Tensor) -> tuple[float, float]:
-    """The mean KL over tokens, and the share whose likeliest next token differs."""
+    """Returns the mean KL over tokens, and the share whose likeliest next token differs."""
     exact, found = (x.reshape(-1, x.size(-1)) for x in (exact, found))
     rows, kl = max(_LOGITS_AT_ONCE // exact.size(1), 1), 0.0
     for pair in zip(exact.split(rows), found.split(rows), strict=True):

@@ -129,7 +129,10 @@ def load(name: str, text: str, count: int = _TOKENS) -> tuple[Any, Tensor]:
 
 @torch.no_grad()
 def _check_causal(model: Any) -> None:
-    """transformers also loads BERT and its kind with a causal head."""
+    """Refuses a model that sees later tokens.
+
+    transformers also loads BERT and its kind with a causal head.
+    """
     first, other = model(torch.tensor([[1, 2], [1, 3]], device=model.device)).logits[:, 0]
     if (first - other).norm() > 1e-4 * first.norm():
         raise ValueError(
@@ -167,7 +170,10 @@ def rows_of(reports: dict[str, AccuracyReport]) -> list[Row]:
 
 
 def _for_json(report: AccuracyReport) -> dict[str, Any]:
-    """JSON has no infinity, so the SNR of what is exact is null."""
+    """Turns a report into JSON's types.
+
+    JSON has no infinity, so the SNR of what is exact is null.
+    """
 
     def finite(fields: dict[str, Any]) -> dict[str, Any]:
         return {

@@ -21,7 +21,10 @@ def is_launched() -> bool:
 
 
 def join() -> torch.device:
-    """On NCCL if each rank has a GPU, else on gloo. Exits with one line if it cannot."""
+    """Joins the ranks, on NCCL if each has a GPU and else on gloo.
+
+    It exits with one line if it cannot.
+    """
     if missing := [name for name in _VARIABLES if not os.environ.get(name)]:
         sys.exit(f"{missing[0]} is not set; start this with torchrun, or unset RANK and WORLD_SIZE")
     try:
@@ -38,5 +41,5 @@ def join() -> torch.device:
 
 
 def nodes(device: torch.device) -> list[list[int]]:
-    """The ranks on each node."""
+    """Returns the ranks on each node."""
     return Topology(discover_nodes(_compat.default_group(), device)).nodes

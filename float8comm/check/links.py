@@ -45,7 +45,10 @@ def survey(sizes: list[int], device: torch.device) -> dict[str, list[Timing]]:
 
 
 def verdict(name: str, timings: list[Timing]) -> Row:
-    """Compression wins from the size after which it never stops winning."""
+    """Says whether and from what size compression wins.
+
+    Compression wins from the size after which it never stops winning.
+    """
     winning = next((i for i in range(len(timings)) if _always_wins(timings[i:])), None)
     largest = timings[-1]
     return {
@@ -66,7 +69,7 @@ def size(nbytes: int) -> str:
 
 
 def link_rates(nodes: list[list[int]], nbytes: int, device: torch.device) -> dict[str, float]:
-    """``Cluster``'s rates, for the links that these nodes have. All ranks send at once."""
+    """Measures ``Cluster``'s rates, for the links that these nodes have. All ranks send at once."""
     rates = {"local": _local_rate(nbytes, device)} if len(nodes[0]) > 1 else {}
     if len(nodes) > 1:
         pairs = list(zip(nodes[0], nodes[1], strict=False))
@@ -78,7 +81,10 @@ def link_rates(nodes: list[list[int]], nbytes: int, device: torch.device) -> dic
 
 
 def _local_rate(nbytes: int, device: torch.device) -> float:
-    """On the node's own communicator. On the whole group's, NCCL would use one or two channels."""
+    """Measures the rate inside a node, on the node's own communicator.
+
+    On the whole group's, NCCL would use one or two channels.
+    """
     boxes = torch.zeros(2, nbytes, dtype=torch.uint8, device=device)
 
     def exchange(call: Call) -> None:

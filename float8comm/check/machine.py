@@ -44,7 +44,7 @@ def kernels_in_use(device: torch.device) -> str:
 
 
 def self_test(device: torch.device) -> list[str]:
-    """The formats in which the kernels differ from the reference."""
+    """Returns the formats in which the kernels differ from the reference."""
     values = torch.randn(2, 5008, generator=torch.Generator().manual_seed(0)).bfloat16()
     values[0, :128], values[1, 300] = 0, torch.inf
     formats = [*map(WireFormat, WIRE_DTYPES), WireFormat(torch.int8, rotate=True), MXFP8, NVFP4]

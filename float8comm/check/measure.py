@@ -20,7 +20,7 @@ COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broa
 def alternate(
     calls: Mapping[str, Callable[[], object]], repeats: int, device: torch.device | None = None
 ) -> dict[str, float]:
-    """Median seconds of each call, on the slowest rank. Taking turns shares out the noise."""
+    """Returns each call's median seconds on the slowest rank. Taking turns shares out the noise."""
     device = device or torch.device("cpu")
     times = torch.zeros(repeats + 1, len(calls), dtype=torch.float64)
     for repeat in range(repeats + 1):  # the first warms up
@@ -45,7 +45,9 @@ def synchronize(device: torch.device) -> None:
 def collective(
     name: str, whole: Tensor, format: WireFormat | None, group: dist.ProcessGroup | None = None
 ) -> Callable[[], object]:
-    """A call whose larger side, input or output, is ``whole``. No format means PyTorch's own.
+    """Returns a call whose larger side, input or output, is ``whole``.
+
+    No format means PyTorch's own.
 
     A ``group`` must have every rank.
     """

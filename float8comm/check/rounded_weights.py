@@ -129,7 +129,10 @@ class RoundedWeights:
         return rounded
 
     def not_kept_for_backward(self) -> AbstractContextManager[Any]:
-        """Backward rounds each weight again, as FSDP2 gathers it again."""
+        """Keeps rounded weights from being saved for backward.
+
+        Backward rounds each weight again, as FSDP2 gathers it again.
+        """
 
         def pack(x: Tensor) -> Callable[[], Tensor]:
             is_plain = type(x) is Tensor and x.layout == torch.strided

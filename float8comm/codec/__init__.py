@@ -72,7 +72,7 @@ def decode_sum_encode(
     out: Tensor,
     rounding: Rounding = PLAIN,
 ) -> None:
-    """As ``decode_sum``, but encodes the fp32 sums as the messages ``out``."""
+    """Sums as ``decode_sum`` does, and encodes the fp32 sums as the messages ``out``."""
     check_tensor(
         "messages", out, (_check_terms(layout, messages, own, own_at), layout.nbytes), _BYTES
     )
@@ -111,7 +111,7 @@ def quantize(segment: Segment, values: Tensor, rounding: Rounding = PLAIN) -> tu
 
 
 def dequantize(segment: Segment, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    """The inverse of ``quantize``, into a contiguous ``out``."""
+    """Undoes ``quantize``, into a contiguous ``out``."""
     layout, flat = Layout.unpacked(segment), out.view(1, -1)
     _check_values(layout, flat)
     if not segment.numel:
@@ -123,7 +123,7 @@ def dequantize(segment: Segment, codes: Tensor, scales: Tensor, out: Tensor) -> 
 
 
 def select(*tensors: Tensor) -> ModuleType:
-    """The kernels for these tensors."""
+    """Returns the kernels for these tensors."""
     device, has_memory = tensors[0].device, True
     for tensor in tensors:
         if tensor.device != device:

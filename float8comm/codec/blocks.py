@@ -17,7 +17,7 @@ from torchao.quantization import PerBlock, PerGroup, PerRow
 
 from float8comm import _compat
 from float8comm.codec.grids import (
-    EVEN,
+    INFER_BLOCK_SIZE,
     _dequantize,
     _dequantize_operator,
     _quantize,
@@ -34,8 +34,8 @@ def block_of(granularity: Granularity, ndim: int) -> tuple[int, ...]:
     if ndim and isinstance(granularity, PerGroup):
         return (1,) * (ndim - 1) + (granularity.group_size,)
     if ndim and isinstance(granularity, PerRow):
-        return (1,) * (ndim - 1) + (EVEN,)
-    return (EVEN,) * ndim
+        return (1,) * (ndim - 1) + (INFER_BLOCK_SIZE,)
+    return (INFER_BLOCK_SIZE,) * ndim
 
 
 class Blocks(NamedTuple):
@@ -63,11 +63,14 @@ class Blocks(NamedTuple):
         return E8M0 if self.scale.dtype == torch.uint8 else self.qdata.dtype
 
     def is_whole(self, dim: int) -> bool:
-        """Whether one scale covers the dimension, however long it is."""
-        return self.block[dim] == EVEN and self.scale.size(dim) == 1
+        """Returns whether one scale covers the dimension, however long it is."""
+        return self.block[dim] == INFER_BLOCK_SIZE and self.scale.size(dim) == 1
 
     def extent(self, dim: int) -> int:
-        """The size of a block; 0, which every size divides, for a whole dimension."""
+        """Returns the size of a block.
+
+        That is 0, which every size divides, for a whole dimension.
+        """
         if self.block[dim] or self.is_whole(dim):
             return self.block[dim]
         return int(self.qdata.size(dim) // self.scale.size(dim))
@@ -76,14 +79,17 @@ class Blocks(NamedTuple):
         return tuple(map(self.extent, range(self.qdata.ndim)))
 
     def has_grid_of(self, other: "Blocks") -> bool:
-        """For tensors of one shape. Block sizes do not matter where there is a single block."""
+        """Returns whether a tensor of the same shape has the same blocks.
+
+        Sizes do not matter where there is a single block.
+        """
         return self.scale.shape == other.scale.shape and all(
             count <= 1 or self.extent(dim) == other.extent(dim)
             for dim, count in enumerate(self.scale.shape)
         )
 
     def refined(self, dim: int, size: int) -> "Blocks":
-        """With blocks along ``dim`` that also end at every multiple of ``size``."""
+        """Returns it with blocks along ``dim`` that also end at every multiple of ``size``."""
         old = self.extent(dim)
         new = math.gcd(old, size)
         scale, count = self.scale, ceil_div(self.qdata.size(dim), new) if new else 1
@@ -112,7 +118,7 @@ class Blocks(NamedTuple):
         )
 
     def in_rows(self) -> tuple[list[int], Segment, "Blocks"]:
-        """An order of dimensions that makes each block consecutive, and the kernels' form."""
+        """Returns an order of dimensions that makes blocks consecutive, and the kernels' form."""
         dims, shape = range(self.qdata.ndim), self.qdata.shape
         order = sorted(dims, key=lambda dim: shape[dim] / self.scale.shape[dim])
         wide = [dim for dim in order if self.scale.size(dim) < shape[dim]]
@@ -130,15 +136,15 @@ class Blocks(NamedTuple):
         )
 
     def expanded(self, shape: Sequence[int]) -> "Blocks":
-        """``shape`` has no -1."""
+        """Returns the tensor expanded to a ``shape`` that has no -1."""
         while self.qdata.ndim < len(shape):
             self = self.unsqueezed(0)
         sizes = zip(self.block, self.qdata.shape, shape, strict=True)
-        block = tuple(size if old == new else EVEN for size, old, new in sizes)
+        block = tuple(size if old == new else INFER_BLOCK_SIZE for size, old, new in sizes)
         return Blocks(self.qdata.expand(shape), self.scale, block, block_size_may_differ=True)
 
     def rearranged(self, view: Callable[[Tensor], Tensor]) -> "Blocks":
-        """By any view at all, at the cost of a scale for each element."""
+        """Applies any view at all, at the cost of a scale for each element."""
         qdata, scale = view(self.qdata), view(self.per_element().scale)
         return Blocks(qdata, scale, (1,) * qdata.ndim, block_size_may_differ=True)
 
@@ -168,7 +174,7 @@ class Blocks(NamedTuple):
         return Blocks(qdata, scale, fine.block, block_size_may_differ=True)
 
     def is_cut_between_blocks(self, dim: int, start: int, stop: int, step: int = 1) -> bool:
-        """Whether that slice shares no scale with the rest."""
+        """Returns whether that slice shares no scale with the rest."""
         if (size := self.block[dim]) <= 1:
             return size == 1
         return (
@@ -176,7 +182,7 @@ class Blocks(NamedTuple):
         )
 
     def piece(self, dim: int, start: int, stop: int, size: int) -> "Blocks":
-        """One result of ``split``, whose blocks have ``size``, at a cost that follows its own."""
+        """Returns one result of ``split``, with blocks of ``size``, at a cost like its own size."""
         if self.is_whole(dim) or self.block[dim] == 1:
             return self.sliced(dim, start, stop)
         if start == stop:  # perhaps at the very end, which is no multiple of the size
@@ -202,7 +208,7 @@ class Blocks(NamedTuple):
         return [fine._replace(qdata=qdata, scale=scale) for qdata, scale in pairs]
 
     def padded(self, dim: int, length: int) -> "Blocks":
-        """With zeros appended along ``dim``, up to ``length``."""
+        """Appends zeros along ``dim``, up to ``length``."""
         if length == self.qdata.size(dim):
             return self
         self = self.refined(dim, 0)
@@ -213,10 +219,10 @@ class Blocks(NamedTuple):
         return self._replace(qdata=codes.view(self.qdata.dtype), scale=scale)
 
     def reshaped(self, shape: Sequence[int]) -> "Blocks":
-        """``shape`` has no -1."""
+        """Returns the tensor in a ``shape`` that has no -1."""
         old, qdata = self.qdata.shape, self.qdata.reshape(shape)
         if not any(self.block) and self.scale.numel() == 1:
-            block = (EVEN,) * len(shape)
+            block = (INFER_BLOCK_SIZE,) * len(shape)
             return Blocks(
                 qdata, self.scale.reshape([1] * len(shape)), block, self.block_size_may_differ
             )

@@ -46,7 +46,10 @@ def replayed(state: State, step: Step) -> Replayed:
 
 
 def view_of(state: State, step: Step, view: Blocks) -> State:
-    """``view`` is what ``step`` gives now. It serves for good if it shares the base's memory."""
+    """Returns the state of a view.
+
+    ``view`` is what ``step`` gives now. It serves for good if it shares the base's memory.
+    """
     is_live = (
         isinstance(state, Blocks)
         and _compat.shares_memory(state.qdata, view.qdata)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from float8comm.codec.blocks import EVEN, Blocks, grid_shape
+from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, grid_shape
 from float8comm.codec.segment import ceil_div
 from float8comm.format import E8M0, FP8_DTYPES
 
@@ -36,7 +36,7 @@ def blocks_from(qdata: Tensor, scale: Tensor, block_size: Sequence[int] | None) 
     if not fits(qdata.shape, scale.shape, block):
         raise ValueError(f"{pair} do not fit together in blocks of {tuple(block_size)}")
     if block and block[-1] == qdata.size(-1) and all(size == 1 for size in block[:-1]):
-        block = (*block[:-1], EVEN)  # as PerRow has it
+        block = (*block[:-1], INFER_BLOCK_SIZE)  # as PerRow has it
     return Blocks(qdata, scale, block, block_size_may_differ=True)
 
 
@@ -50,14 +50,17 @@ def _inferred(shape: Sequence[int], grid: Sequence[int], pair: str) -> tuple[int
         if count == size and (size != 1 or dim < len(shape) - 1):
             block.append(1)
         elif count == 1:
-            block.append(EVEN)
+            block.append(INFER_BLOCK_SIZE)
         else:
             block.append(_only_likely_size(size, count, f"{pair}, along dimension {dim},"))
     return tuple(block)
 
 
 def _only_likely_size(size: int, count: int, pair: str) -> int:
-    """Equal blocks are assumed, unless a power of two with a short last block fits as well."""
+    """Infers a block's size from the shapes.
+
+    Equal blocks are assumed, unless a power of two with a short last block fits as well.
+    """
     sizes = range(ceil_div(size, count), ceil_div(size, count - 1)) if count else range(0)
     if not sizes:
         raise ValueError(f"{pair} do not fit together: no block size gives that many scales")

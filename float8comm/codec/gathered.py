@@ -20,7 +20,10 @@ class _Metadata(NamedTuple):
 def inputs(
     shard: Blocks, parameter: _compat.ShardedParameter, ranks: int
 ) -> tuple[tuple[Tensor, ...], _Metadata]:
-    """For ``fsdp_pre_all_gather``. Each row has its own scales, so shards simply stack."""
+    """Returns the tensors for ``fsdp_pre_all_gather``.
+
+    Each row has its own scales, so shards simply stack.
+    """
     if parameter.shard_dim != 0:
         raise ValueError(
             f"{parameter.owners[0][1]!r} stays in FP8 when gathered, so it must be sharded on "
@@ -35,7 +38,10 @@ def inputs(
 
 
 def assemble(outputs: Sequence[Tensor], metadata: _Metadata, out: Any) -> Blocks | None:
-    """For ``fsdp_post_all_gather``. ``out``, made from the first result, views ``outputs``."""
+    """Joins the gathered tensors for ``fsdp_post_all_gather``.
+
+    ``out``, made from the first result, views ``outputs``.
+    """
     if out is None:
         scale = outputs[1] if metadata.scale is None else metadata.scale.clone()
         qdata = outputs[0].view(metadata.dtype)

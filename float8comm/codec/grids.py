@@ -14,7 +14,7 @@ from float8comm.format import E8M0, INT4, LARGEST_BLOCK, MICRO_GROUPS, stored_dt
 
 # A block size that is left to the shapes: the dimension divides evenly among its scales. That is
 # one scale, except under torch.compile, where a block's size may be symbolic.
-EVEN = 0
+INFER_BLOCK_SIZE = 0
 
 
 def grid_shape(shape: Sequence[int], block: Sequence[int]) -> list[int]:
@@ -22,7 +22,7 @@ def grid_shape(shape: Sequence[int], block: Sequence[int]) -> list[int]:
 
 
 def block_amax(values: Tensor, block: Sequence[int]) -> Tensor:
-    """The largest element of each block of a tensor that is not empty."""
+    """Returns the largest element of each block of a tensor that is not empty."""
     for dim in range(values.ndim):
         length = values.size(dim)
         if (size := min(block[dim] or length, length)) > 1:
@@ -43,7 +43,7 @@ def _exponent_of_each(exponents: Tensor, shape: Sequence[int], block: Sequence[i
 
 
 def _row_segment(shape: Sequence[int], block: Sequence[int], dtype: torch.dtype) -> Segment | None:
-    """The kernels' form of a grid, if it has one."""
+    """Returns the kernels' form of a grid, if it has one."""
     numel = math.prod(shape)
     if dtype == E8M0:
         group = MICRO_GROUPS[E8M0]
@@ -115,7 +115,7 @@ def _dequantize(qdata: Tensor, scale: Tensor, block: Sequence[int], dtype: torch
     order = sorted(range(out.ndim), key=out.stride().__getitem__, reverse=True)
     qdata, scale, sizes = qdata.permute(order), scale.permute(order), [block[d] for d in order]
     if scale.numel() == 1:
-        sizes = [EVEN] * out.ndim
+        sizes = [INFER_BLOCK_SIZE] * out.ndim
     else:
         sizes = [
             b or n // count for b, n, count in zip(sizes, qdata.shape, scale.shape, strict=True)

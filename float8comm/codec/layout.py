@@ -83,17 +83,17 @@ class Layout:
         return int(self.table["key"].max(initial=-1))
 
     def over(self, rows: Sequence[int]) -> "Layout":
-        """The same messages, for these rows of the values."""
+        """Returns the same messages, for these rows of the values."""
         return Layout(self.table, self.numel, self.nbytes, rows, self.partitioned_numel)
 
     @staticmethod
     def packed(segments: Iterable[Segment]) -> "Layout":
-        """For segments that follow one another, both in the message and among the values."""
+        """Lays out segments that follow one another, both in the message and among the values."""
         return _packed(tuple(segments))
 
     @staticmethod
     def partitioned(shares: Sequence[Segment], extents: Sequence[int], ranks: int) -> "Layout":
-        """For consecutive pieces of ``extents`` elements, each cut into ``ranks`` of its share."""
+        """Lays out consecutive pieces of ``extents`` elements, each cut into ``ranks`` shares."""
         dense = Layout.packed(shares)
         table = dense.table.copy()
         table["extent"], table["source"] = extents, np.cumsum(extents) - extents
@@ -106,7 +106,7 @@ class Layout:
 
     @staticmethod
     def of_row(segment: Segment) -> "Layout":
-        """For many short messages, each one row's codes and scales, with almost no padding."""
+        """Lays out many short messages, each one row's codes and scales, with almost no padding."""
         scales_at = ceil_div(segment.code_bytes, 4) * 4
         nbytes = scales_at + ceil_div(segment.scale_bytes, 4) * 4
         if aligned(nbytes) <= _MOST_PADDING * nbytes:  # a GPU stores aligned rows faster
@@ -124,7 +124,7 @@ class Layout:
         groups: np.ndarray,
         numel: int,
     ) -> tuple["Layout", np.ndarray]:
-        """A segment for each run of the values, in the type and rounding of ``like``.
+        """Lays out a segment for each run of the values, in the type and rounding of ``like``.
 
         A run whose group is 0 stays uncompressed, in ``dtype``. Also returns the bytes of each.
         """

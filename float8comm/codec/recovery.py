@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat, hardware
-from float8comm.codec.blocks import EVEN, Blocks
+from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks
 from float8comm.codec.grids import block_amax
 from float8comm.format import E8M0, HIGH_PRECISION_DTYPES
 
@@ -18,21 +18,24 @@ _SAMPLE = 16  # along each dimension
 
 
 def rounded_once(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> Blocks:
-    """For a write of any values. The search is slow, so a corner decides whether it is made."""
+    """Rounds the values of a write, and keeps those that were FP8 already.
+
+    The search for those is slow, so a corner decides whether it is made.
+    """
     is_readable = not (
         values.is_meta or _compat.is_being_traced(values) or hardware.is_capturing(values.device)
     )
     if is_readable and dtype != E8M0:
         values = values.detach()
         corner = values[tuple(slice(min(size or _SAMPLE, _SAMPLE)) for size in block)]
-        found = recovered(corner, [EVEN] * values.ndim, dtype)
+        found = recovered(corner, [INFER_BLOCK_SIZE] * values.ndim, dtype)
         if torch.equal(found.dequantize(values.dtype), corner):
             return recovered(values, block, dtype)
     return Blocks.quantize(values, block, dtype)
 
 
 def recovered(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> Blocks:
-    """Each block exactly, where some scale allows that, and otherwise rounded as usual."""
+    """Encodes each block exactly where some scale allows that, and otherwise rounds as usual."""
     assert values.dtype in HIGH_PRECISION_DTYPES
     best = Blocks.quantize(values, block, dtype)
     # Under a scale that is a power of two, rounding again changes nothing.
@@ -58,13 +61,16 @@ def recovered(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> Block
 
 
 def _top_codes(dtype: torch.dtype) -> list[float]:
-    """The largest code with each mantissa. Any other is one of them times a power of two."""
+    """Returns the largest code with each mantissa.
+
+    Any other is one of them times a power of two.
+    """
     every = torch.arange(128, dtype=torch.uint8, device="cpu").view(dtype).float()
     return every[every.isfinite() & (every > torch.finfo(dtype).max / 2)].flip(0).tolist()
 
 
 def _with_top_code(values: Tensor, like: Blocks, top: float) -> Blocks:
-    """Supposing that each block's maximum has the code ``top``."""
+    """Encodes the blocks, supposing that each one's maximum has the code ``top``."""
     wide = torch.float64 if values.dtype == torch.float32 else torch.float32
     size = values.abs()
     amax = _spread(block_amax(size, like.block), like)
@@ -72,7 +78,7 @@ def _with_top_code(values: Tensor, like: Blocks, top: float) -> Blocks:
     codes = qdata.float().abs_()
 
     def limit(toward: float) -> Tensor:
-        """The scale at which an element would round to its neighbour instead."""
+        """Returns the scale at which an element would round to its neighbour instead."""
         return (size.nextafter(size.new_tensor(toward)).to(wide) + size).div_(2 * codes)
 
     lowest = block_amax(limit(0).masked_fill_(codes == 0, 0), like.block)

@@ -85,14 +85,17 @@ def decode_sum_encode(
 
 
 def _runs(layout: Layout) -> list[tuple[slice, int | None]]:
-    """Each part and its row, or all parts at once if they are the rows in order."""
+    """Lists each part and its row, or all parts at once if they are the rows in order."""
     if layout.rows is None:
         return [(slice(0, None), None)]
     return [(slice(part, part + 1), row) for part, row in enumerate(layout.rows) if row != SKIP]
 
 
 def _place(slot: Slot, values: Tensor, row: int | None) -> Tensor:
-    """Where a slot's elements lie. At the end of a partitioned piece there may be too few."""
+    """Returns where a slot's elements lie.
+
+    At the end of a partitioned piece there may be too few.
+    """
     if row is None:
         return _values(slot, values)
     if not slot.extent:
@@ -172,7 +175,10 @@ def _to_random_neighbour(scaled: Tensor, segment: Segment, seed: int, first_part
 
 
 def _signs(groups: Tensor) -> Tensor:
-    """The Rudin-Shapiro sequence. Without it a constant group would rotate into one outlier."""
+    """Returns the Rudin-Shapiro sequence.
+
+    Without it a constant group would rotate into one outlier.
+    """
     index = torch.arange(groups.size(-1), device=groups.device)
     pairs = index & (index >> 1)
     for shift in 8, 4, 2, 1:
@@ -228,7 +234,7 @@ def _decoded(
 
 
 def _grouped(flat: Tensor, row: int, group: int) -> Tensor:
-    """(parts, rows, groups, group), with a row's short last group padded with zeros."""
+    """Returns the values as (parts, rows, groups, group), with short groups padded with zeros."""
     rows = flat.unflatten(1, (-1, row))
     if row % group:
         rows = F.pad(rows, (0, -row % group))

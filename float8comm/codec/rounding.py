@@ -29,7 +29,7 @@ PLAIN = Rounding()
 
 
 def scrambled(x: _Int) -> _Int:
-    """A 32-bit hash, with the constants of Chris Wellons's lowbias32. Tensors are int64."""
+    """Hashes int64 tensors to 32 bits, with the constants of Chris Wellons's lowbias32."""
     x = x & _LOW_32
     x = (x ^ (x >> 16)) * 0x7FEB352D & _LOW_32
     x = (x ^ (x >> 15)) * (0x846CA68B - (1 << 32)) & _LOW_32  # the same product, within int64

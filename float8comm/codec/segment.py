@@ -28,7 +28,7 @@ def codes_in_byte(dtype: torch.dtype) -> int:
 
 
 def scale_bytes_of(dtype: torch.dtype, numel: _Size, groups: _Size) -> _Size:
-    """Given a segment's elements, and its number of groups or tiles."""
+    """Returns the bytes of a segment's scales, given its elements and its groups or tiles."""
     if dtype not in MICRO_GROUPS:
         return 4 * groups
     return ceil_div(numel, MICRO_GROUPS[dtype]) + (4 * groups if dtype == E2M1 else 0)
@@ -63,7 +63,7 @@ class Segment(NamedTuple):
 
     @staticmethod
     def blocked(numel: int, row: int, block: Sequence[int], dtype: torch.dtype) -> "Segment":
-        """Of one matrix, whose rows have ``row`` elements."""
+        """Returns the segment of one matrix in blocks, whose rows have ``row`` elements."""
         height, width = block
         if height == 1 or numel <= row:
             return Segment.compressed(numel, row, width, dtype)
@@ -79,7 +79,7 @@ class Segment(NamedTuple):
         groups_cross_rows: bool = True,
         key: int = 0,
     ) -> "Segment":
-        """The segment for a tensor of this shape, dtype and device."""
+        """Returns the segment for a tensor of this shape, dtype and device."""
         numel = math.prod(shape)
         if format is None:
             return Segment.uncompressed(numel, dtype)
@@ -111,7 +111,10 @@ class Segment(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """Each group's codes start on a byte. A rotated group has all its codes, even if short."""
+        """The bytes of one row's codes.
+
+        Each group's codes start on a byte. A rotated group has all its codes, even if short.
+        """
         if not self.group:
             return self.row * self.dtype.itemsize
         whole, rest = divmod(self.row, self.group)
@@ -137,13 +140,13 @@ class Segment(NamedTuple):
 
     @property
     def share_multiple(self) -> int:
-        """Ranks take shares of the segment in multiples of this. A share starts its own tiles."""
+        """The multiple in which ranks take shares of the segment. A share starts its own tiles."""
         if not self.group:
             return ALIGNMENT
         return 128 if self.dtype in MICRO_GROUPS else self.split_multiple
 
     def resized(self, numel: int, start: int = 0) -> "Segment":
-        """A piece that starts at a multiple of ``split_multiple``."""
+        """Returns a piece that starts at a multiple of ``split_multiple``."""
         if not self.group:
             return Segment.uncompressed(numel, self.dtype)
         if self.height:

@@ -106,7 +106,7 @@ _traced_in_order = _compat.in_order(_traced)
 
 
 def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
-    """The in-place forms: ``to``'s own memory gets ``result``, so that its aliases see it too.
+    """Writes an in-place form's ``result`` into ``to``'s memory, so that aliases see it too.
 
     That rounds again only where ``to`` has too few scales to hold it.
     """
@@ -288,7 +288,10 @@ def _plain(x: Tensor) -> Tensor:
 
 
 def _writable_form(x: Float8CommTensor) -> Float8CommTensor:
-    """DDP receives a lone weight in a flat view, which has only copies of its blocks' scales."""
+    """Returns a form of the tensor that can be written to.
+
+    DDP receives a lone weight in a flat view, which has only copies of its blocks' scales.
+    """
     base = _compat.base_of(x) if x._read_only and x.is_contiguous() else None
     if isinstance(base, Float8CommTensor) and base.is_contiguous() and base.numel() == x.numel():
         x = base

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat, hardware
-from float8comm.codec.blocks import EVEN, Blocks
+from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks
 from float8comm.dispatch.table import handles
 from float8comm.tensor import Float8CommTensor, MatmulMode
 
@@ -24,13 +24,13 @@ def _addmm(bias: Tensor, x: Tensor, weight: Any, beta: float = 1, alpha: float =
 
 
 def _multiply(x: Tensor, weight: Float8CommTensor) -> Tensor:
-    """``x @ weight``, with ``x`` rounded by rows and the weight's codes as they are."""
+    """Returns ``x @ weight``, with ``x`` rounded by rows and the weight's codes as they are."""
     codes, scale = weight.qdata, weight.scale
     dtype = x.dtype
     if scale.size(0) > 1:
         # These scales run along the sum, as in backward, so they go into the other operand.
         x, scale = x * scale.t(), scale.new_ones((1, 1))
-    left = Blocks.quantize(x, (1, EVEN), codes.dtype)
+    left = Blocks.quantize(x, (1, INFER_BLOCK_SIZE), codes.dtype)
     scale = scale.expand(1, codes.size(1)).contiguous()
     if weight._matmul_mode == MatmulMode.EMULATED:
         return ((left.qdata.float() @ codes.float()) * left.scale * scale).to(dtype)

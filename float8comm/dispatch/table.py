@@ -57,5 +57,5 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def dequantized(tensor: Float8CommTensor) -> torch.Tensor:
-    """Below autograd, unlike ``Float8CommTensor.dequantize``."""
+    """Dequantizes below autograd, unlike ``Float8CommTensor.dequantize``."""
     return tensor._blocks.dequantize(tensor.dtype)

@@ -21,7 +21,10 @@ def _view(
     of_plain: Callable[[Tensor], Tensor],
     has_whole_blocks: Callable[[Blocks], bool] = lambda _: True,
 ) -> Tensor:
-    """A view of a collective's result does not wait for it: ``of_plain`` gives the shape."""
+    """Makes a view.
+
+    A view of a collective's result does not wait for it: ``of_plain`` gives the shape.
+    """
     with torch.inference_mode(x.is_inference()):
         if deferred.is_pending(x._state):
             like = of_plain(torch.empty_strided(x.shape, x.stride(), device="meta"))

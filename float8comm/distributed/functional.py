@@ -70,7 +70,7 @@ def reduce_scatter_tensor(
     format: WireFormat | None = DEFAULT_FORMAT,
     grad_format: WireFormat | None = DEFAULT_FORMAT,
 ) -> Tensor:
-    """This rank's share of the ``"sum"`` or ``"avg"``. The backward is an all-gather.
+    """Returns this rank's share of the ``"sum"`` or ``"avg"``. The backward is an all-gather.
 
     Args:
         self: this rank's term.
@@ -103,7 +103,7 @@ def all_reduce(
     format: WireFormat | None = DEFAULT_FORMAT,
     grad_format: WireFormat | None = DEFAULT_FORMAT,
 ) -> Tensor:
-    """The ``"sum"`` or ``"avg"`` over the ranks. The backward is the same all-reduce.
+    """Returns the ``"sum"`` or ``"avg"`` over the ranks. The backward is the same all-reduce.
 
     Args:
         self: this rank's term.
@@ -168,7 +168,7 @@ def redistribute(
     format: WireFormat | None = DEFAULT_FORMAT,
     grad_format: WireFormat | None = DEFAULT_FORMAT,
 ) -> DTensor:
-    """``DTensor.redistribute``, among ``Shard``, ``Replicate`` and ``Partial``.
+    """Does what ``DTensor.redistribute`` does, among ``Shard``, ``Replicate`` and ``Partial``.
 
     Args:
         self: the DTensor.

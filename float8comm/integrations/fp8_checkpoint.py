@@ -6,7 +6,9 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,12 @@ from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from float8comm.distributed.weight_export.catalog import Catalog, Output
+from float8comm.distributed.weight_export.catalog import Catalog, Output, Piece
 from float8comm.distributed.weight_export.gather import gather_sources
 from float8comm.distributed.weight_export.models import transformers_model_in
 from float8comm.distributed.weight_export.sharding import Box
 from float8comm.distributed.weight_export.sources import (
+    Source,
     check_dtype,
     check_model,
     warn_of_interleaved,
@@ -30,6 +33,7 @@ from float8comm.distributed.weight_export.together import on_every_rank, on_firs
 from float8comm.distributed.weight_export.transformers_layout import TransformersLayout
 
 _UNFINISHED = ".unfinished"  # the folder that holds a save until all of it is written
+_BATCH_NUMEL = 1 << 31
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
 
 
@@ -54,12 +58,14 @@ def save_fp8(
 
     Raises:
         TypeError: an argument has the wrong type, or the model is already quantized.
-        ValueError: no weight can be FP8, the model is not what its config describes, or the folder
-            holds an adapter.
+        ValueError: no weight can be FP8, the model is not what its config describes, or the
+            directory is a URL or holds an adapter.
         OSError: rank 0 cannot write. The other ranks then raise ``RuntimeError``.
     """
     check_model(model)
     check_dtype(dtype)
+    if "://" in os.fspath(directory):
+        raise ValueError(f"{directory} is a URL; save to a path, and then upload that folder")
     folder = Path(directory)
     if (inner := transformers_model_in(model)) is None:
         raise TypeError(
@@ -69,24 +75,26 @@ def save_fp8(
     layout = TransformersLayout(model, inner, dtype, is_fp8=True)
     (sources, placements), config = layout.describe(), layout.config()
     warn_of_interleaved([source for source in sources if source.format])
-    catalog = Catalog(sources, placements)
-    files, stream = _files(catalog, max_shard_size), gather_sources(sources, 0)
-    on_first_rank(lambda: _start(folder, inner, config))
-
-    def finish() -> None:
-        try:
-            if not own_rank():
-                _write_tensors(folder / _UNFINISHED, catalog, files, stream)
-                _publish(folder)
-        finally:
-            deque(stream, maxlen=0)  # the other ranks wait for this one's part in each gather
-            if not own_rank():
-                shutil.rmtree(folder / _UNFINISHED, ignore_errors=True)
-
-    on_every_rank(finish)
+    writer = _Writer(folder, Catalog(sources, placements), max_shard_size)
+    batches = [gather_sources(batch, 0) for batch in _in_batches(sources)]
+    try:
+        on_first_rank(lambda: _start(folder, inner, config))
+        for batch in batches:
+            on_every_rank(partial(writer.write, batch))
+        on_first_rank(writer.finish)
+    finally:
+        if not own_rank():
+            shutil.rmtree(folder / _UNFINISHED, ignore_errors=True)
 
 
-def _nbytes(outputs: Any) -> int:
+def _in_batches(sources: list[Source]) -> Iterator[list[Source]]:
+    """Yields batches. Ranks meet after each, so that one with nothing to send cannot time out."""
+    ends = accumulate(math.prod(source.shape) for source in sources)
+    for _, batch in groupby(zip(ends, sources, strict=True), lambda x: x[0] // _BATCH_NUMEL):
+        yield [source for _, source in batch]
+
+
+def _nbytes(outputs: Iterable[Output]) -> int:
     return sum(math.prod(output.shape) * output.dtype.itemsize for output in outputs)
 
 
@@ -123,39 +131,54 @@ def _start(folder: Path, model: Any, config: Any) -> None:
         model.generation_config.save_pretrained(unfinished)
 
 
-def _write_tensors(
-    folder: Path,
-    catalog: Catalog,
-    files: dict[str, list[Output]],
-    stream: Iterator[tuple[str, Tensor]],
-) -> None:
+class _Writer:
     """Writes each file as soon as all of its tensors have come."""
-    outputs = {output.name: output for found in files.values() for output in found}
-    file_of = {output.name: file for file, found in files.items() for output in found}
-    missing = {file: _nbytes(found) for file, found in files.items()}
-    held: dict[str, Tensor] = {}
 
-    def tensor_for(output: Output) -> Tensor:
-        if output.name not in held:
-            held[output.name] = torch.empty(output.shape, dtype=output.dtype, device="cpu")
-        return held[output.name]
+    def __init__(self, folder: Path, catalog: Catalog, max_shard_size: int | str) -> None:
+        self._folder, self._catalog, self._files = folder, catalog, _files(catalog, max_shard_size)
+        self._outputs = {output.name: output for group in catalog.groups for output in group}
+        self._file_of = {o.name: file for file, found in self._files.items() for o in found}
+        self._missing = {file: _nbytes(found) for file, found in self._files.items()}
+        self._held: dict[str, Tensor] = {}
 
-    def write(file: str) -> None:
-        save_file({o.name: tensor_for(o) for o in files[file]}, folder / file, {"format": "pt"})
-        for output in files[file]:
-            del held[output.name]
+    def write(self, stream: Iterator[tuple[str, Tensor]]) -> None:
+        try:
+            for source, tensor in stream:
+                for piece in self._catalog.pieces(source, Box.whole(tensor.shape), tensor):
+                    self._add(piece)
+        finally:
+            deque(stream, maxlen=0)  # the other ranks wait for this one's part in each gather
 
-    for file in (file for file, nbytes in missing.items() if not nbytes):
-        write(file)
-    for source, tensor in stream:
-        for name, box, dtype, values in catalog.pieces(source, Box.whole(tensor.shape), tensor):
-            tensor_for(outputs[name])[box.slices] = values
-            missing[file_of[name]] -= values.numel() * dtype.itemsize
-            if not missing[file_of[name]]:
-                write(file_of[name])
-    assert not any(missing.values()), missing
-    index = {"metadata": {"total_size": _nbytes(outputs.values())}, "weight_map": file_of}
-    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+    def finish(self) -> None:
+        assert not any(self._missing.values()), self._missing
+        for file in list(self._missing):  # of tensors with no elements
+            self._save(file)
+        size = _nbytes(self._outputs.values())
+        index = json.dumps(
+            {"metadata": {"total_size": size}, "weight_map": self._file_of}, indent=2
+        )
+        (self._folder / _UNFINISHED / SAFE_WEIGHTS_INDEX_NAME).write_text(index)
+        _publish(self._folder)
+
+    def _add(self, piece: Piece) -> None:
+        self._tensor(piece.name)[piece.box.slices] = piece.values
+        file = self._file_of[piece.name]
+        self._missing[file] -= piece.values.numel() * piece.dtype.itemsize
+        if not self._missing[file]:
+            self._save(file)
+
+    def _tensor(self, name: str) -> Tensor:
+        if name not in self._held:
+            _, shape, dtype, _ = self._outputs[name]
+            self._held[name] = torch.empty(shape, dtype=dtype, device="cpu")
+        return self._held[name]
+
+    def _save(self, file: str) -> None:
+        tensors = {output.name: self._tensor(output.name) for output in self._files[file]}
+        save_file(tensors, self._folder / _UNFINISHED / file, {"format": "pt"})
+        for name in tensors:
+            del self._held[name]
+        del self._missing[file]
 
 
 def _publish(folder: Path) -> None:

@@ -13,7 +13,7 @@ from float8comm.checkpoint import CommState
 
 
 def comm_state_of(model: nn.Module) -> CommState | None:
-    """``None`` if the model's config remembers nothing between steps."""
+    """Returns the model's state, or ``None`` if its config remembers nothing between steps."""
     if not any(isinstance(m, FSDPModule | DistributedDataParallel) for m in model.modules()):
         return None
     state = CommState(model)
@@ -21,7 +21,7 @@ def comm_state_of(model: nn.Module) -> CommState | None:
 
 
 def save(state: CommState | None, folder: str) -> None:
-    """Each rank writes its own residuals, which together would not fit on one."""
+    """Saves the state. Each rank writes its own residuals, which together would not fit on one."""
     if state is not None:
         dcp.save({"float8comm": state}, checkpoint_id=folder)
 

@@ -45,7 +45,10 @@ class Settings:
         return Settings(config, filter_fn, is_default)
 
     def quantize_(self, model: nn.Module, *, is_sharded: bool, has_activations: bool) -> None:
-        """Without ``has_activations``, a model that sends none is spared their hooks."""
+        """Quantizes a model.
+
+        Without ``has_activations``, a model that sends none is spared their hooks.
+        """
         # Frozen weights that FSDP2 does not send need no hardware that has FP8.
         config = replace(self.config, emulate=self.config.emulate or not is_sharded)
         if self.spares_fast_links and not has_activations:

@@ -38,7 +38,7 @@ def enable(
     activation_format: WireFormat | None = ACROSS_NODES,
     min_bytes: int | None = None,
 ) -> Trainer.Config:
-    """A recipe whose weights, gradients and activations travel compressed.
+    """Returns a recipe whose weights, gradients and activations travel compressed.
 
     Args:
         recipe: a ``Trainer.Config``, which is left as it is.
@@ -67,7 +67,7 @@ class _SettingsField:
     settings: Settings
 
     def to_dict(self) -> dict[str, str]:
-        """For torchtitan's logs, which are JSON."""
+        """Returns the config for torchtitan's logs, which are JSON."""
         return {name: repr(value) for name, value in vars(self.settings).items()}
 
 

@@ -100,7 +100,7 @@ def _is_sharded(model: nn.Module) -> bool:
 
 
 def _groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
-    """Those that carry its activations and tokens."""
+    """Returns the groups that carry a model's activations and tokens."""
     meshes = transformers_trainer.meshes_of(_unwrapped(model), _MESH_DIMENSIONS)
     meshes += {p.device_mesh: None for p in model.parameters() if isinstance(p, DTensor)}
     named = [
@@ -111,12 +111,12 @@ def _groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
 
 
 def _unwrapped(model: nn.Module) -> Any:
-    """The transformers model inside PEFT's or the compiler's wrapper."""
+    """Returns the transformers model inside PEFT's or the compiler's wrapper."""
     return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), model)
 
 
 def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> str:
-    """What compression changes in this model's forward."""
+    """Names what compression changes in this model's forward."""
     has_frozen = settings.config.store_frozen and not all(
         p.requires_grad for p in model.parameters()
     )
@@ -130,7 +130,10 @@ def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> str:
 def _treat_alike(
     reference: nn.Module, policy: nn.Module, settings: Settings, rounding: str
 ) -> None:
-    """Any difference in their rounding would count as the policy having moved."""
+    """Rounds a reference model as the policy is.
+
+    Any difference in their rounding would count as the policy having moved.
+    """
     is_sharded = _is_sharded(reference)
     with ExitStack() as stack:
         if settings.config.store_frozen:
@@ -157,7 +160,10 @@ def _warn_if_coarse(config: Float8CommConfig) -> None:
 
 
 def _warn_if_routed_differently(policy: nn.Module) -> None:
-    """Where an expert group shares a batch, "auto" sums a forward that needs no gradient."""
+    """Warns if the reference's tokens would take another route than the policy's.
+
+    Where an expert group shares a batch, "auto" sums a forward that needs no gradient.
+    """
     layout = getattr(getattr(_unwrapped(policy), "config", None), "distributed_config", None)
     is_automatic = getattr(layout, "ep_implementation", None) == "auto"
     if layout is not None and is_automatic and 1 < layout.ep_size == layout.tp_size:
@@ -171,7 +177,7 @@ def _warn_if_routed_differently(policy: nn.Module) -> None:
 
 @contextmanager
 def _frozen_like(reference: nn.Module, policy: nn.Module) -> Iterator[None]:
-    """So that ``store_frozen`` takes the same weights of both."""
+    """Freezes the reference like the policy, so that ``store_frozen`` takes the same weights."""
     named = _unwrapped(policy).named_parameters()
     trained = {name.replace(".base_layer", "") for name, p in named if p.requires_grad}
     before = {p: p.requires_grad for p in reference.parameters()}

@@ -10,7 +10,7 @@ from float8comm.codec.segment import Segment
 
 
 def rounding_error(segment: Segment, parts: Tensor, rounding: Rounding) -> Tensor:
-    """Signal and noise energy; then how many elements there are, saturate, and round to zero."""
+    """Returns signal and noise energy, and counts of all, saturated and underflowed elements."""
     limits = rounding.limits
     if limits is not None:  # this trial must leave no trace in the real ones
         limits = AmaxState(limits.limit, limits.amax.clone(), torch.zeros_like(limits.saturated))

@@ -28,7 +28,10 @@ class _Held(NamedTuple):
 
 
 class Residual:
-    """Of one reduction. The algorithm asks for either form, and leaves its errors there."""
+    """The errors of one reduction.
+
+    The algorithm asks for either form, and leaves its errors there.
+    """
 
     def __init__(self, keys: Sequence[int], numels: Sequence[int], parts: Tensor) -> None:
         self.keys, self.widths, self._parts = keys, numels, parts
@@ -41,7 +44,7 @@ class Residual:
         return self.beside_sums(None, self.widths)
 
     def beside_sums(self, place: Place, widths: Sequence[int]) -> Tensor:
-        """The earlier residual, with so many columns for each parameter."""
+        """Returns the earlier residual, with so many columns for each parameter."""
         self.values = self._parts.new_zeros((len(place or self._parts), sum(widths)))
         self.place, self.widths = place, widths
         for key, piece in zip(self.keys, self.values.split(list(widths), 1), strict=True):
@@ -69,7 +72,10 @@ class ErrorFeedback:
         self._keep = torch.ones((), dtype=torch.float32, device=device)
 
     def begin(self, keys: Sequence[int], numels: Sequence[int], parts: Tensor) -> Residual:
-        """``parts`` has these parameters' gradients side by side."""
+        """Starts a reduction, and adds the earlier residuals.
+
+        ``parts`` has these parameters' gradients side by side.
+        """
         residual = Residual(keys, numels, parts)
         for key, gradient in zip(keys, parts.split(list(numels), 1), strict=True):
             held = self._held.pop(key, None)
@@ -86,7 +92,10 @@ class ErrorFeedback:
         return residual
 
     def _factor(self, key: int, held: _Held, term: Tensor) -> Tensor | None:
-        """A residual counts only if its gradient was used in a step, or is still being added to."""
+        """Returns a residual's factor, or ``None`` to drop it.
+
+        A residual counts only if its gradient was used in a step, or is still being added to.
+        """
         parameter = self._params[key].parameter()
         is_changed = held.version != _compat.version_of(parameter)
         # A loop that steps by hand shows it only by changing the parameter.
@@ -127,7 +136,10 @@ class ErrorFeedback:
             self._is_finite &= torch.stack(tensor.aminmax()).isfinite().all()
 
     def end_pass(self, unused: Sequence[int]) -> None:
-        """``unused`` had no gradient in this pass. Their residuals would grow stale."""
+        """Ends a backward pass.
+
+        ``unused`` had no gradient in this pass. Their residuals would grow stale.
+        """
         self.drop(unused)
         self._keep.copy_(self._is_finite)
         self._is_finite.fill_(True)
@@ -153,7 +165,7 @@ class ErrorFeedback:
         self._keep *= factor
 
     def saved(self, names: Sequence[str]) -> tuple[Any, ...]:
-        """A tuple, which a distributed checkpoint stores whole."""
+        """Returns the residuals as a tuple, which a distributed checkpoint stores whole."""
         residuals = [
             (names[key], held.values.to("cpu", copy=True), *([held.place] if held.place else []))
             for key, held in self._held.items()
@@ -162,7 +174,10 @@ class ErrorFeedback:
         return self._keep.item(), *residuals
 
     def fits(self, saved: tuple[Any, ...], names: Sequence[str], is_sharded: bool) -> bool:
-        """Whether they were saved by a group of this size. A place is checked when it is used."""
+        """Returns whether they were saved by a group of this size.
+
+        A place is checked when it is used.
+        """
         params = dict(zip(names, self._params, strict=True))
         for name, values, *place in saved[1:]:
             if (param := params.get(name)) is None:

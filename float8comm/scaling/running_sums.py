@@ -44,7 +44,7 @@ class RunningSums:
         return found
 
     def watch(self, keys: Sequence[int]) -> None:
-        """From now on, looks at these gradients just before a backward adds to them."""
+        """Arranges to look at these gradients just before each backward adds to them."""
         if self._norms is None:
             self._norms = torch.zeros((2, len(self._params)), device=self._device)
         for key in set(keys) - self._hooked:

@@ -17,7 +17,7 @@ class PolicyScales:
         numels: Sequence[int],
         device: torch.device,
     ) -> None:
-        """For each tensor: its policy, the ranks that reduce it, and its number of elements."""
+        """Takes each tensor's policy, the ranks that reduce it, and its number of elements."""
         self._policies, count = policies, len(policies)
         self._ranks = torch.tensor(ranks, dtype=torch.float32, device=device)
         self._summed_here = (torch.tensor(numels, device=device) / self._ranks).clamp(min=1)
@@ -35,7 +35,7 @@ class PolicyScales:
         self.sums = _no_limits(count, device) if has_sums else None
 
     def observations(self, passes: int) -> Tensor:
-        """This rank's maxima, saturated terms and share of saturated sums, as three rows."""
+        """Returns three rows: this rank's maxima, saturated terms and share of saturated sums."""
         sums = torch.zeros_like(self._saturated) if self.sums is None else self.sums.saturated
         share = sums / (self._summed_here * max(passes, 1))
         return torch.stack([self.terms.amax, self.terms.saturated.float(), share])

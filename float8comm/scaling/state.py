@@ -104,7 +104,10 @@ class CompressionState:
         return segment._replace(group=min(segment.group, LIMITED_GROUP)) if scaling else segment
 
     def gathering(self) -> CollectiveContext:
-        """It is the same all through a step, so backward gathers the bytes that forward did."""
+        """Returns a gather's context.
+
+        It is the same all through a step, so backward gathers the bytes that forward did.
+        """
         self._use()
         return CollectiveContext(
             (self._seed, self.steps), self.scales.terms if self.scales else None

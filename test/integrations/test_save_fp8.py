@@ -115,7 +115,8 @@ def test_files_are_written_as_it_goes_and_replace_an_earlier_save(tmp_path):
     save_fp8(model, tmp_path)
     whole = {name: tensor.clone() for name, tensor in saved_tensors(tmp_path).items()}
     assert "lm_head.weight" not in whole and whole["model.norm.weight"].dtype == torch.bfloat16
-    save_fp8(model, tmp_path, max_shard_size="100KB")
+    with mock.patch.object(fp8_checkpoint, "_BATCH_NUMEL", 70_000):
+        save_fp8(model, tmp_path, max_shard_size="100KB")
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     files = list(tmp_path.glob("*.safetensors"))
     assert set(index.values()) == {file.name for file in files} and index.keys() == whole.keys()
@@ -236,7 +237,24 @@ def test_a_failed_save_raises_on_every_rank_and_changes_nothing():
                 pytest.raises(RuntimeError if dist.get_rank() else OSError, match="No space"),
             ):
                 save_fp8(model, folder / name, max_shard_size=50_000)
+        dist.barrier()
         assert {file: file.read_bytes() for file in folder.glob("*/*")} == before
+
+
+@pytest.mark.slow
+def test_a_sender_follows_a_model_that_changes_and_yields_what_engines_load_together(tmp_path):
+    model = tiny_model("deepseek_v3", 1, tie_word_embeddings=True)
+    sender, receiver = WeightSender(model, tmp_path), WeightReceiver(tmp_path)
+    model.resize_token_embeddings(300, mean_resizing=False)
+    sender.send()
+    assert len(dict(receiver.updates())["model.embed_tokens.weight"]) == 300
+    model.model.layers[0].self_attn.q_a_proj.weight.data += 1
+    sender.send()
+    layers = [name.split(".")[-2] for name, _ in receiver.updates()]
+    assert sorted(layers) == ["kv_a_proj_with_mqa", "q_a_proj"]
+    model.add_adapter(peft.LoraConfig(target_modules=["lm_head"]))
+    with pytest.warns(UserWarning, match="tie_word_embeddings=False"):
+        sender.send()
 
 
 def test_bad_input(tmp_path):
@@ -251,6 +269,10 @@ def test_bad_input(tmp_path):
     refused(TypeError, "max_shard_size=None", model, max_shard_size=None)
     with pytest.raises(ValueError, match="e4m3 in blocks"):
         WeightSender(model, tmp_path, format=WireFormat())
+    with pytest.warns(UserWarning, match="pass the transformers model itself"):
+        WeightSender(nn.ModuleList([model, nn.Linear(2, 2)]), tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        save_fp8(model, "memory://bucket")
     (tmp_path / "adapter_config.json").touch()
     refused(ValueError, "holds an adapter", model)
     model.lm_head = nn.Linear(128, 7, bias=False)

@@ -68,3 +68,9 @@ def test_the_demo_on_two_nodes():
     assert "On strict" in output_of(
         "test/two_node_demo.py", ranks=4, PYTHONPATH="examples:benchmarks"
     )
+
+
+def test_the_subclass_goes_through_dtensor_and_fsdp2():
+    out = output_of("examples/fp8_tensor.py", ranks=2)
+    assert "fsdp all_gather" in out
+    assert float(re.search(r"^total .* (\S+)$", out, re.MULTILINE)[1]) < 0.26

@@ -28,7 +28,10 @@ _converts: dict[tuple[torch.device, torch.dtype], bool] = {}
 
 
 def load_driver() -> None:
-    """Triton compiles a C module the first time that its driver is used, and that can fail."""
+    """Starts Triton's driver.
+
+    Triton compiles a C module the first time that its driver is used, and that can fail.
+    """
     try:
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # it raises its own errors, the compiler's, and assertions
@@ -217,7 +220,7 @@ def _pitch(tensor: Tensor | None, dim: int) -> int:
 
 
 def _alignment(values: Tensor | None, multiple: int) -> int:
-    """In bytes, of every row's elements at multiples of ``multiple``."""
+    """Returns the alignment in bytes of every row's elements at multiples of ``multiple``."""
     if values is None:
         return ALIGNMENT
     elements = math.gcd(multiple, _pitch(values, 0))
@@ -233,7 +236,10 @@ def _compiler_options(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hardware_converts(device: torch.device, dtype: torch.dtype) -> bool:
-    """The first call for a device and a type waits for a check on that device."""
+    """Returns whether the GPU's own conversion gives the reference's codes.
+
+    The first call for a device and a type waits for a check on that device.
+    """
     if (device, dtype) not in _converts:
         has_it = dtype in hardware.native_dtypes(device)
         _converts[device, dtype] = has_it and _gives_the_same_bytes(device, dtype)

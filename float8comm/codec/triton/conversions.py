@@ -19,7 +19,10 @@ def float_of(bits):
 
 @triton.jit
 def product(x, factor, PTX: tl.constexpr):
-    """Rounded on its own. For sm100, some assemblers fuse a paired multiply with a later add."""
+    """Multiplies, with a rounding of its own.
+
+    For sm100, some assemblers fuse a paired multiply with a later add.
+    """
     if PTX:
         return tl.inline_asm_elementwise(
             "mul.rn.f32 $0, $1, $2;", "=f,f,f", [x, factor], tl.float32, True, 1
@@ -30,7 +33,10 @@ def product(x, factor, PTX: tl.constexpr):
 
 @triton.jit
 def load_values(pointers, mask, TYPE: tl.constexpr):
-    """bf16 is addressed as int16. So is "bits16", which a store gives back unchanged."""
+    """Loads values.
+
+    bf16 is addressed as int16. So is "bits16", which a store gives back unchanged.
+    """
     loaded = tl.load(pointers, mask, other=0)
     if TYPE == "bfloat16" or TYPE == "bits16":
         return float_of(loaded.to(tl.int32) << 16)
@@ -54,7 +60,7 @@ def store_values(pointers, x, mask, TYPE: tl.constexpr, HARDWARE: tl.constexpr):
 
 @triton.jit
 def nearest_codes(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, NATIVE: tl.constexpr):
-    """uint8, from values within the type's range. An integer type has no ``BIAS``."""
+    """Rounds values within the type's range to uint8 codes. An integer type has no ``BIAS``."""
     if NATIVE is not None:
         return x.to(NATIVE).to(tl.uint8, bitcast=True)
     elif BIAS == 0:
@@ -96,7 +102,7 @@ def values_of(codes, MANTISSA: tl.constexpr, BIAS: tl.constexpr, NATIVE: tl.cons
 
 @triton.jit
 def scrambled(x):
-    """As in rounding.py, on uint32."""
+    """Hashes uint32 values as rounding.py does."""
     x = (x ^ (x >> 16)) * 0x7FEB352D
     x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
@@ -124,7 +130,10 @@ def rotation_signs(WIDTH: tl.constexpr):
 
 @triton.jit
 def hadamard(x, LEVELS: tl.constexpr):
-    """Along the rows. Each level pairs the columns that differ in one bit, and moves none."""
+    """Rotates along the rows.
+
+    Each level pairs the columns that differ in one bit, and moves none.
+    """
     ROWS: tl.constexpr = x.shape[0]
     WIDTH: tl.constexpr = x.shape[1]
     for level in tl.static_range(LEVELS):

@@ -32,7 +32,10 @@ def _on_its_device(launch: Callable[..., Any]) -> Callable[..., Any]:
 
 @_on_its_device
 def encode_delta(values: Tensor, base: Tensor, out: Tensor) -> None:
-    """A first pass measures the blocks, so that the second knows where each one's code starts."""
+    """Writes the delta's message.
+
+    A first pass measures the blocks, so that the second knows where each one's code starts.
+    """
     integers, blocks = INTEGERS[base.itemsize], ceil_div(len(base), delta_reference.BLOCK)
     words = out.view(torch.int32).zero_()
     arguments = values.view(integers), base.view(integers), words, len(base)
@@ -77,7 +80,7 @@ def _exponents(elements, BITS: tl.constexpr, MANTISSA: tl.constexpr):
 
 @triton.jit
 def _low_bits(x, width):
-    """Of int32, for a width from 0 to 32."""
+    """Returns the low bits of an int32, for a width from 0 to 32."""
     return tl.where(width < 32, x & ~(tl.full(x.shape, -1, tl.int32) << (width & 31)), x)
 
 
@@ -102,7 +105,7 @@ def _put(code, position, value, mask):
 
 @triton.jit
 def _get(code, words, position, width, mask):
-    """Whatever lies beyond the code's words reads as zeros."""
+    """Reads bits from a block's code. Whatever lies beyond the code's words reads as zeros."""
     index, shift = position >> 5, position & 31
     low = tl.load(code + index, mask & (index < words), other=0)
     high = tl.load(code + index + 1, mask & (index + 1 < words) & (shift + width > 32), other=0)
@@ -167,7 +170,10 @@ def encode_blocks(values, base, out, numel, MANTISSA: tl.constexpr, WRITES_CODE:
 def apply_blocks(
     messages, bases, message_pitch, base_pitch, message_words, numel, MANTISSA: tl.constexpr
 ):
-    """Each lane takes a bit of the unary part, and the one that ends a change applies it."""
+    """Applies a message's blocks.
+
+    Each lane takes a bit of the unary part, and the one that ends a change applies it.
+    """
     BITS: tl.constexpr = bases.dtype.element_ty.primitive_bitwidth
     blocks = tl.cdiv(numel, BLOCK)
     row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks

@@ -31,7 +31,7 @@ _INFINITY = tl.constexpr(0x7F800000)
 
 @triton.jit
 def _entry_of(table, entries, tile):
-    """The last entry whose first tile is not after this one."""
+    """Returns the last entry whose first tile is not after this one."""
     low, high = entries * 0, entries
     while high - low > 1:
         middle = (low + high) // 2
@@ -60,7 +60,10 @@ def _as_pointer(pointer, TYPE: tl.constexpr):
 
 @triton.jit
 def _aligned(pointer, TYPE: tl.constexpr, offset, BYTES: tl.constexpr):
-    """Triton itself knows only whether an address is a multiple of 16."""
+    """Tells the compiler an alignment.
+
+    Triton itself knows only whether an address is a multiple of 16.
+    """
     return tl.multiple_of(_as_pointer(pointer, TYPE) + offset, BYTES)
 
 
@@ -314,7 +317,7 @@ def _decode_realigned(
 
 @triton.jit
 def _saturated(x, LARGEST: tl.constexpr):
-    """Unlike a minimum and a maximum, this keeps NaN."""
+    """Clamps to the type's range. Unlike a minimum and a maximum, this keeps NaN."""
     x = tl.where(x > LARGEST, LARGEST, x)
     return tl.where(x < -LARGEST, -LARGEST, x)
 
@@ -326,7 +329,7 @@ def _narrowed(count):
 
 @triton.jit
 def _halved(count, UNIT: tl.constexpr):
-    """The bytes of ``count`` nibbles, in a form whose alignment the compiler can see."""
+    """Returns the bytes of ``count`` nibbles, in a form whose alignment the compiler can see."""
     if UNIT == 1:
         return (count + 1) // 2
     else:

@@ -74,7 +74,10 @@ class Kind(NamedTuple):
         }
 
     def can_realign(self, values: torch.dtype, to_decode: bool) -> bool:
-        """Decoding shifts the message instead, so it needs a code for each value, in order."""
+        """Returns whether misaligned values can still have wide accesses.
+
+        Decoding shifts the message instead, so it needs a code for each value, in order.
+        """
         has_plain_codes = self.rotation < 0 and self.dtype not in (INT4, *MICRO_GROUPS)
         is_direct = has_plain_codes and (self.compressed or self.dtype == values)
         return self.unit == ALIGNMENT and (is_direct or not to_decode)
@@ -94,7 +97,10 @@ class Launch(NamedTuple):
 
 
 def launches(layout: Layout, encodes: bool) -> list[Launch]:
-    """It works on whole columns, since an all-to-all has a segment for every rank."""
+    """Plans the launches of a layout.
+
+    It works on whole columns, since an all-to-all has a segment for every rank.
+    """
     table = layout.table
     compressed, rotate = table["group"] > 0, table["rotate"] > 0
     group = np.where(compressed, table["group"], table["numel"])

@@ -32,7 +32,7 @@ def _funnel(low, high, bits):
 
 @triton.jit
 def _shifted_words(aligned, offsets, shift, mask, next_mask):
-    """For each of ``offsets``, the 16 bytes that start ``shift`` after it, as four uint32."""
+    """Loads the 16 bytes that start ``shift`` after each of ``offsets``, as four uint32."""
     words = tl.multiple_of(aligned.to(tl.pointer_type(tl.uint32)), 16) + offsets // 16 * 4
     a, b, c, d = _four_words(words, mask)
     e, f, g, h = _four_words(words + 4, next_mask)

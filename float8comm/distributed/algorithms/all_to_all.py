@@ -63,7 +63,7 @@ def all_to_all(
     out: Tensor,
     min_run_bytes: int,
 ) -> None:
-    """Between single rows. The run that stays on this rank is rounded like the rest.
+    """Exchanges runs between single rows. The run that stays on this rank is rounded like the rest.
 
     Runs of fewer than ``min_run_bytes`` travel uncompressed.
     """
@@ -156,7 +156,7 @@ def _plan(
     received: Runs,
     min_run_bytes: int,
 ) -> tuple[Signature, list[_Round]]:
-    """It works on whole columns, with no loop over the ranks."""
+    """Plans an all-to-all. It works on whole columns, with no loop over the ranks."""
     rank, size, tuning = geometry.rank, geometry.size, geometry.tuning
     like = Segment(wire_dtype(format, device), 0, 0, 0, format.rotate, format.rounding != "nearest")
     # No rank knows the largest split of all, so ranks in lockstep cannot agree to cut it.
@@ -197,7 +197,10 @@ def _plan(
 
 
 def _groups(format: WireFormat, runs: Runs, numels: np.ndarray) -> np.ndarray:
-    """The elements to a scale in each run. Both ends of a transfer must find the same bytes."""
+    """Returns the elements to a scale in each run.
+
+    Both ends of a transfer must find the same bytes.
+    """
     granularity = format.granularity
     if format.scale_dtype != torch.float32:
         groups = np.full_like(numels, TILE)

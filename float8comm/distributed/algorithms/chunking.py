@@ -12,7 +12,7 @@ _SHORT = 1 << 14  # elements: too few for the speed of their kernel to matter
 
 
 def chunk_limit(tuning: Tuning, numel: int, parts: int = 1, hops: int = 1) -> int:
-    """How many of the ``numel`` elements of each part go in a chunk."""
+    """Returns how many of the ``numel`` elements of each part go in a chunk."""
     smallest, largest = (
         max(bound // parts, tuning.chunk_per_hop * hops // parts, 4 * tuning.part_multiple)
         for bound in (tuning.smallest_chunk, tuning.largest_chunk)
@@ -22,7 +22,10 @@ def chunk_limit(tuning: Tuning, numel: int, parts: int = 1, hops: int = 1) -> in
 
 
 def chunk_sizes(tuning: Tuning, numel: int, parts: int = 1, hops: int = 1) -> list[int]:
-    """With ``tapers`` the first and last are short, since nothing overlaps their coding."""
+    """Returns the length of each chunk.
+
+    With ``tapers`` the first and last are short, since nothing overlaps their coding.
+    """
     edge = max(tuning.smallest_chunk // parts, 4 * tuning.part_multiple)
     if not tuning.tapers or numel < 4 * edge:
         limit = chunk_limit(tuning, numel, parts, hops)
@@ -55,7 +58,10 @@ def chunked(segments: Iterable[Segment], sizes: Sequence[int]) -> Iterator[tuple
 
 
 def with_tail_apart(segment: Segment) -> list[Segment]:
-    """An odd length would cost the whole of a long segment its wide loads on a GPU."""
+    """Splits off a segment's odd tail.
+
+    An odd length would cost the whole of a long segment its wide loads on a GPU.
+    """
     multiple = segment.split_multiple if segment.group else ALIGNMENT
     if (
         segment.numel < max(_SHORT, multiple)

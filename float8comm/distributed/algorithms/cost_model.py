@@ -53,7 +53,10 @@ class _Phase(NamedTuple):
 
 
 def plain_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
-    """``nbytes`` is the larger of a rank's input and output, in bf16."""
+    """Returns the projected time of an uncompressed collective.
+
+    ``nbytes`` is the larger of a rank's input and output, in bf16.
+    """
     laps = 2 if collective == "all_reduce" else 1
     lap = max(_moving(cluster, collective, nbytes)) + sum(_ring_latency(cluster, collective))
     return cluster.launch + laps * lap
@@ -73,7 +76,7 @@ def compressed_seconds(cluster: Cluster, collective: str, nbytes: float) -> floa
 
 
 def packing_pays(nodes: int, ranks_per_node: int, nbytes: float, chunks: int) -> bool:
-    """Whether a reduce-scatter is faster in so many packed chunks than summed where it lies.
+    """Returns whether a reduce-scatter is faster in so many packed chunks than summed in place.
 
     Packing copies the input, but lets one chunk cross the network while the next is summed, and
     gives NCCL one tensor instead of one for each node. All ranks must decide alike, so this assumes
@@ -92,7 +95,10 @@ def _reduce_scatter_seconds(cluster: Cluster, nbytes: float, chunks: int, share:
 
 
 def delta_step_seconds(cluster: Cluster, nbytes: float, grad_share: float | None) -> float:
-    """A layer's two gathers under weight deltas, and its reduce-scatter, exact for ``None``."""
+    """Projects a layer's two gathers under weight deltas, and its reduce-scatter.
+
+    A format of ``None`` is exact.
+    """
     chunks = _chunk_count(cluster, "all_gather", nbytes)
     sharers = cluster.ranks_per_node if cluster.has_two_levels else 1
     # The sizes, the deltas and the node's gather follow one another. Only the last has chunks.

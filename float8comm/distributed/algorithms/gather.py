@@ -12,7 +12,7 @@ from float8comm.distributed.transport.launch import Call
 
 
 def all_gather(call: Call, segments: Segments, own: Tensor, parts: Tensor) -> None:
-    """1. Encode this rank's part, a single row. 2. Gather the messages. 3. Decode them all."""
+    """Encodes this rank's part, a single row, gathers the messages, and decodes them all."""
 
     def gather(chunk: plans.Chunk) -> Steps[None]:
         messages, mine = gather_buffer(call, chunk, own)
@@ -26,14 +26,17 @@ def all_gather(call: Call, segments: Segments, own: Tensor, parts: Tensor) -> No
 
 
 def gather_buffer(call: Call, chunk: plans.Chunk, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Room for everyone's message, and this rank's row of it."""
+    """Returns room for everyone's message, and this rank's row of it."""
     own = chunk.order.block.start + chunk.order.own
     messages = call.transport.new_messages(like, chunk.everyone.parts, chunk.dense.nbytes)
     return messages, messages[own : own + 1]
 
 
 def gather_messages(call: Call, chunk: plans.Chunk, messages: Tensor, ratio: float) -> Steps[None]:
-    """With two levels, a message enters a node once, on its rail, and is passed on inside."""
+    """Gathers every rank's message.
+
+    With two levels, a message enters a node once, on its rail, and is passed on inside.
+    """
     if not chunk.has_two_levels:
         yield call.transport.everyone.all_gather(messages, call.meter, ratio)
         return
@@ -54,7 +57,7 @@ def gather_bytes(call: Call, messages: Tensor, ratio: float = 1.0) -> None:
 
 
 def broadcast(call: Call, segments: Segments, values: Tensor, root: int) -> None:
-    """In place on a single row, on the root too, so that all ranks hold the same bits."""
+    """Broadcasts a single row in place, on the root too, so that all ranks hold the same bits."""
 
     def spread(chunk: plans.Chunk) -> Steps[None]:
         layout, piece = chunk.dense, values[:, chunk.span]

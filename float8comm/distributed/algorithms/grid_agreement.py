@@ -24,7 +24,7 @@ from float8comm.codec.blocks import Blocks, grid_shape
 from float8comm.distributed.algorithms.gather import gather_bytes
 from float8comm.distributed.transport.launch import Call
 from float8comm.distributed.transport.state import state_of
-from float8comm.distributed.transport.store import settle
+from float8comm.distributed.transport.store import agree_via_store
 
 Extents = tuple[int, ...]
 
@@ -47,7 +47,10 @@ def is_needed(blocks: Blocks) -> bool:
 
 
 class GridAgreement:
-    """For one call. With a ``root``, its block size is the one that counts."""
+    """The block size that ranks share in one call.
+
+    With a ``root``, its block size is the one that counts.
+    """
 
     def __init__(
         self, call: Call, group: dist.ProcessGroup, key: Hashable, blocks: Blocks, root: int | None
@@ -63,7 +66,7 @@ class GridAgreement:
         if call.size == 1 or dist.get_backend(group) == "fake":
             self.extents = self._own
         elif hardware.is_capturing(self._device):  # the host cannot read what a graph will send
-            self.extents = self._decide(np.array(settle(group, "grid", self._own, list)))
+            self.extents = self._decide(np.array(agree_via_store(group, "grid", self._own, list)))
         elif history.is_assumed and history.last is not None:
             self.extents, self.is_confirmed = history.last, False
         else:
@@ -72,7 +75,10 @@ class GridAgreement:
             history.last = self.extents
 
     def fitted(self, blocks: Blocks) -> Blocks:
-        """On the shared grid. If they cannot be, their scales will not be used."""
+        """Returns the blocks on the shared grid.
+
+        If they cannot be put on it, their scales will not be used.
+        """
         refined = blocks.refined_to(self.extents)
         if refined.extents() == self.extents:
             return refined
@@ -80,7 +86,10 @@ class GridAgreement:
         return blocks._replace(scale=scale, block=self.extents)
 
     def header(self) -> Tensor:
-        """A multiple of 16 bytes, which keeps what follows aligned."""
+        """Returns this rank's header.
+
+        It is a multiple of 16 bytes, which keeps what follows aligned.
+        """
         sizes = [*self._own, *[0] * (len(self._own) % 2)]
         return torch.tensor(sizes, dtype=torch.int64, device=self._device).view(torch.uint8)
 
@@ -90,7 +99,10 @@ class GridAgreement:
         return headers
 
     def confirm(self, headers: Tensor) -> None:
-        """``headers`` has a row for each rank, or only the root's."""
+        """Checks the assumed block size against the headers.
+
+        ``headers`` has a row for each rank, or only the root's.
+        """
         assumed, self.extents, self.is_confirmed = self.extents, self._read(headers), True
         if self.extents != assumed:
             self._history.is_assumed, self._history.was_wrong = False, True

@@ -65,7 +65,7 @@ def _backend_sums_in_node(geometry: Geometry) -> bool:
 
 
 def _must_pack(geometry: Geometry, part_numel: int, chunks: int) -> bool:
-    """Whether contiguous parts are copied into rail order before the backend sums them."""
+    """Returns whether contiguous parts are copied into rail order before the backend sums them."""
     topology, nbytes = geometry.topology, 2 * part_numel * geometry.size
     return not topology.is_regular or packing_pays(
         len(topology.nodes), topology.rail_count, nbytes, chunks
@@ -100,7 +100,7 @@ class Chunk:
 
     @property
     def pieces(self) -> Iterable[tuple[int, int]]:
-        """Each one's elements among the plan's segments, and in one rank's part."""
+        """The elements of each piece among the plan's segments, and in one rank's part."""
         widths = [share.numel for share in self._shares]
         return zip(self._extents or widths, widths, strict=True)
 
@@ -116,7 +116,7 @@ class Chunk:
 
     @cached_property
     def everyone(self) -> Layout:
-        """Every part of the tensor, as an all-gather leaves their messages."""
+        """The layout of every part of the tensor, as an all-gather leaves their messages."""
         return self._over_tensor(self._shares, self.order.everyone)
 
     @cached_property
@@ -125,11 +125,11 @@ class Chunk:
 
     @cached_property
     def packing(self) -> Layout:
-        """Every part of the tensor in rail order, uncompressed."""
+        """The layout of every part of the tensor in rail order, uncompressed."""
         return self._over_tensor(self._uncompressed(torch.float32), self.order.everyone)
 
     def in_node(self, dtype: torch.dtype) -> tuple[Layout, Layout]:
-        """The parts that this rank's neighbours sum for the node, and those that it sums."""
+        """Returns the parts that this rank's neighbours sum for the node, and its own."""
         if dtype not in self._in_node:
             shares = self._shares if self.compresses_in_node else self._uncompressed(dtype)
             others, own = list(self.order.everyone), self.order.everyone[self.order.block]
@@ -148,7 +148,7 @@ class Chunk:
 
     @cached_property
     def residuals(self) -> tuple[Layout, Layout, Layout]:
-        """fp32 messages: of dense rows, and of the places of a node's sums and of the total."""
+        """The fp32 layouts of dense rows, and of the places of a node's sums and the total."""
         shares = self._uncompressed(torch.float32)
         block = self._over_tensor(shares, self.order.everyone[self.order.block])
         return Layout.packed(shares), block, self._over_tensor(shares, [self._geometry.rank])
@@ -177,7 +177,7 @@ def _plan(operation: str, segments: Segments, chunks: Iterable[Chunk]) -> Plan:
 
 @lru_cache(maxsize=PLANS_KEPT)
 def by_parts(operation: str, geometry: Geometry, segments: Segments, parts: int) -> Plan:
-    """For a tensor of so many ``parts``, each with these segments."""
+    """Plans for a tensor of so many ``parts``, each with these segments."""
     numel = sum(segment.numel for segment in segments)
     sizes = chunk_sizes(geometry.tuning, numel, parts, rank_order(geometry).hops)
     return _plan(operation, segments, (Chunk(geometry, *c) for c in chunked(segments, sizes)))
@@ -185,7 +185,10 @@ def by_parts(operation: str, geometry: Geometry, segments: Segments, parts: int)
 
 @lru_cache(maxsize=PLANS_KEPT)
 def for_reduce_scatter(geometry: Geometry, segments: Segments) -> Plan:
-    """As ``by_parts``. But only whole rows are contiguous, so one chunk may spare the packing."""
+    """Plans as ``by_parts`` does.
+
+    But only whole rows are contiguous, so one chunk may spare the packing.
+    """
     numel = sum(segment.numel for segment in segments)
     sizes = chunk_sizes(geometry.tuning, numel, geometry.size, rank_order(geometry).hops)
     if sizes and _backend_sums_in_node(geometry) and not _must_pack(geometry, numel, len(sizes)):
@@ -196,7 +199,7 @@ def for_reduce_scatter(geometry: Geometry, segments: Segments) -> Plan:
 
 @lru_cache(maxsize=PLANS_KEPT)
 def by_partition(geometry: Geometry, segments: Segments) -> Plan:
-    """For an all-reduce, in which each rank sums an equal share of every segment."""
+    """Plans an all-reduce, in which each rank sums an equal share of every segment."""
     size, numels = geometry.size, [segment.numel for segment in segments]
     hops = rank_order(geometry).hops
     *limits, limit = (

@@ -27,7 +27,7 @@ _TERMS, _SUMS, _IN_NODE = range(3)  # the roundings of a reduction, each with it
 def reduce_scatter(
     call: Call, segments: Segments, parts: Tensor, out: Tensor, factor: float
 ) -> None:
-    """1. Send each rank its part, encoded. 2. Decode and sum what arrives, into a single row."""
+    """Sends each rank its part, encoded, and then sums what arrives into a single row."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
         terms = yield from _collect_terms(
@@ -54,7 +54,9 @@ def all_reduce(
     *,
     is_one_tensor: bool = False,
 ) -> None:
-    """Between single rows, which may be one. Here ``segments`` describe the whole of them.
+    """Reduces one row into another, which may be the same.
+
+    Here ``segments`` describe the whole row.
 
     Replicas on another mesh dimension must take the same steps. They share a tensor's size but not
     a bucket's, so the size counts only for ``is_one_tensor``.
@@ -77,7 +79,10 @@ def all_reduce(
 def _all_reduce_in_one_step(
     call: Call, plan: plans.Plan, values: Tensor, out: Tensor, factor: float
 ) -> None:
-    """Every rank gathers all the terms and sums them. Its own is rounded too, so that all agree."""
+    """Gathers all the terms on every rank, and sums them.
+
+    A rank's own is rounded too, so that all agree.
+    """
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
         layout, piece = chunk.dense, values[:, chunk.span]
@@ -103,7 +108,7 @@ def _all_reduce_in_one_step(
 def _all_reduce_in_two_steps(
     call: Call, plan: plans.Plan, values: Tensor, out: Tensor, factor: float
 ) -> None:
-    """1. Reduce-scatter an equal share of every segment. 2. Encode the sum, and gather the sums."""
+    """Reduce-scatters an equal share of every segment, and then gathers the encoded sums."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
         piece, residual = values[:, chunk.span], residuals.get(chunk)
@@ -243,7 +248,7 @@ def _encode_sum(
     residual: Tensor | None,
     dtype: torch.dtype,
 ) -> None:
-    """The sum will be decoded to ``dtype``."""
+    """Sums the terms, and encodes the sum to be decoded to ``dtype``."""
     if (limits := call.context.sums) is not None:
         limits = limits._replace(limit=limits.limit * abs(terms.factor))
     rounding = call.rounding(chunk.is_stochastic, _SUMS, limits)
@@ -271,13 +276,16 @@ def mark_fp16_overflow(sums: Tensor) -> None:
 
 
 def _errors(layout: Layout, exact: Tensor, messages: Tensor) -> Tensor:
-    """What rounding took from ``exact``: zero in the parts that the layout skips."""
+    """Returns what rounding took from ``exact``, or zero in the parts that the layout skips."""
     rounded = exact.to(torch.float32, copy=True)
     codec.decode(layout, messages, rounded)
     return torch.sub(exact, rounded, out=rounded)
 
 
 def _keep_sums_errors(chunk: plans.Chunk, places: Layout, errors: Tensor, residual: Tensor) -> None:
-    """Each part is rounded at one level only, so this overwrites nothing but zeros."""
+    """Puts a sum's errors in the residual.
+
+    Each part is rounded at one level only, so this overwrites nothing but zeros.
+    """
     messages = codec.encode(chunk.residuals[0], errors)
     codec.decode(places, messages, residual)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from float8comm import codec
-from float8comm.codec.blocks import EVEN, Blocks, concatenated, grid_shape
+from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, concatenated, grid_shape
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment, ceil_div
 from float8comm.distributed.algorithms import reduce
@@ -61,7 +61,7 @@ class MetaComm:
         return [sends[0].new_empty(size) for size in sizes]
 
     def sum(self, blocks: Blocks, dtype: torch.dtype, factor: float) -> Tensor:
-        """This rank's share of dimension 0, summed over the ranks in fp32."""
+        """Returns this rank's share of dimension 0, summed over the ranks in fp32."""
         shape = blocks.qdata.size(0) // self.size, *blocks.qdata.shape[1:]
         return blocks.qdata.new_empty(shape, dtype=torch.float32)
 
@@ -107,7 +107,10 @@ class GroupComm(MetaComm):
         return self._agreement.fitted(piece) if self._agreement else piece
 
     def _header(self, like: Tensor) -> Tensor:
-        """What goes before each message. It is empty unless a block size is being assumed."""
+        """Returns what goes before each message.
+
+        It is empty unless a block size is being assumed.
+        """
         if self._agreement and not self._agreement.is_confirmed:
             return self._agreement.header()
         return like.new_empty(0, dtype=torch.uint8)
@@ -179,7 +182,7 @@ class GroupComm(MetaComm):
         return out.view([out.size(dim) for dim in order]).movedim(list(range(out.ndim)), order)
 
     def _sum_mx(self, blocks: Blocks, dtype: torch.dtype, factor: float, out: Tensor) -> Tensor:
-        """MXFP8 gives its own values back when they are rounded again in the same blocks."""
+        """Sums MXFP8 tensors, whose values survive a second rounding in the same blocks."""
         extents = blocks.extents()
         order = sorted(range(out.ndim), key=lambda dim: extents[dim] != 1)
         parts = blocks.dequantize(dtype).unflatten(0, (self.size, -1))
@@ -221,7 +224,10 @@ def broadcast(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, root: int) -> 
 
 
 def all_to_all(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, *splits: int) -> Blocks:
-    """``splits`` are the rows to send to each rank, and then the rows to receive from each."""
+    """Exchanges rows as codes and scales.
+
+    ``splits`` are the rows to send to each rank, and then the rows to receive from each.
+    """
     sent, received = splits[: comm.size], splits[comm.size :]
     if blocks.block[0] != 1 and (is_needed(blocks) or not blocks.is_whole(0)):
         blocks = blocks.refined(0, math.gcd(*sent))._replace(block_size_may_differ=True)
@@ -230,7 +236,10 @@ def all_to_all(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, *splits: int)
 
 
 def reduce_scatter(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, factor: float) -> Blocks:
-    """The sum is rounded once, to the same block size, so that it stays FP8 for the next step."""
+    """Sums and scatters.
+
+    The sum is rounded once, to the same block size, so that it stays FP8 for the next step.
+    """
     if not comm.has_two_levels:  # where each rank sums values, whatever its blocks
         blocks = comm.agree(blocks)
     sums = comm.sum(blocks, dtype, factor)
@@ -263,7 +272,7 @@ def all_reduce(comm: MetaComm, blocks: Blocks, dtype: torch.dtype, factor: float
     if total.qdata.size(dim) != shape[dim]:
         total = total.sliced(dim, 0, shape[dim])
     # Ranks that hold another shape may have shared out another dimension, with other blocks.
-    block_size_may_differ = blocks.block_size_may_differ or EVEN in blocks.block
+    block_size_may_differ = blocks.block_size_may_differ or INFER_BLOCK_SIZE in blocks.block
     return Blocks(
         total.qdata.contiguous(), total.scale.contiguous(), total.block, block_size_may_differ
     )

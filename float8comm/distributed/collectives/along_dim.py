@@ -16,7 +16,7 @@ from float8comm.tensor import Float8CommTensor
 
 
 def shard_size(size: int, ranks: int, rank: int) -> int:
-    """As ``torch.chunk`` and DTensor split a dimension."""
+    """Returns a shard's size, as ``torch.chunk`` and DTensor split a dimension."""
     full = ceil_div(size, ranks)
     return torch.sym_max(0, torch.sym_min(full, size - full * rank))
 
@@ -57,7 +57,7 @@ def all_to_all(
 
 
 def reshard(x: Tensor, dim: int, size: int, new_dim: int, group: str, format: str) -> Tensor:
-    """From shards of ``dim``, which has ``size``, to shards of ``new_dim``."""
+    """Turns shards of ``dim``, which has ``size``, into shards of ``new_dim``."""
     ranks, own = _compat.group_size(group), _own_size(x, new_dim, group)
     parts = _stacked(_padded(x, dim, ceil_div(size, ranks)), new_dim, ranks)
     rows = [parts.size(0) // ranks] * ranks
@@ -77,7 +77,7 @@ def _own_size(x: Tensor, dim: int, group: str) -> int:
 
 
 def _stacked(x: Tensor, dim: int, ranks: int) -> Tensor:
-    """Each rank's padded shard of ``dim``, one after another along dimension 0."""
+    """Returns each rank's padded shard of ``dim``, one after another along dimension 0."""
     full = ceil_div(x.size(dim), ranks)
     x = _padded(x, dim, full * ranks)
     return torch.cat(x.split([full] * ranks, dim)) if dim else x

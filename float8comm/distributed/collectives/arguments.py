@@ -16,7 +16,7 @@ DEFAULT_FORMAT = WireFormat()
 
 
 def member_group(group: Any) -> dist.ProcessGroup | None:
-    """The group to use, or ``None`` if this rank is not in it and has nothing to do."""
+    """Returns the group to use, or ``None`` if this rank is not in it and has nothing to do."""
     if group is None:
         return _compat.default_group()
     if group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -28,7 +28,7 @@ def member_group(group: Any) -> dist.ProcessGroup | None:
 
 
 def group_rank(name: str, group: dist.ProcessGroup, rank: int | None, in_group: int | None) -> int:
-    """From PyTorch's pair of arguments, such as ``src`` and ``group_src``."""
+    """Returns the rank in the group from PyTorch's pair, such as ``src`` and ``group_src``."""
     if rank is not None and in_group is None:
         in_group = dist.get_group_rank(group, rank)
     elif rank is not None or in_group is None:
@@ -37,8 +37,8 @@ def group_rank(name: str, group: dist.ProcessGroup, rank: int | None, in_group: 
     return in_group
 
 
-def plain(name: str, tensor: Tensor) -> Tensor:
-    """The tensor, once it is known to be ordinary memory of a type that can be compressed."""
+def compressible(name: str, tensor: Tensor) -> Tensor:
+    """Returns the tensor, if it is ordinary memory of a type that can be compressed."""
     check_compressible(name, tensor)
     if type(tensor) is Tensor:
         return tensor.detach() if tensor.requires_grad else tensor
@@ -52,7 +52,7 @@ def plain(name: str, tensor: Tensor) -> Tensor:
 
 
 def reduction_factor(op: Any, ranks: int) -> float:
-    """What each term of a ``SUM`` or ``AVG`` is multiplied by."""
+    """Returns what each term of a ``SUM`` or ``AVG`` is multiplied by."""
     name = _compat.reduce_op_name(op)
     if name not in ("sum", "avg"):
         raise ValueError(
@@ -65,7 +65,7 @@ def reduction_factor(op: Any, ranks: int) -> float:
 def split_sizes(
     name: str, splits: Sequence[int] | None, shape: Sequence[int], ranks: int
 ) -> list[int]:
-    """The rows for each rank in an all-to-all."""
+    """Returns the rows for each rank in an all-to-all."""
     if len(shape) == 0:
         raise ValueError("all-to-all splits dimension 0, but the tensor has no dimensions")
     if splits is None or len(splits) == 0:
@@ -90,7 +90,10 @@ def check_root(root: int, ranks: int) -> None:
 
 
 def parameter_rows(module: nn.Module, shape: Sequence[int]) -> tuple[int, ...]:
-    """A parameter's shape for scaling. A convolution's row is a filter, not three taps of one."""
+    """Returns a parameter's shape for scaling.
+
+    A convolution's row is a filter, not three taps of one.
+    """
     if len(shape) > 2 and hasattr(module, "kernel_size"):
         return shape[0], math.prod(shape[1:])
     return tuple(shape)
@@ -123,7 +126,7 @@ def one_for_each_rank(
         raise TypeError(f"{name} must be a list of tensors, got {type(tensors).__name__}")
     if len(tensors) != ranks:
         raise ValueError(f"{name} has {len(tensors)} tensors, but the group has {ranks} ranks")
-    checked = [plain(f"{name}[{index}]", tensor) for index, tensor in enumerate(tensors)]
+    checked = [compressible(f"{name}[{index}]", tensor) for index, tensor in enumerate(tensors)]
     if like is not None and any(tensor.shape != like.shape for tensor in checked):
         raise ValueError(
             f"every tensor in {name} must have shape {tuple(like.shape)}, "

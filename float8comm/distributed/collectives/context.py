@@ -47,7 +47,7 @@ def compress_collectives(
     min_bytes: int = MIN_BYTES,
     exclude: Iterable[nn.Module] = (),
 ) -> AbstractContextManager[None]:
-    """Inside it, PyTorch's all-reduce, all-gather, reduce-scatter and all-to-all are compressed.
+    """Compresses PyTorch's all-reduce, all-gather, reduce-scatter and all-to-all inside it.
 
     That holds whoever calls them: plain, functional, DTensor or compiled, on any thread. Enter it
     alike on every rank, around both forward and backward. For a model's own activations,

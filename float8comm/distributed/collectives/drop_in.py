@@ -20,15 +20,16 @@ from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
     check_own_run,
     check_whole,
+    compressible,
     group_rank,
     member_group,
     one_for_each_rank,
-    plain,
     split_sizes,
 )
 from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
 from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.format import WireFormat, check_format
+from float8comm.tracking import all_reduce_bytes
 
 Group = dist.ProcessGroup | None
 _SUM = dist.ReduceOp.SUM
@@ -43,7 +44,7 @@ def all_gather_into_tensor(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Every rank gets every rank's input, rounded once, its own included.
+    """Gives every rank every rank's input, rounded once, its own included.
 
     Args:
         output_tensor: the inputs, joined or stacked along dimension 0.
@@ -69,7 +70,10 @@ def all_gather_into_tensor(
     if format is None or switch.state.is_off:
         with sending_exact("all_gather", input_tensor.nbytes * (group.size() - 1)):
             return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
-    own, out = plain("input_tensor", input_tensor), plain("output_tensor", output_tensor)
+    own, out = (
+        compressible("input_tensor", input_tensor),
+        compressible("output_tensor", output_tensor),
+    )
     check_whole("output_tensor", out, own, group.size())
     return staging.all_gather([out], own, group, async_op, format)
 
@@ -82,7 +86,7 @@ def all_gather(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """As ``all_gather_into_tensor``, into one tensor for each rank, all of the input's shape.
+    """Gathers as ``all_gather_into_tensor`` does, into one tensor for each rank.
 
     Args:
         tensor_list: the outputs.
@@ -108,7 +112,7 @@ def all_gather(
     if format is None or switch.state.is_off:
         with sending_exact("all_gather", tensor.nbytes * (group.size() - 1)):
             return dist.all_gather(tensor_list, tensor, group, async_op)
-    own = plain("tensor", tensor)
+    own = compressible("tensor", tensor)
     outputs = one_for_each_rank("tensor_list", tensor_list, group.size(), own)
     return staging.all_gather(outputs, own, group, async_op, format)
 
@@ -122,7 +126,7 @@ def reduce_scatter_tensor(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Rank i gets the fp32 sum of all ranks' i-th parts.
+    """Gives rank i the fp32 sum of all ranks' i-th parts.
 
     Args:
         output: this rank's part of the sum.
@@ -153,7 +157,7 @@ def reduce_scatter_tensor(
     if format is None or switch.state.is_off:
         with sending_exact("reduce_scatter", output.nbytes * (group.size() - 1)):
             return _compat.reduce_scatter_single(output, input, op, group, async_op)
-    parts, out = plain("input", input), plain("output", output)
+    parts, out = compressible("input", input), compressible("output", output)
     check_whole("input", parts, out, group.size())
     return staging.reduce_scatter(out, [parts], op, group, async_op, format)
 
@@ -167,7 +171,7 @@ def reduce_scatter(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """As ``reduce_scatter_tensor``, from one tensor for each rank, all of the output's shape.
+    """Reduces as ``reduce_scatter_tensor`` does, from one tensor for each rank.
 
     Args:
         output: this rank's part of the sum.
@@ -198,7 +202,7 @@ def reduce_scatter(
     if format is None or switch.state.is_off:
         with sending_exact("reduce_scatter", output.nbytes * (group.size() - 1)):
             return dist.reduce_scatter(output, input_list, op, group, async_op)
-    out = plain("output", output)
+    out = compressible("output", output)
     inputs = one_for_each_rank("input_list", input_list, group.size(), out)
     return staging.reduce_scatter(out, inputs, op, group, async_op, format)
 
@@ -211,7 +215,7 @@ def all_reduce(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Every rank gets the same bits: an fp32 sum of rounded terms, rounded at most once more.
+    """Gives every rank the same bits: an fp32 sum of rounded terms, rounded at most once more.
 
     Args:
         tensor: this rank's term, and then the sum.
@@ -233,9 +237,9 @@ def all_reduce(
     if group is None:
         return None
     if format is None or switch.state.is_off:
-        with sending_exact("all_reduce", 2 * tensor.nbytes * (group.size() - 1) // group.size()):
+        with sending_exact("all_reduce", all_reduce_bytes(tensor.nbytes, group.size())):
             return dist.all_reduce(tensor, op, group, async_op)
-    return staging.all_reduce(plain("tensor", tensor), None, op, group, async_op, format)
+    return staging.all_reduce(compressible("tensor", tensor), None, op, group, async_op, format)
 
 
 def all_to_all_single(
@@ -248,7 +252,7 @@ def all_to_all_single(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Rank i gets each rank's i-th run of rows. The run that stays is rounded too.
+    """Gives rank i each rank's i-th run of rows. The run that stays is rounded too.
 
     Args:
         output: the runs that arrive, in rank order.
@@ -290,7 +294,7 @@ def all_to_all_single(
     if format is None or switch.state.is_off:
         with sending_exact("all_to_all", input.nbytes - input[: sent[rank]].nbytes):
             return dist.all_to_all_single(output, input, received, sent, group, async_op)
-    values, out = plain("input", input), plain("output", output)
+    values, out = compressible("input", input), compressible("output", output)
     row = values.shape[1:]
     if out.shape[1:] != row:
         raise ValueError(
@@ -318,7 +322,7 @@ def all_to_all(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """As ``all_to_all_single``, with one tensor of any shape for each rank.
+    """Exchanges as ``all_to_all_single`` does, with one tensor of any shape for each rank.
 
     Args:
         output_tensor_list: a tensor from each rank.
@@ -362,7 +366,7 @@ def broadcast(
     *,
     format: WireFormat | None = DEFAULT_FORMAT,
 ) -> dist.Work | None:
-    """Every rank gets the source's tensor rounded once. So does the source, in place.
+    """Gives every rank the source's tensor rounded once. The source gets that too, in place.
 
     Args:
         tensor: sent by the source, and overwritten on every rank.
@@ -394,13 +398,16 @@ def broadcast(
             "broadcast", tensor.nbytes * (group.rank() == root and group.size() > 1)
         ):
             return dist.broadcast(tensor, group=group, async_op=async_op, group_src=root)
-    return staging.broadcast(plain("tensor", tensor), root, group, async_op, format)
+    return staging.broadcast(compressible("tensor", tensor), root, group, async_op, format)
 
 
 def _member_of(
     group: Group, call: str, format: object, part: Any, *, any_shape: bool = False, **facts: Any
 ) -> Group:
-    """The group, if this rank is in it. When debugging, compares the call with the others'."""
+    """Returns the group, if this rank is in it.
+
+    When debugging, it compares the call with the others'.
+    """
     check_format("format", format)
     group = member_group(group)
     if group is not None and is_debugging():

@@ -95,7 +95,7 @@ def _moved(
             for outer in range(axis):
                 if current[outer] == source:
                     size = along_dim.shard_size(size, mesh.size(outer), coordinate[outer])  # type: ignore[index]
-        local = _compat.settled(source, local)
+        local = _compat.with_mask_applied(source, local)
         if mesh.size(axis) > 1:
             group = _compat.group_name((mesh, axis))
             local = _step(local, source, target, size, group, *formats)

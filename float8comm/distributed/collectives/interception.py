@@ -164,7 +164,7 @@ def _announce(request: Request, rule: Rule | None) -> None:
 
 
 def _may_round(request: Request, rule: Rule) -> bool:
-    """Whether a call that could be compressed should be, given who has made it and when."""
+    """Returns whether a call that could be compressed should be, given who has made it and when."""
     if _is_switched_off() or c10d_operators.is_in_backend_group(request):
         return False
     (out, *_), (first, *_) = request.transfers[0]
@@ -193,7 +193,7 @@ def _may_round(request: Request, rule: Rule) -> bool:
 
 
 def is_spared(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Whether the group's links are too fast for compression to pay. It logs that once."""
+    """Returns whether the group's links are too fast for compression to pay. It logs that once."""
     spared = state_of(group).has_only_fast_links
     if device not in spared:
         spared[device] = has_only_fast_links(group, device)
@@ -216,12 +216,18 @@ def _warn_of_data_parallelism() -> None:
 
 
 def _is_switched_off() -> bool:
-    """A forward that activation checkpointing repeats must give what it gave the first time."""
+    """Returns whether ``disabled()`` applies to this call.
+
+    A forward that activation checkpointing repeats must give what it gave the first time.
+    """
     is_off, was_off = switch.state.is_off, switch.was_off_in_forward()
     return was_off if was_off != is_off and callers.is_recomputing() else is_off
 
 
 def _is_captured(request: Request) -> bool:
-    """While a CUDA graph is captured, no work may be asked whether it has completed."""
+    """Returns whether a CUDA graph is recording the call.
+
+    While a CUDA graph is captured, no work may be asked whether it has completed.
+    """
     outputs = request.transfers[0][0] if request.transfers else []
     return bool(outputs) and hardware.is_capturing(outputs[0].device)

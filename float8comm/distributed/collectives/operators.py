@@ -9,7 +9,7 @@ from torch import Tensor
 
 from float8comm import _compat, switch
 from float8comm.distributed.collectives import drop_in, staging
-from float8comm.distributed.collectives.arguments import plain
+from float8comm.distributed.collectives.arguments import compressible
 from float8comm.distributed.transport.agreement import is_debugging
 from float8comm.format import format_named
 
@@ -45,7 +45,7 @@ def _all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
     options = _options(group, format)
     if format and not is_debugging() and not switch.state.is_off:
         staging.all_reduce(
-            out := x.new_empty(x.shape), plain("x", x), _OPS[op], async_op=False, **options
+            out := x.new_empty(x.shape), compressible("x", x), _OPS[op], async_op=False, **options
         )
     else:
         out = x.clone(memory_format=torch.contiguous_format)

@@ -43,14 +43,20 @@ def forget(work: dist.Work) -> None:
 
 
 def forget_finished() -> None:
-    """Another thread's work may still be on its way to that thread's caller, so it stays."""
+    """Drops the works that have finished.
+
+    Another thread's work may still be on its way to that thread's caller, so it stays.
+    """
     own = threading.get_ident()
     with _lock:
         unfinished[:] = [c for c in unfinished if c.thread_id != own or not c.work.is_completed()]
 
 
 def wait_for_conflicts(request: Request, kinds: set[bool]) -> None:
-    """``kinds`` says whether the request has compressed transfers, exact ones, or both."""
+    """Waits for earlier calls that use the same memory.
+
+    ``kinds`` says whether the request has compressed transfers, exact ones, or both.
+    """
     forget_finished()
     group_id = id(request.group)
     if others := [c for c in unfinished if c.group_id == group_id and kinds != {c.is_compressed}]:

@@ -16,9 +16,9 @@ from float8comm import _compat, switch
 from float8comm.distributed.collectives import transfers
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
+    compressible,
     group_rank,
     member_group,
-    plain,
 )
 from float8comm.distributed.transport.work import DeferredWork
 from float8comm.format import WireFormat, check_format
@@ -121,7 +121,7 @@ def isend(
     if format is None or switch.state.is_off:
         TrafficMeter("send").add(tensor.nbytes, 1.0)
         return dist.isend(tensor, group=group, tag=tag, group_dst=peer)
-    tensor = plain("tensor", tensor)
+    tensor = compressible("tensor", tensor)
     return transfers.start_send(tensor, group, peer, tag, format)
 
 
@@ -154,7 +154,7 @@ def irecv(
         return dist.irecv(tensor, src, group, tag, group_src)
     if (group := member_group(group)) is None:
         return None
-    tensor = plain("tensor", tensor)
+    tensor = compressible("tensor", tensor)
     peer = None if src is None and group_src is None else _peer("src", group, src, group_src)
     return transfers.Receive(tensor, group, peer, tag, format).start()
 
@@ -206,7 +206,9 @@ def batch_isend_irecv(
             sum(op.tensor.nbytes for op in p2p_op_list if op.op is dist.isend), 1.0
         )
         return dist.batch_isend_irecv(p2p_op_list)
-    tensors = [plain(f"p2p_op_list[{i}].tensor", op.tensor) for i, op in enumerate(p2p_op_list)]
+    tensors = [
+        compressible(f"p2p_op_list[{i}].tensor", op.tensor) for i, op in enumerate(p2p_op_list)
+    ]
     if transfers.is_gloo(tensors[0], group):  # which batches nothing
         for op in p2p_op_list:
             _peer("peer", group, None, op.group_peer)

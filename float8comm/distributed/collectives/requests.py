@@ -16,6 +16,7 @@ from float8comm.distributed.algorithms import Runs
 from float8comm.distributed.collectives import staging
 from float8comm.distributed.collectives.arguments import check_own_run, split_sizes
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat
+from float8comm.tracking import all_reduce_bytes
 
 # Of the last dimension. Narrower rows are a router's weights or a loss's statistics.
 NARROWEST_ROW = 64
@@ -29,7 +30,10 @@ class Rule(NamedTuple):
 
 
 def is_eligible(request: Request, transfer: Transfer, min_bytes: int) -> bool:
-    """A call that is malformed is not, so that PyTorch reports it."""
+    """Returns whether a call can be compressed.
+
+    A malformed one cannot, so that PyTorch reports it.
+    """
     kind, (outputs, inputs) = request.kind, transfer
     if kind == "broadcast" or not outputs or not inputs:
         return False
@@ -130,13 +134,13 @@ def _listed_runs(tensors: Sequence[Tensor]) -> Runs:
 
 
 def exact_bytes(request: Request, transfer: Transfer) -> int:
-    """What this rank sends for it, counted as for the drop-in calls."""
+    """Returns what this rank sends for a transfer, counted as for the drop-in calls."""
     kind, (outputs, inputs) = request.kind, transfer
     if not inputs or not outputs or inputs[0].layout != torch.strided or inputs[0].is_meta:
         return 0
     ranks, nbytes = request.group.size(), inputs[0].nbytes
     if kind == "all_reduce":
-        return 2 * nbytes * (ranks - 1) // ranks
+        return all_reduce_bytes(nbytes, ranks)
     if kind == "all_gather":
         return nbytes * (ranks - 1)
     rank = request.group.rank()

@@ -57,7 +57,7 @@ def all_reduce(
     async_op: bool,
     format: WireFormat,
 ) -> dist.Work | None:
-    """Of ``x``, or else of ``out`` in place."""
+    """Reduces ``x`` into ``out``, or else ``out`` in place."""
     segments = _segments(out.shape, format, out.dtype, out.device)
     weight, factor = (
         (None, 1.0) if op is dist.ReduceOp.SUM else _weight_and_factor(op, group.size())
@@ -148,7 +148,7 @@ def _flat(tensors: list[Tensor]) -> Tensor:
 
 
 def _weight_and_factor(op: Any, ranks: int) -> tuple[Any, float]:
-    """What this rank's input is multiplied by, and what every term is."""
+    """Returns what this rank's input is multiplied by, and what every term is."""
     if (name := _compat.reduce_op_name(op)) != "premul_sum":
         return None, reduction_factor(name, ranks)
     if not isinstance(op, dist.ReduceOp):

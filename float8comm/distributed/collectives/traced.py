@@ -26,7 +26,7 @@ def outside_graph(function: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def op_name(op: Any) -> str:
-    """By name, because not every version of Dynamo compares ops, or recompiles for another."""
+    """Returns an op's name, since not every Dynamo compares ops, or recompiles for another."""
     return getattr(op, "name", "").lower()
 
 

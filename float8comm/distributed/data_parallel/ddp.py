@@ -28,6 +28,7 @@ from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import connect_early
 from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.scaling.state import CompressionState, Contents
+from float8comm.tracking import all_reduce_bytes
 
 _OPERATION = "ddp all_reduce"
 PYTHON_REDUCER = (
@@ -109,7 +110,7 @@ class DDPHookState:
 
 
 def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    """A communication hook that averages each bucket of gradients in compressed form.
+    """Averages a bucket of gradients in compressed form, as DDP's communication hook.
 
     Args:
         state: as given to ``register_comm_hook``.
@@ -146,7 +147,7 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         )
     else:
         nbytes = 0 if values.is_sparse else values.nbytes
-        with sending_exact(_OPERATION, 2 * nbytes * (ranks - 1) // ranks):
+        with sending_exact(_OPERATION, all_reduce_bytes(nbytes, ranks)):
             # DDP's own division, to the bit.
             work = dist.all_reduce(values.mul_(1 / ranks), group=group, async_op=True)
     assert work is not None
@@ -195,7 +196,10 @@ def _register(ddp: DistributedDataParallel, state: DDPHookState) -> None:
 
 
 def _before_hook(ddp: DistributedDataParallel, state: object = None, hook: object = None) -> None:
-    """A state that starts the watch in that very call is missed here, and met at the forward."""
+    """Binds a state that is being registered.
+
+    A state that starts the watch in that very call is missed here, and met at the forward.
+    """
     if isinstance(state, DDPHookState) and not (state._compression or _compat.ddp_hook_name(ddp)):
         state._is_copy, state._asked_at, watch.met[ddp] = False, time.time(), None
         state._bind(ddp)
@@ -207,7 +211,10 @@ watch: Watch[DistributedDataParallel] = Watch(
 
 
 def replicas_under(model: nn.Module, *, start: bool = True) -> list[DistributedDataParallel]:
-    """With ``start``, a ``replicate()`` that has not run makes its DDP now."""
+    """Returns the DDPs in a model.
+
+    With ``start``, a ``replicate()`` that has not run makes its DDP now.
+    """
     found = (_compat.ddp_behind(module, start=start) for module in model.modules())
     return [ddp for ddp in found if ddp is not None]
 
@@ -256,7 +263,7 @@ def connect(ddp: DistributedDataParallel, model: nn.Module, will_reduce: bool) -
 
 
 def undo(model: nn.Module) -> None:
-    """After ``dequantize_`` has marked a model, or a part of one, as exact."""
+    """Updates the hooks after ``dequantize_`` has marked a model, or a part of one, as exact."""
     parts = set(model.modules())
     for ddp in dict.fromkeys([*replicas_under(model, start=False), *watch.met]):
         if _own_state(ddp) and not parts.isdisjoint(model_of(ddp).modules()):
@@ -264,7 +271,10 @@ def undo(model: nn.Module) -> None:
 
 
 def _compare_in_first_backward(ddp: DistributedDataParallel) -> None:
-    """For a rank with no format, and so no hook. One that has a format would wait for it."""
+    """Compares configs on a rank with no format, and so no hook.
+
+    One that has a format would wait for it.
+    """
     weak = ref(ddp)
 
     def compare(_: Tensor) -> None:

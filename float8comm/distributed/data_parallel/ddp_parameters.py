@@ -25,7 +25,10 @@ def model_of(ddp: DistributedDataParallel) -> nn.Module:
 def parameters_of(
     ddp: DistributedDataParallel,
 ) -> Iterator[tuple[nn.Module, str, str | None, nn.Parameter]]:
-    """Each parameter's module, its name there and its full name, which is None if it is ignored."""
+    """Yields each parameter's module, its name there, its full name, and itself.
+
+    The full name is ``None`` if DDP ignores it.
+    """
     model = model_of(ddp)
     names, ignored = module_config.names_under(model), ddp.parameters_to_ignore
     for path, module in model.named_modules():
@@ -39,7 +42,7 @@ def param_infos(
     group: dist.ProcessGroup,
     config_of: Callable[[module_config.Owners], Float8CommConfig],
 ) -> dict[int, ParamInfo]:
-    """By id of parameter."""
+    """Describes each parameter, under its id."""
     params: dict[int, ParamInfo] = {}
     for module, name, label, parameter in parameters_of(ddp):
         spec = CommSpec() if label is None else gradient_spec(config_of([(module, name)]))

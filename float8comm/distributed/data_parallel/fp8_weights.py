@@ -20,7 +20,7 @@ from float8comm.tensor import Float8CommTensor, MatmulMode
 def hooks_for(
     parameter: _compat.ShardedParameter, config: Float8CommConfig | None, device: torch.device
 ) -> _compat.Hooks | None:
-    """If the weight is stored in FP8, or is to be multiplied in it. Others are decoded as usual."""
+    """Returns hooks for a weight that is stored or multiplied in FP8, and none for others."""
     if config is None or config.weight_format is None:
         return None
     if config.fp8_matmul and _can_multiply(parameter):

@@ -135,7 +135,7 @@ def prepare_for_change(root: nn.Module) -> None:
 
 
 def undo(root: nn.Module) -> None:
-    """After ``dequantize_`` has marked some of the model, or all, as exact."""
+    """Updates the comms after ``dequantize_`` has marked some of the model, or all, as exact."""
     by_setting: dict[CompressionState, list[ParameterGroup]] = {}
     for group in groups_under(root):
         if isinstance(comm := group.reduce_scatter, ReduceScatter) and comm.fixed_specs:
@@ -226,7 +226,7 @@ def check_weight(
 
 
 def check_together(configs: Sequence[Float8CommConfig | None]) -> None:
-    """Of the weights in one group."""
+    """Refuses configs that the weights of one group cannot have together."""
     chosen = [config for config in configs if config]
     if any(c.weight_deltas for c in chosen) and any(c.weight_scaling for c in chosen):
         raise ValueError(
@@ -238,7 +238,10 @@ def check_together(configs: Sequence[Float8CommConfig | None]) -> None:
 def check_gradient(
     group: ParameterGroup, parameter: ShardedParameter, name: str, shard: object, replicate: object
 ) -> None:
-    """``shard`` and ``replicate`` are the formats of its reduce-scatter and its all-reduce."""
+    """Refuses a gradient that cannot be compressed.
+
+    ``shard`` and ``replicate`` are the formats of its reduce-scatter and its all-reduce.
+    """
     if shard:
         refuse_wide(name, parameter.dtype)
         _refuse_custom(group.reduce_scatter, "reduce-scatter", "grad_format=None")

@@ -25,6 +25,7 @@ from float8comm.distributed.transport.launch import Call, connect_early, launch
 from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.format import check_compressible
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
+from float8comm.tracking import all_reduce_bytes
 
 
 class Comm:
@@ -38,7 +39,7 @@ class Comm:
 
 
 def compresses(comm: object) -> bool:
-    """Whether a gradient's comm is ours, and has a format for some parameter that trains."""
+    """Returns whether a gradient's comm is ours, with a format for a parameter that trains."""
     params = comm.compression.params if isinstance(comm, Comm) else ()
     return any(param.spec.format and param.parameter().requires_grad for param in params)
 
@@ -155,7 +156,7 @@ class AllGather(WeightComm):
 
 
 def _uncompressed_bytes(inputs: list[GatherInput]) -> int:
-    """The size of the buffer if no parameter had compressed itself."""
+    """Returns the size of the buffer if no parameter had compressed itself."""
     own = {i.parameter for i in inputs if i.parameter.has_own_all_gather}
     return sum(i.nbytes for i in inputs if not i.parameter.has_own_all_gather) + sum(
         parameter.padded_shard_shape.numel() * parameter.dtype.itemsize for parameter in own
@@ -231,7 +232,7 @@ class AllReduce(_GradientComm):
     ) -> dist.Work | None:
         name, ranks = "fsdp all_reduce", group.size()
         if ranks == 1 or (contents := self._compressed_contents(group, tensor)) is None:
-            with sending_exact(name, 2 * tensor.nbytes * (ranks - 1) // ranks):
+            with sending_exact(name, all_reduce_bytes(tensor.nbytes, ranks)):
                 return dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
         return all_reduce_gradients(
             name, self.compression, contents, tensor, group, _factor(op, ranks), async_op
@@ -251,7 +252,7 @@ def _rows(parameter: ShardedParameter) -> tuple[int, ...]:
 def weight_segment(
     compression: CompressionState, key: int, shape: tuple[int, ...], dtype: torch.dtype
 ) -> Segment:
-    """Of a shard; or of each of its matrices, if a block would otherwise straddle two."""
+    """Returns the segment of a shard, or of each of its matrices if a block would straddle two."""
     granularity = getattr(compression.params[key].spec.format, "granularity", None)
     if (
         isinstance(granularity, PerBlock)

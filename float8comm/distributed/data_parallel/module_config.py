@@ -56,7 +56,10 @@ def remove_comm_config(module: nn.Module) -> None:
 
 
 def mark_exact(modules: Iterable[nn.Module]) -> None:
-    """Without this, a part that has no config of its own follows the rest of its model."""
+    """Marks modules as exact.
+
+    Without this, a part that has no config of its own follows the rest of its model.
+    """
     mark = [time.time()]  # shared, and of a builtin type so that a pickle needs nothing of ours
     Watch.note_change()
     for module in modules:
@@ -64,7 +67,10 @@ def mark_exact(modules: Iterable[nn.Module]) -> None:
 
 
 def unmark_exact(module: nn.Module, made_before: float = math.inf) -> None:
-    """All that was marked with it is then as if it had never been through ``quantize_``."""
+    """Removes a module's mark as exact.
+
+    All that was marked with it is then as if it had never been through ``quantize_``.
+    """
     if all(made < made_before for made in vars(module).get(_EXACT_ATTRIBUTE, ())):
         vars(module).pop(_EXACT_ATTRIBUTE, []).clear()
 
@@ -78,7 +84,7 @@ def comm_configs_under(root: nn.Module) -> list[ModuleCommConfig]:
 
 
 def prefixes(module: nn.Module, prefix: str = "") -> Iterator[tuple[nn.Module, str]]:
-    """Of each module's parameter names, as in a plain model, whatever has wrapped its modules."""
+    """Gives the prefix of each module's parameter names, as in a model that nothing has wrapped."""
     yield module, prefix
     for name, child in module.named_children():
         is_wrapper = name in _WRAPPERS or isinstance(module, nn.parallel.DistributedDataParallel)
@@ -98,7 +104,7 @@ def names_under(root: nn.Module) -> dict[nn.Module, str]:
 
 
 def weight_config(owners: Owners) -> Float8CommConfig | None:
-    """The config of a parameter that was chosen as a weight."""
+    """Returns the config of a parameter that was chosen as a weight."""
     for module, name in () if is_exact(owners) else owners:
         if (comm_config := comm_config_of(module)) and name in comm_config.weights:
             return comm_config.weights[name]
@@ -119,7 +125,7 @@ def configs_in(found: Iterable[ModuleCommConfig]) -> list[Float8CommConfig]:
 
 
 def commonest_config(found: Iterable[ModuleCommConfig]) -> Float8CommConfig:
-    """The config for parameters that no module's config covers."""
+    """Returns the config for parameters that no module's config covers."""
     configs = configs_in(found)
     texts = {key: repr(config) for key, config in {id(c): c for c in configs}.items()}
     counts = Counter(texts[id(config)] for config in configs)

@@ -23,7 +23,10 @@ from float8comm.scaling.state import CompressionState
 def follow_optimizer(
     compressions: Sequence[CompressionState], groups: Sequence[dist.ProcessGroup]
 ) -> None:
-    """``groups`` together reach every rank that holds a part of the model."""
+    """Ends these states' step whenever the model's optimiser steps.
+
+    ``groups`` together reach every rank that holds a part of the model.
+    """
     if compressions := [c for c in compressions if c.follows_steps]:
         updater = ScaleUpdater(compressions, groups)
         for compression in compressions:

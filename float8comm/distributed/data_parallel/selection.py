@@ -23,7 +23,7 @@ _GATE_NAMES = {"gate", "wg", "shared_expert_gate"}
 
 
 def default_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    """Each chosen weight, as its module and its name there."""
+    """Yields each chosen weight, as its module and its name there."""
     modules = dict(model.named_modules())
     spared = {
         id(parameter) for module in _spared_modules(model) for parameter in module.parameters()
@@ -54,7 +54,7 @@ def filtered_weights(
 
 
 def own_weights(module: nn.Module) -> list[tuple[nn.Module, str]]:
-    """The weights of a module that a filter picked: its own matrices, or else its children's."""
+    """Returns a picked module's own matrices, or else its children's default weights."""
     own = [(module, name) for name, p in module.named_parameters(recurse=False) if p.ndim >= 2]
     return own or list(default_weights(module))
 
@@ -64,7 +64,7 @@ def _is_matrix_layer(module: nn.Module) -> bool:
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """Hugging Face's ``Conv1D``, which is a ``Linear`` with its weight transposed."""
+    """Returns whether it is Hugging Face's ``Conv1D``, a ``Linear`` with its weight transposed."""
     return type(module).__name__ == "Conv1D"
 
 

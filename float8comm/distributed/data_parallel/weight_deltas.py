@@ -111,7 +111,10 @@ class DeltaAllGather(WeightComm):
 
 @_compat.profiled("float8comm::fsdp all_gather")
 def _resume(finish: Callable[[Tensor], None], stream: torch.Stream | None, output: Tensor) -> None:
-    """See [Note: when the host waits for sizes]."""
+    """Finishes a gather that was left waiting for its sizes.
+
+    See [Note: when the host waits for sizes].
+    """
     with own_calls():
         if stream is None:
             return finish(output)

@@ -62,7 +62,9 @@ class Edges:
         # A group may serve several pipelines, one after another.
         built = self._store.add(f"float8comm/pipeline/{stage.count}/built/{stage.index}", 1)
         self._prefix = f"float8comm/pipeline/{stage.count}/{built}"
-        self._tell(f"wishes/{stage.index}", [name_of(options.grad_format), options.inputs])
+        self._store_set(
+            f"receiver options/{stage.index}", [name_of(options.grad_format), options.inputs]
+        )
         # By whether the stage is training.
         self._outgoing: dict[bool, list[Route]] = {}
         self._incoming: dict[bool, list[Route]] = {}
@@ -79,7 +81,7 @@ class Edges:
                     answer: Any = self._decide(to, positions, outputs, carries)
                 except ValueError as error:
                     answer = str(error)  # for both ends to raise
-                self._tell(f"routes/{stage.trains}/{stage.index}/{to}", answer)
+                self._store_set(f"routes/{stage.trains}/{stage.index}/{to}", answer)
             self._outgoing[stage.trains] = self._routes(
                 [(stage.index, to) for _, to in destinations]
             )
@@ -106,7 +108,7 @@ class Edges:
     def _decide(
         self, to: int, positions: list[int], outputs: Sequence[Tensor], carries: list[bool]
     ) -> list[tuple[Any, ...]]:
-        grad_format, inputs = self._hear(f"wishes/{to}", to)
+        grad_format, inputs = self._store_get(f"receiver options/{to}", to)
         index, chosen = self._stage.index, self._options.outputs
         _check_range(f"outputs={chosen} of stage {index}", chosen, len(outputs))
         _check_range(f"inputs={inputs} of stage {to}", inputs, len(positions))
@@ -132,7 +134,10 @@ class Edges:
         return [(*(formats if i in chosen else ("", "")), carries[i]) for i in positions]
 
     def _inert_inputs(self, chunk: int) -> list[Tensor]:
-        """PyTorch 2.11 has every input require a gradient, masks included."""
+        """Returns the inputs that carry no gradient.
+
+        PyTorch 2.11 has every input require a gradient, masks included.
+        """
         routes = self._incoming.get(self._stage.trains, [])
         pairs = zip(self._stage.received(chunk), routes, strict=False)
         return [buffer for buffer, route in pairs if not route.carries_gradient]
@@ -140,17 +145,17 @@ class Edges:
     def _routes(self, edges: list[tuple[int, int]]) -> list[Route]:
         answers = {}
         for source, to in dict.fromkeys(edges):
-            answer = self._hear(f"routes/{self._stage.trains}/{source}/{to}", source)
+            answer = self._store_get(f"routes/{self._stage.trains}/{source}/{to}", source)
             if isinstance(answer, str):
                 raise ValueError(answer)
             answers[source, to] = iter(answer)
         named = [next(answers[edge]) for edge in edges]
         return [Route(format_named(f), format_named(g), carries) for f, g, carries in named]
 
-    def _tell(self, key: str, value: Any) -> None:
+    def _store_set(self, key: str, value: Any) -> None:
         self._store.set(f"{self._prefix}/{key}", json.dumps(value))
 
-    def _hear(self, key: str, stage: int) -> Any:
+    def _store_get(self, key: str, stage: int) -> Any:
         try:
             return json.loads(self._store.get(f"{self._prefix}/{key}"))
         except dist.DistStoreError as error:
@@ -182,7 +187,10 @@ def _carries_gradient(x: Tensor, inert: list[Tensor]) -> bool:
 
 
 def _may_be_mask(x: Tensor) -> bool:
-    """Older models mask with -10,000. This read from the device happens once, not every step."""
+    """Returns whether a tensor looks like an attention mask.
+
+    Older models mask with -10,000. This read from the device happens once, not every step.
+    """
     x = _compat.local_tensor(x)
     return bool((x < -9000).any() | (x == 0).all())
 

@@ -113,7 +113,7 @@ class Float8CommPipelineStage(_CompressedStage, PipelineStage):
         inputs: _Positions = None,
         outputs: _Positions = None,
     ) -> Any:
-        """``pipe.build_stage``, for a model that ``pipeline()`` has split.
+        """Does what ``pipe.build_stage`` does, for a model that ``pipeline()`` has split.
 
         Args:
             pipe: the split model.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from float8comm.distributed.transport.nodes import topology_of
 from float8comm.distributed.transport.state import state_of
-from float8comm.distributed.transport.store import has_shared_store, read, settle
+from float8comm.distributed.transport.store import agree_via_store, has_shared_store, read
 from float8comm.scaling.state import CompressionState
 
 
@@ -23,7 +23,7 @@ def check_same(group: dist.ProcessGroup, topic: str, facts: dict[str, object]) -
     """Raises on every rank unless all have the same facts."""
     texts = {name: str(value) for name, value in facts.items()}
     digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()
-    if settle(group, topic, digest, lambda digests: len(set(digests)) == 1):
+    if agree_via_store(group, topic, digest, lambda digests: len(set(digests)) == 1):
         return
     ranks = dist.get_process_group_ranks(group)
 
@@ -38,12 +38,12 @@ def check_same(group: dist.ProcessGroup, topic: str, facts: dict[str, object]) -
                     )
         return None
 
-    if found := settle(group, topic, texts, difference):
+    if found := agree_via_store(group, topic, texts, difference):
         raise ValueError(f"ranks disagree on {found}; make it the same on every rank")
 
 
 def check_same_config(compression: CompressionState, group: dist.ProcessGroup) -> None:
-    """The first time that a group carries this traffic."""
+    """Compares the ranks' configs, the first time that a group carries this traffic."""
     if group in compression.checked_groups:
         return
     prefix = "weight_" if compression.name == "weights" else "grad_"
@@ -64,7 +64,9 @@ def check_same_nodes(
         return
     topology = topology_of(group, device)
     own = f"{topology.nodes}{' compressed' * topology.compress_intra_node}"
-    layouts = settle(twins, "layout", own if topology.has_two_levels else "flat", _distinct)
+    layouts = agree_via_store(
+        twins, "layout", own if topology.has_two_levels else "flat", _distinct
+    )
     if len(layouts) > 1:
         raise ValueError(
             f"ranks {dist.get_process_group_ranks(twins)} hold replicas of a parameter, but their "
@@ -128,7 +130,7 @@ def expect_send(
 
 
 def check_splits(group: dist.ProcessGroup, sent: object, received: object) -> None:
-    """For an all-to-all: the elements that this rank sends to, and expects from, each."""
+    """Compares the elements that each rank of an all-to-all sends with those that are expected."""
 
     def difference(every: list[list[list[int]]]) -> str | None:
         for source, (sends, _) in enumerate(every):
@@ -140,5 +142,5 @@ def check_splits(group: dist.ProcessGroup, sent: object, received: object) -> No
                     )
         return None
 
-    if found := settle(group, "splits", [sent, received], difference):
+    if found := agree_via_store(group, "splits", [sent, received], difference):
         raise ValueError(f"ranks disagree on the splits: {found}")

@@ -129,7 +129,7 @@ class Transport(ABC):
         return Levels(node, rails)
 
     def new_messages(self, like: Tensor, count: int, nbytes: int) -> Tensor:
-        """Uninitialised, and not to be kept beyond the call."""
+        """Returns uninitialised messages, which must not be kept beyond the call."""
         return like.new_empty((count, nbytes), dtype=torch.uint8)
 
     def _find_topology(self) -> Topology:
@@ -139,7 +139,10 @@ class Transport(ABC):
     def _communicator(
         self, level: str, ranks: list[int], owners: list[int | None] | None
     ) -> Communicator:
-        """The rows of ranks that are not among ``owners`` hold nothing, and need not move."""
+        """Returns the communicator of these ranks.
+
+        The rows of ranks that are not among ``owners`` hold nothing, and need not move.
+        """
 
     @abstractmethod
     def start(
@@ -152,7 +155,7 @@ class Transport(ABC):
 
     @abstractmethod
     def gather_in_place(self, messages: Tensor, meter: TrafficMeter, ratio: float) -> Steps[None]:
-        """An all-gather whose rows are in rank order. Each enters a node once."""
+        """Runs an all-gather whose rows are in rank order. Each enters a node once."""
 
     @abstractmethod
     def broadcast(
@@ -161,4 +164,7 @@ class Transport(ABC):
 
     @abstractmethod
     def exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Any:
-        """An all-to-all along dimension 0, with each rank's share. Empty lists split evenly."""
+        """Runs an all-to-all along dimension 0, with each rank's share.
+
+        Empty lists split evenly.
+        """

@@ -24,7 +24,10 @@ _POOL_BYTES = 1 << 25
 
 
 def tag_for(stream: int, nbytes: int) -> int:
-    """Gloo aborts on a message that is too long, so sizes that differ must never meet."""
+    """Returns a transfer's tag.
+
+    Gloo aborts on a message that is too long, so sizes that differ must never meet.
+    """
     return (stream * 0x2545F491 + nbytes * 0x1E3779B1) & 0x3FFFFFFF | 0x40000000
 
 
@@ -99,7 +102,9 @@ class GlooTransport(Transport):
         return work
 
     def run(self, signature: Signature, chunks: Iterable[Steps[None]]) -> None:
-        """Each round advances the chunks of the oldest round by one step, and admits a new one.
+        """Runs the chunks.
+
+        Each round advances the chunks of the oldest round by one step, and admits a new one.
 
         Which steps are posted in what order depends only on their number, not on timing, so all
         ranks agree on it.
@@ -157,7 +162,7 @@ class GlooTransport(Transport):
             raise
 
     def new_messages(self, like: Tensor, count: int, nbytes: int) -> Tensor:
-        """From a pool, since the page faults of fresh memory can take longer than the encoding."""
+        """Returns messages from a pool, since fresh memory's page faults can outlast encoding."""
         if (size := count * nbytes) not in _POOLED:
             return super().new_messages(like, count, nbytes)
         free = [slab for slab in self._pool if not _compat.has_views(slab)]

@@ -18,7 +18,7 @@ from float8comm.distributed.transport.base import Transport
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 from float8comm.distributed.transport.state import state_of, states
-from float8comm.distributed.transport.store import settle
+from float8comm.distributed.transport.store import agree_via_store
 from float8comm.scaling.state import CollectiveContext
 from float8comm.tracking import TrafficMeter
 
@@ -31,7 +31,10 @@ class Call:
         self.rank, self.size = transport.rank, transport.size
 
     def rounding(self, is_stochastic: bool, phase: int, limits: AmaxState | None) -> Rounding:
-        """The noise follows the rank in this group, so replicas in other groups round alike."""
+        """Returns how to round in one phase.
+
+        The noise follows the rank in this group, so replicas in other groups round alike.
+        """
         if is_stochastic:
             return Rounding(seed_from(seed_from(*self.context.seed), self.rank, phase), limits)
         return PLAIN if limits is None else Rounding(0, limits)
@@ -54,7 +57,9 @@ def connect_early(group: dist.ProcessGroup, device: torch.device, will_reduce: b
     """
     if group.size() == 1 or device.type == "meta" or _compat.backend_name(group, device) == "gloo":
         return
-    if not _compat.is_reconfigurable(group) and settle(group, "wish to connect", will_reduce, all):
+    if not _compat.is_reconfigurable(group) and agree_via_store(
+        group, "wish to connect", will_reduce, all
+    ):
         transports = state_of(group).transports
         if device not in transports:
             _attach(group, device)
@@ -106,7 +111,10 @@ def _after_checks(
 
 
 def _run(group: dist.ProcessGroup, collective: Callable[[Call], None], call: Call) -> None:
-    """The group must outlive a job in the background, and the transport holds it only weakly."""
+    """Runs a collective as one of our own calls.
+
+    The group must outlive a job in the background, and the transport holds it only weakly.
+    """
     own_calls.depth.value += 1  # as `own_calls()` would, without its four calls
     try:
         collective(call)
@@ -116,12 +124,12 @@ def _run(group: dist.ProcessGroup, collective: Callable[[Call], None], call: Cal
 
 @cache
 def _make_barriers_wait() -> torch.library.Library:
-    """It stays for good. See [Note: overrides that stay]."""
+    """Makes barriers wait for our calls, for good. See [Note: overrides that stay]."""
     return _compat.before_barriers(_finish_earlier_calls)
 
 
 def _finish_earlier_calls(group: dist.ProcessGroup) -> torch.futures.Future | None:
-    """A barrier covers the group's earlier calls. Returns what it must still wait for."""
+    """Makes a barrier cover the group's earlier calls, and returns what it must still wait for."""
     if (state := states.get(group)) is None:
         return None
     for device, stream in state.streams.items():

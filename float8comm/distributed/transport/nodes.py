@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from float8comm import _compat, hardware
 from float8comm.distributed.transport.state import TopologyOverride, state_of, states
-from float8comm.distributed.transport.store import settle
+from float8comm.distributed.transport.store import agree_via_store
 from float8comm.distributed.transport.topology import Topology
 from float8comm.format import check_flags
 
@@ -73,7 +73,7 @@ def topology_of(group: dist.ProcessGroup, device: torch.device) -> Topology:
 
 
 def has_only_fast_links(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Whether the group's GPUs share a node. The first call may wait for all ranks."""
+    """Returns whether the group's GPUs share a node. The first call may wait for all ranks."""
     if _compat.backend_name(group, device) == "gloo" or _compat.is_reconfigurable(group):
         return False
     return len(set(_override_for(group)[1] or discover_nodes(group, device))) == 1
@@ -89,11 +89,11 @@ def _override_for(group: dist.ProcessGroup) -> tuple[TopologyOverride, Sequence[
 
 
 def discover_nodes(group: dist.ProcessGroup, device: torch.device) -> list[int]:
-    """The number of each rank's node. The first call waits for all ranks."""
+    """Returns the number of each rank's node. The first call waits for all ranks."""
     found = state_of(group).discovered_nodes
     if device not in found:
         label = node_label(_compat.backend_name(group, device), device)
-        found[device] = settle(group, "node", label, _numbered)
+        found[device] = agree_via_store(group, "node", label, _numbered)
     return found[device]
 
 

@@ -25,7 +25,7 @@ def own_calls() -> Iterator[None]:
 
 @contextmanager
 def sending_exact(operation: str, nbytes: int) -> Iterator[None]:
-    """For a call of PyTorch's own collective. ``track()`` counts these bytes for it."""
+    """Surrounds a call of PyTorch's own collective, for which ``track()`` counts these bytes."""
     TrafficMeter(operation).add(nbytes, 1.0)
     with own_calls():
         yield

@@ -46,7 +46,10 @@ class Signatures:
         self._expected: list[dist.Work] = []
 
     def expect(self, group: dist.ProcessGroup) -> None:
-        """A receive cannot be withdrawn, so a call that fails early leaves it to the next."""
+        """Starts to receive the peers' headers.
+
+        A receive cannot be withdrawn, so a call that fails early leaves it to the next.
+        """
         if not self._expected:
             inboxes = self._envelopes.items()
             self._expected = [group.recv([inbox.tensor], p, _TAG) for p, (inbox, _) in inboxes]
@@ -74,7 +77,7 @@ class Signatures:
             ctypes.memmove(message.data_ptr(), self._envelopes[peer][0].payload, message.nbytes)
 
     def _headers(self, signature: Signature) -> list[tuple[bytes, bytes]]:
-        """For each peer: what this rank tells it, and what it should tell this one."""
+        """Gives, for each peer, what this rank tells it and what it should tell this one."""
         if not signature.headers:
             table = np.empty((self._size, 3), np.int64)
             table[:, 0], table[:, 1] = signature.sent, signature.received

@@ -45,7 +45,10 @@ class GroupState:
         self.abandoned: list[dist.Work] = []  # gloo may still write to their buffers
 
     def next_seed(self) -> tuple[int, int]:
-        """For stochastic rounding outside a model: a run repeats after ``torch.manual_seed``."""
+        """Returns a seed for stochastic rounding outside a model.
+
+        A run repeats after ``torch.manual_seed``.
+        """
         self.calls += 1
         return torch.default_generator.initial_seed(), self.calls - 1
 

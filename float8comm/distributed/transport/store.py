@@ -10,7 +10,7 @@ from float8comm import _compat
 from float8comm.distributed.transport.state import state_of
 
 
-def settle(
+def agree_via_store(
     group: dist.ProcessGroup, topic: str, value: Any, decide: Callable[[list[Any]], Any]
 ) -> Any:
     """Returns ``decide`` of every rank's value, once all have made as many calls on this topic.

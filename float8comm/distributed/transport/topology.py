@@ -25,18 +25,18 @@ class Topology:
         )
 
     def neighbours(self, rank: int) -> list[int]:
-        """The ranks on this rank's node, itself included."""
+        """Returns the ranks on this rank's node, itself included."""
         return self.nodes[self.node_of[rank]]
 
     def rails_of(self, rank: int) -> range:
-        """The rank's own rail, and then any on which it stands in."""
+        """Returns the rank's own rail, and then any on which it stands in."""
         node = self.neighbours(rank)
         return range(node.index(rank), self.rail_count, len(node))
 
     def rail(self, index: int) -> list[int]:
-        """For each node, its rank on this rail."""
+        """Returns each node's rank on this rail."""
         return [node[index % len(node)] for node in self.nodes]
 
     def owners(self, index: int) -> list[int | None]:
-        """The rail without its stand-ins."""
+        """Returns the rail without its stand-ins."""
         return [node[index] if index < len(node) else None for node in self.nodes]

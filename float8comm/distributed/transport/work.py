@@ -141,7 +141,7 @@ class DeferredWork(_compat.WorkWithSource):
         self._source = source
 
     def source_rank(self) -> int:
-        """Of a receive that has finished: the sender's rank in the group."""
+        """Returns the sender's rank in the group, for a receive that has finished."""
         if self._source is None:
             raise RuntimeError("only a receive has a source rank")
         return self._source()

@@ -36,7 +36,7 @@ def start_joining(
     rooms = [ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes]
 
     def places(messages: Tensor) -> list[Tensor]:
-        """Each part in each message. FP8 goes as bytes, which every operator takes."""
+        """Returns each part in each message. FP8 goes as bytes, which every operator takes."""
         found = zip(messages.split(rooms, 1), sizes, shapes, dtypes, strict=True)
         return [
             room[:, :size].view(_carrier(dtype)).view(len(messages), *shape)
@@ -92,7 +92,7 @@ def _start(
 
 
 def _joined(pieces: Tensor, dim: int, length: int) -> Tensor:
-    """With memory of its own and no padding, in two copies however many ranks there are."""
+    """Joins the pieces into memory of its own, in two copies however many ranks there are."""
     full, shape = pieces.size(dim + 1), list(pieces.shape[1:])
     shape[dim] = length
     out, count = pieces.new_empty(shape), length // full

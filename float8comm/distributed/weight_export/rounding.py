@@ -11,7 +11,7 @@ from float8comm.codec.grids import block_amax, grid_shape
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.transport.own_calls import own_calls
 from float8comm.distributed.weight_export.sharding import Sharding
-from float8comm.tracking import TrafficMeter
+from float8comm.tracking import TrafficMeter, all_reduce_bytes
 
 
 def round_shard(
@@ -24,7 +24,7 @@ def round_shard(
 ) -> tuple[Tensor, Tensor]:
     """Returns its codes and scales. Along a dimension whose blocks are split, those are everyone's.
 
-    ``shape`` is the whole tensor's, ``block`` has no ``EVEN``, and ``groups`` are the mesh's.
+    ``shape`` is the whole tensor's, ``block`` gives every size, and ``groups`` are the mesh's.
     """
     is_split = sharding.splits_blocks(block)
     if not any(is_split):
@@ -50,8 +50,11 @@ def round_shard(
 
 
 def _share_largest(amax: Tensor, group: dist.ProcessGroup) -> None:
-    """As integers, which sort like the floats but put NaN on top on every backend."""
-    TrafficMeter("gather_weights").add(2 * amax.nbytes * (group.size() - 1) // group.size(), 1.0)
+    """Takes the maximum over the ranks.
+
+    Integers sort like the floats, but put NaN on top on every backend.
+    """
+    TrafficMeter("gather_weights").add(all_reduce_bytes(amax.nbytes, group.size()), 1.0)
     with own_calls():
         dist.all_reduce(amax.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
 

@@ -66,13 +66,16 @@ class Sharding(NamedTuple):
         return Box(tuple(self.starts), tuple(self.shape))
 
     def splits_blocks(self, block: Sequence[int]) -> list[bool]:
-        """For each dimension, whether ranks share a block. All ranks get the same answer."""
+        """Returns, for each dimension, whether ranks share a block.
+
+        All ranks get the same answer.
+        """
         pairs = zip(self.strides, block, strict=True)
         return [any(not size or stride % size for stride in strides) for strides, size in pairs]
 
 
 def sharding_of(x: DTensor) -> Sharding | None:
-    """``None`` if a shard is no box of the whole: it holds partial sums, or is interleaved."""
+    """Returns where the shard lies, or ``None`` if it holds partial sums or is interleaved."""
     if (order := _order_of_cuts(x)) is None:
         return None
     mesh, place = x.device_mesh, x.device_mesh.get_coordinate()
@@ -99,7 +102,10 @@ def sharding_of(x: DTensor) -> Sharding | None:
 
 
 def _order_of_cuts(x: DTensor) -> list[tuple[int, int]] | None:
-    """Mesh dimensions cut from left to right, except that FSDP2 cuts after tensor parallelism."""
+    """Returns the cuts in the order that they were made.
+
+    Mesh dimensions cut from left to right, except that FSDP2 cuts after tensor parallelism.
+    """
     mesh, by_dim = x.device_mesh, [list[int]() for _ in x.shape]
     for mesh_dim, placement in reversed(list(enumerate(x.placements))):
         if placement.is_replicate() or mesh.size(mesh_dim) == 1:

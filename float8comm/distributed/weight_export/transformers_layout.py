@@ -25,10 +25,11 @@ class TransformersLayout:
     """
 
     def __init__(self, outer: nn.Module, model: Any, dtype: torch.dtype, is_fp8: bool) -> None:
-        self._outer, self.model = outer, model
+        self._outer, self._model = outer, model
         self._skeleton = transformers_loading.skeleton_of(model, dtype)
         self._dtypes = transformers_loading.saved_dtypes(self._skeleton, dtype)
         self._state = {n: t for n, t in self._skeleton.state_dict().items() if n in self._dtypes}
+        self.tied_in_config = set(self._skeleton.all_tied_weights_keys)
         self._as_saved = partial(transformers_loading.as_saved, self._skeleton)
         self._weights()  # what is wrong with the model comes before what follows from that
         self._placements, self._origins = trace(self._as_saved, self._state)
@@ -42,9 +43,9 @@ class TransformersLayout:
 
     def config(self) -> Any:
         """Returns the config to save beside the tensors."""
-        config, tied = copy.deepcopy(self._skeleton.config), self._skeleton.all_tied_weights_keys
+        config, tied = copy.deepcopy(self._skeleton.config), self.tied_in_config
         config.quantization_config = self._quantization
-        if tied and tied.keys() <= self._weights().keys():  # as after an adapter on the head
+        if tied and tied <= self._weights().keys():  # as after an adapter on the head
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         return config
 
@@ -91,7 +92,7 @@ class TransformersLayout:
     def _weights(self) -> dict[str, Weight]:
         """Returns the model's tensors, less those that the loader ties to another."""
         self._outer.state_dict(keep_vars=True)  # makes FSDP2 put its shards back
-        found, kind = {w.name: w for w in weights_of(self.model)}, type(self._skeleton).__name__
+        found, kind = {w.name: w for w in weights_of(self._model)}, type(self._skeleton).__name__
         known = self._skeleton.state_dict().keys()
         for name, weight in found.items():
             if isinstance(weight.tensor, nn.Parameter) and name not in known:

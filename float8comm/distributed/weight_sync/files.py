@@ -25,14 +25,15 @@ from typing import IO, Any, NamedTuple
 
 import torch
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from float8comm.codec import deltas
 
 FORMAT = 1
-_MANIFEST = re.compile(r"(\d{9,})\.json")
-_ANY_ENTRY = re.compile(r"(\d{9,})(\.json|\.json\.new|-[0-9a-f]{16})")
-_DATA_FILE = re.compile(r"\d{9,}-[0-9a-f]{16}/\d+\.(delta|whole)")
+_MANIFEST = re.compile(r"(\d{9})\.json")
+_ANY_ENTRY = re.compile(r"(\d{9})(\.json|\.json\.new|-[0-9a-f]{16})")
+_DATA_FILE = re.compile(r"\d{9}-[0-9a-f]{16}/\d+\.(delta|whole)")
 _SIZES = struct.Struct("<QQI")
 
 
@@ -75,6 +76,8 @@ class Directory:
         if not isinstance(location, str | os.PathLike) or not os.fspath(location):
             raise TypeError(f"directory={location!r} must be a path or an fsspec URL")
         self._fs, self._root = url_to_fs(os.fspath(location))
+        if not isinstance(self._fs, LocalFileSystem) and re.search(r"[*?[]", self._root):
+            raise ValueError(f"fsspec would take {location} for a pattern; leave out *, ? and [")
 
     def path(self, name: str) -> str:
         return f"{self._root}/{name}"

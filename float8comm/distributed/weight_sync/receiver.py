@@ -57,6 +57,7 @@ class WeightReceiver:
         self._places: dict[str, list[tuple[tuple[slice, ...], Tensor]]] = {}
         self._tensors: list[list[Any]] = []
         self._held: Manifest | None = None  # the last version that was read to its end
+        self._is_mixed = False  # with some chunks of the next version, whose reading failed
         self._changed = set[str]()  # since ``version``
         self._is_all_new = True
         self._calls = 0
@@ -74,7 +75,7 @@ class WeightReceiver:
         """
         call = self._calls = self._calls + 1
         self._catch_up()
-        if (held := self._held) is None:
+        if (held := self._held) is None or self._is_mixed:
             return
         for group in self._tensors:
             names = [twin or name for name, _, _, twin in group]
@@ -103,7 +104,7 @@ class WeightReceiver:
     def _read_up_to(self, newest: int) -> None:
         """Follows the deltas from the version that is held, or else the last complete version."""
         chain, held = [self._directory.manifest(newest)], self._held
-        if held and chain[0].id == held.id:
+        if held and chain[0].id == held.id and not self._is_mixed:
             return
         while not (self._follows_held(chain[0]) or chain[0].tensors is not None):
             chain.insert(0, self._parent_of(chain[0]))
@@ -137,12 +138,13 @@ class WeightReceiver:
         self._load(complete)
 
     def _apply(self, manifest: Manifest) -> None:
+        self._is_mixed = True
         self._read_files(partial(self._apply_file, manifest.id), manifest.deltas)
-        self._held = manifest
+        self._held, self._is_mixed = manifest, False
 
     def _load(self, manifest: Manifest) -> None:
         """Overwrites the copy chunk by chunk, so that there are never two."""
-        self._held, self._places = None, {}
+        self._held, self._is_mixed, self._places = None, False, {}
         if manifest.tensors != self._tensors or len(manifest.wholes) != len(self._chunks):
             self._chunks, self._is_all_new = [[] for _ in manifest.wholes], True
         self._read_files(partial(self._load_file, manifest.id), manifest.wholes)

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import re
 import secrets
-from collections import deque
+import warnings
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +17,7 @@ from torchao.quantization import PerBlock
 
 from float8comm.codec import deltas
 from float8comm.distributed.weight_export.catalog import Catalog, Piece, Placement, Tile
-from float8comm.distributed.weight_export.models import transformers_model_in
+from float8comm.distributed.weight_export.models import is_transformers_model, transformers_model_in
 from float8comm.distributed.weight_export.sources import (
     Source,
     check_dtype,
@@ -35,6 +37,9 @@ from float8comm.distributed.weight_sync.files import (
     for_delta_code,
 )
 from float8comm.format import WireFormat
+
+# SGLang loads one of these projections only if the same call has the other.
+_LOADED_TOGETHER = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa)(?=\.)")
 
 _Description = tuple[list[Source], dict[str, Placement]]
 
@@ -198,11 +203,14 @@ class WeightSender:
                         "wrote; the directory must be shared by all ranks"
                     )
         self._directory.publish(manifest)
-        if manifest.tensors is not None:
+        if manifest.tensors is None:
+            return
+        try:
             # The deltas since the last complete version stay, for receivers that lag a little.
-            self._directory.remove_up_to(
-                history.complete.version if history else manifest.version - 1
-            )
+            last = history.complete.version if history else manifest.version - 1
+            self._directory.remove_up_to(last)
+        except OSError as error:  # the version is out, and the next complete one tries again
+            warnings.warn(f"WeightSender could not remove old versions: {error}", stacklevel=2)
 
 
 def _describer(
@@ -213,6 +221,13 @@ def _describer(
         for name, value in model.state_dict(keep_vars=True).items():
             if not isinstance(value, Tensor):
                 raise TypeError(f"{name} is a {type(value).__name__}, and only tensors can be sent")
+        if any(map(is_transformers_model, model.modules())):
+            warnings.warn(
+                f"this {type(model).__name__} has weights outside its transformers model, such as "
+                "a value head, so it is sent as its state dict; for the names that inference "
+                "engines take, pass the transformers model itself",
+                stacklevel=3,
+            )
         return partial(_describe_state, model, format, dtype)
     is_e4m3 = format is not None and format.dtype in (None, torch.float8_e4m3fn)
     if format is not None and not (is_e4m3 and isinstance(format.granularity, PerBlock)):
@@ -222,7 +237,24 @@ def _describer(
         )
     from float8comm.distributed.weight_export.transformers_layout import TransformersLayout
 
-    return TransformersLayout(model, inner, dtype, is_fp8=format is not None).describe
+    new_layout = partial(TransformersLayout, model, inner, dtype, is_fp8=format is not None)
+    layout = new_layout()
+
+    def describe() -> _Description:
+        nonlocal layout
+        try:
+            sources, placements = layout.describe()
+        except ValueError:  # the config may have changed with the model, as when tokens are added
+            sources, placements = (layout := new_layout()).describe()
+        if untied := sorted(layout.tied_in_config & {source.name for source in sources}):
+            warnings.warn(
+                f"{untied[0]} is tied to another weight in the config, but no longer equals it, as "
+                "when an adapter changes one; start the engine with tie_word_embeddings=False",
+                stacklevel=3,
+            )
+        return sources, placements
+
+    return describe
 
 
 def _describe_state(
@@ -249,10 +281,12 @@ def _agree(layout: str, sources: list[Source], placements: dict[str, Placement])
     catalog = Catalog(sources, placements)
     boxes = {name: box for source in sources for name, box in source.boxes().items()}
     owned = {name for name, box in boxes.items() if 0 not in box.shape}
-    tensors = [
-        [(o.name, o.shape, dtype_name(o.dtype), catalog.same_as.get(o.name)) for o in group]
-        for group in catalog.groups
-    ]
+    together = defaultdict[str, list[Any]](list)
+    for outputs in catalog.groups:
+        together[_LOADED_TOGETHER.sub(".", outputs[0].name)] += [
+            (o.name, o.shape, dtype_name(o.dtype), catalog.same_as.get(o.name)) for o in outputs
+        ]
+    tensors = list(together.values())
     # The list of tensors can be long, so only the first rank with each different one sends it.
     shared = on_every_rank(lambda: (boxes, _digest(tensors)))
     for earlier, _ in shared[: own_rank()]:

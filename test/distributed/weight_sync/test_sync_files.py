@@ -116,14 +116,15 @@ def test_the_bytes_of_a_small_step(tmp_path, format, most):
 
 def test_late_and_lagging_receivers_and_the_removal_of_old_files(run):
     run.step().receive()
-    (run.folder / "notes.txt").write_text("the user's own")
+    (own := run.folder / "1767068385.json").write_text("the user's own")
     assert run.step(3).receive() == 4
     run.step(3)
     run.file("000000006-*/*.whole").write_bytes(b"")  # one that lags a little reads only deltas
     assert run.receive() == 7
     assert run.step(10).receive() == 17
+    own.unlink()
     kept = sorted(int(file.stem) for file in run.folder.glob("*.json"))
-    assert kept == [*range(12, 18)] and len(list(run.folder.iterdir())) == 2 * 6 + 1
+    assert kept == [*range(12, 18)] and len(list(run.folder.iterdir())) == 2 * 6
     assert_same_bits(dict(WeightReceiver(run.folder).updates()), run.held)
 
 
@@ -158,6 +159,26 @@ def test_damage_is_named_before_any_tensor_and_a_repair_is_used(run, pattern, da
         assert run.receiver.version == version
     file.write_bytes(sound)
     assert run.receive() == 3
+
+
+@pytest.mark.parametrize("removed", ["000000002.json", "*.json"])
+def test_a_half_read_version_that_then_disappears_is_never_yielded(run, removed):
+    run.step().receive()
+    file = run.step().file("000000002-*/*")
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(OSError, match="cut short"):
+        run.receive()
+    for manifest in run.folder.glob(removed):
+        manifest.unlink()
+    assert run.receive() == 1
+    assert run.step().receive() == 3
+
+
+def test_old_files_that_cannot_be_removed_only_warn(run):
+    denied = mock.patch.object(files.Directory, "remove_up_to", side_effect=PermissionError)
+    with denied, pytest.warns(UserWarning, match="could not remove"):
+        assert run.step(7).receive() == 7
+    assert len(list(run.folder.glob("*/*.whole"))) == 2
 
 
 def test_a_later_complete_version_heals_damage(run):
@@ -273,6 +294,7 @@ class WithExtraState(nn.Linear):
         ({"model": WithExtraState(1, 1)}, TypeError, "_extra_state is a dict"),
         ({"directory": None}, TypeError, "directory=None"),
         ({"directory": "nowhere://x"}, ValueError, "nowhere"),
+        ({"directory": "memory://run[0]"}, ValueError, "for a pattern"),
         ({"format": "fp8"}, TypeError, "not a WireFormat"),
         ({"format": WireFormat(torch.int8)}, ValueError, "FP8"),
         ({"dtype": torch.int8}, TypeError, "dtype=torch.int8"),
