@@ -74,7 +74,7 @@ def by_recipe(kls: dict[str, float]) -> list[Row]:
         config = Float8CommConfig.from_recipe_name(recipe)
         error = adam_error(block_gradients(MODELS[1]), config.grad_format)
         row = {"recipe": f'`"{recipe}"`', "bytes": harness.on_ranks(step_bytes, recipe)}
-        row["extra memory"] = "a copy of the weights a node" if config.weight_deltas else "none"
+        row["extra memory"] = "one copy of weights per node" if config.weight_deltas else "none"
         rows.append(row | {"KL": kls[recipe], "Adam's error": f"{error:.1%}", "choose it": advice})
     return rows
 
