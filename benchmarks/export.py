@@ -81,6 +81,7 @@ def saving_memory(layers: int) -> Row:
         )
         return fully_shard(LlamaForCausalLM(config).bfloat16())
 
+    harness.resident_bytes()  # or the heap that building the model frees would hold later tensors
     with tempfile.TemporaryDirectory() as folder:
         save_fp8(llama(1), folder)
         model, before = llama(layers), harness.resident_bytes()

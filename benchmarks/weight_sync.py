@@ -165,6 +165,7 @@ def memory(folder: Path, layers: int) -> Row:
     def receive(folder: Path) -> None:
         deque(WeightReceiver(folder).updates(), maxlen=0)
 
+    harness.resident_bytes()  # or the heap that building the model frees would hold later tensors
     send_twice(sharded(1), folder / "warm"), receive(folder / "warm")
     model = sharded(layers)
     size = sum(2 * parameter.numel() for parameter in model.parameters()) / MIB

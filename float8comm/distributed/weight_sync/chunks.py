@@ -12,7 +12,7 @@ from float8comm.codec.segment import ceil_div
 from float8comm.distributed.weight_export.catalog import Piece
 from float8comm.distributed.weight_export.sharding import Box
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 16 << 20
 
 
 def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -181,7 +181,7 @@ class WeightSender:
         if "delta" not in writers:
             self._copy.append(chunk)
             return
-        old, self._copy[index] = self._copy[index], chunk
+        old = self._copy[index]
         message, words = deltas.encode(for_delta_code(chunk), for_delta_code(old))
         if not (count := int(words)):
             writers["delta"].add({"changed": "0"}, message[:0])
@@ -193,6 +193,7 @@ class WeightSender:
         }
         size = deltas.message_bytes(len(for_delta_code(chunk)), count)
         writers["delta"].add(header, message[:size])
+        old.copy_(chunk)  # and not a swap, which would fragment the heap
 
     def _publish(self, manifest: Manifest, history: _History | None) -> None:
         if history is None:
