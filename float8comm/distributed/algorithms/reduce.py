@@ -41,7 +41,7 @@ def reduce_scatter(
             codec.decode(chunk.dense, message, out[:, chunk.span])
 
     plan = plans.for_reduce_scatter(call.transport.geometry, segments)
-    residuals = _residuals(call.context.residual, plan)
+    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
@@ -101,7 +101,7 @@ def _all_reduce_in_one_step(
             piece if out is values else out[:, chunk.span],
         )
 
-    residuals = _residuals(call.context.residual, plan)
+    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
@@ -119,14 +119,12 @@ def _all_reduce_in_two_steps(
         yield from gather_messages(call, chunk, messages, chunk.dense.density * values.itemsize)
         codec.decode(chunk.everyone, messages, piece if out is values else out[:, chunk.span])
 
-    residuals = _residuals(call.context.residual, plan)
+    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
-def _residuals(residual: Residual | None, plan: plans.Plan) -> dict[plans.Chunk, Tensor]:
+def _residuals(residual: Residual, plan: plans.Plan) -> dict[plans.Chunk, Tensor]:
     """Returns each chunk's columns of the residual."""
-    if residual is None:
-        return {}
     if not plan.chunks or not plan.chunks[0].rounds_only_sums:
         whole = residual.new_error_buffer()
         return {chunk: whole[:, chunk.span] for chunk in plan.chunks}

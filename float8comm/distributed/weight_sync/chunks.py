@@ -41,9 +41,10 @@ def packed(batch: Sequence[Piece], device: torch.device) -> Tensor:
     """Returns a new chunk, padded with zeros to whole words."""
     dtype, shapes = batch[0].dtype, [piece.box.shape for piece in batch]
     nbytes = sum(map(math.prod, shapes)) * dtype.itemsize
-    raw = torch.empty(nbytes + -nbytes % 4, dtype=torch.uint8, device=device)
-    raw[nbytes:] = 0
-    for place, piece in zip(places_in(chunk := raw.view(dtype), shapes), batch, strict=True):
+    with torch.inference_mode(False):  # a later send may write to it outside that mode
+        chunk = torch.empty((nbytes + -nbytes % 4) // dtype.itemsize, dtype=dtype, device=device)
+    chunk.view(torch.uint8)[nbytes:] = 0
+    for place, piece in zip(places_in(chunk, shapes), batch, strict=True):
         place.copy_(piece.values)
     return chunk
 

@@ -110,10 +110,10 @@ class WeightSender:
                 published, and the next call sends a complete version.
         """
         sources, placements = self._describe()
-        starts = on_every_rank(
+        starts: list[Any] = on_every_rank(
             lambda: (_fingerprint(sources), None if own_rank() else self._next())
         )
-        (version, id_, has_parent), layout = starts[0][1], _digest([own for own, _ in starts])  # type: ignore[misc]
+        (version, id_, has_parent), layout = starts[0][1], _digest([own for own, _ in starts])
         if self._plan is None or self._plan.layout != layout:
             warn_of_interleaved(sources)
             self._plan, has_parent = _agree(layout, sources, placements), False

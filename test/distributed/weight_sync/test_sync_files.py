@@ -67,6 +67,15 @@ def test_only_what_has_changed_is_yielded(run):
     assert not list(run.receiver.updates()) and run.receiver.version == 8
 
 
+def test_inference_mode_may_come_and_go(run):
+    for version, is_on in enumerate([True, False, True], 1):
+        run.model[0].weight.data += 1e-3
+        with torch.inference_mode(is_on):
+            assert run.sender.send() == version
+            run.held.update(run.receiver.updates())
+        assert torch.equal(run.held["0.weight"], run.model[0].weight.bfloat16())
+
+
 def test_a_weight_comes_with_its_scales_and_has_the_values_of_gather_weights(tmp_path):
     model = nn.Sequential(nn.Linear(200, 130), nn.Linear(130, 3))
     sender = WeightSender(model, tmp_path, format=BLOCKS, dtype=torch.float32)
