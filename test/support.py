@@ -29,6 +29,7 @@ def expand(quick, *, slow):
         def test(case):
             body(*case)
 
+        test.pytestmark += getattr(body, "pytestmark", [])
         return test
 
     return decorate

@@ -82,9 +82,10 @@ def save_fp8(
         for batch in batches:
             on_every_rank(partial(writer.write, batch))
         on_first_rank(writer.finish)
-    finally:
+    except BaseException:
         if not own_rank():
             shutil.rmtree(folder / _UNFINISHED, ignore_errors=True)
+        raise
 
 
 def _in_batches(sources: list[Source]) -> Iterator[list[Source]]:
@@ -189,3 +190,4 @@ def _publish(folder: Path) -> None:
             old.unlink()
     for new in sorted((folder / _UNFINISHED).iterdir(), key=lambda path: path.name == CONFIG_NAME):
         new.replace(folder / new.name)
+    (folder / _UNFINISHED).rmdir()

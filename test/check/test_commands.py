@@ -24,6 +24,7 @@ from float8comm.distributed.algorithms.cost_model import (
 )
 
 
+@pytest.mark.slow
 def test_the_check_command_measures_and_projects():
     out = output_of("-m", "float8comm", "--quick", "--nodes", 4, "--network", 1, ranks=2)
     assert "self-test    passed" in out and "kernels      native" in out

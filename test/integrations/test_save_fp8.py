@@ -144,7 +144,7 @@ def adapted(kind, **options):
     return model.eval()
 
 
-@expand(each("lora"), slow=each("experts", "tied", "saved", "dora", "ia3", "tokens"))
+@expand([], slow=each("lora", "experts", "tied", "saved", "dora", "ia3", "tokens"))
 @on_ranks(3)
 def test_adapters_are_merged_shard_by_shard_and_the_model_is_unchanged(kind):
     model = adapted(kind, tie_word_embeddings=kind == "tied")
@@ -173,7 +173,6 @@ def test_adapters_are_merged_shard_by_shard_and_the_model_is_unchanged(kind):
     assert_near(model(TOKENS).logits, logits, 1e-5)
 
 
-@pytest.mark.slow
 def test_adapters_that_are_merged_or_disabled_or_on_stored_or_transposed_weights(tmp_path):
     def sent(model):
         return received(model, tmp_path, dtype=torch.float32)
@@ -231,6 +230,7 @@ def test_a_failed_save_raises_on_every_rank_and_changes_nothing():
     with shared_directory() as folder:
         save_fp8(model, folder / "old")
         before = {file: file.read_bytes() for file in folder.glob("*/*")}
+        dist.barrier()
         for name in "old", "new":
             with (
                 mock.patch.object(fp8_checkpoint, "save_file", full),

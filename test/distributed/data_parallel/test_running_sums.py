@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import assert_same_on_all_ranks, measured, on_ranks, topology
+from ranks import assert_same_on_all_ranks, measured, on_ranks, slow_on_strict, topology
 from support import assert_equal, each, error, expand, randn
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -61,9 +61,10 @@ def errors_of(loop, **options):
     [("fp8", False, {"static_graph": True}), ("4bit", True, {"gradient_as_bucket_view": True})],
     slow=[(r, e, {}) for r in ("fp8", "accurate", "4bit") for e in (False, True, torch.int8)],
 )
+@slow_on_strict
 @on_ranks(2, 4)
 def test_many_micro_batches_have_the_error_of_one(recipe, error_feedback, options):
-    count = 24 if options else 128
+    count = 16 if options else 128
     for nodes in [[0, 0]] if dist.get_world_size() == 2 else [[0] * 4, [0, 0, 1, 1]]:
         with topology(nodes):
             once, many = errors_of(

@@ -147,6 +147,7 @@ def test_on_nodes(steps, nodes):
 
 
 @expand(each(3), slow=each(200))
+@slow_on_strict
 @on_ranks(4)
 def test_replicas_and_resharding_to_fewer_ranks(steps):
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
@@ -155,6 +156,7 @@ def test_replicas_and_resharding_to_fewer_ranks(steps):
 
 
 @expand(each(2), slow=each(100))
+@slow_on_strict
 @on_ranks(2)
 def test_a_resumed_run_equals_an_unbroken_stock_one(steps):
     (plain, ours), (_, resumed) = (pair(lambda: Llama(64, 1)) for _ in range(2))

@@ -34,8 +34,15 @@ SCHEDULES = {
 }
 
 
-def layers(count, width=256):
-    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(count)))
+class InFp32(nn.Linear):
+    """Without AVX-512, a bf16 product takes many times as long."""
+
+    def forward(self, x):
+        return F.linear(x.float(), self.weight.float(), self.bias.float()).to(x.dtype)
+
+
+def layers(count, width=256, linear=nn.Linear):
+    return nn.Sequential(*(nn.Sequential(linear(width, width), nn.Tanh()) for _ in range(count)))
 
 
 def run(schedule, is_first, is_last, x, target, method="step"):
@@ -48,7 +55,7 @@ def test_every_schedule(name):
     if IS_OLD and "V" in name:
         pytest.skip("PyTorch 2.11 cannot train with a V schedule")
     own, count = SCHEDULES[name][dist.get_rank()], 2 * len(SCHEDULES[name][0])
-    plain = layers(count).bfloat16()
+    plain = layers(count, linear=InFp32).bfloat16()
     ours = copy.deepcopy(plain)
     x, target = (randn(2048, 256, seed=seed, dtype=torch.bfloat16) for seed in range(2))
     wire, outputs = [], []

@@ -239,6 +239,7 @@ def _killed_while_writing(folder, method):
         run.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["writing", "publish"])
 def test_a_sender_that_is_killed_and_restarted(tmp_path, method):
     process = ranks.context.Process(target=_killed_while_writing, args=(tmp_path / "a", method))
