@@ -34,8 +34,9 @@ def config_of(recipe):
 
 
 def formats_of(recipe, *names):
-    """A recipe leaves activations alone, so they borrow its gradients' format."""
-    return dict.fromkeys(names, config_of(recipe).grad_format) if recipe else {}
+    """A recipe leaves activations alone, so they borrow its most accurate format."""
+    option = "weight_format" if recipe == "accurate" else "grad_format"
+    return dict.fromkeys(names, getattr(config_of(recipe), option)) if recipe else {}
 
 
 def data_parallel(wrap, recipe):
