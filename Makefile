@@ -27,7 +27,8 @@ ROUTE_TESTS := $(foreach part,$(ROUTE_PARTS),$(ROUTE_$(part)))
 # Of those, these add only an order of calls to what the rest show, so `make test` skips them there.
 SAME_ON_ANY_ROUTE := $(ROUTE_transport) test/dispatch/test_subclass_collectives.py \
 	test/distributed/data_parallel/test_attaching.py test/test_stored_weights.py \
-	test/distributed/test_gather_weights.py test/distributed/weight_sync/test_sharded_senders.py
+	test/distributed/test_gather_weights.py test/distributed/weight_sync/test_sharded_senders.py \
+	test/distributed/data_parallel/test_running_sums.py
 # These use none of PyTorch's private parts that the rest do not.
 SAME_ON_ANY_TORCH := test/accuracy test/check test/codec/test_kernels.py test/test_docs.py \
 	test/codec/test_deltas.py test/test_format.py test/test_layout.py \
@@ -72,7 +73,7 @@ test-gloo: $(DEV)
 
 test-kernels-and-route: $(DEV)
 	$(PYTEST) $(filter-out $(LEFT_OUT),$(ONE_PROCESS))
-	TRITON_INTERPRET=1 $(PYTEST) test/codec/test_triton_kernels.py
+	$(if $(LEFT_OUT),,TRITON_INTERPRET=1 $(PYTEST) test/codec/test_triton_kernels.py)
 	RANKS_BACKEND=strict $(PYTEST) $(STRICT_TESTS)
 
 test-matrix:
