@@ -54,14 +54,14 @@ def loaded(skeleton: Any, config: FineGrainedFP8Config) -> tuple[dict[str, Tenso
     """Returns the state dict that a loader with this config fills, and how it finds a place."""
     model = copy.deepcopy(skeleton)
     quantizer = FineGrainedFP8HfQuantizer(copy.deepcopy(config), pre_quantized=True)
-    with torch.device("meta"):
-        quantizer.preprocess_model(model)
-    state, prefix = model.state_dict(), model.base_model_prefix
     try:
+        with torch.device("meta"):
+            quantizer.preprocess_model(model)
         mapping = get_model_conversion_mapping(model, None, quantizer)
-    except ValueError as error:
+    except (AttributeError, TypeError, ValueError) as error:
         kind = type(model).__name__
-        raise ValueError(f"transformers cannot load any FP8 checkpoint of a {kind}") from error
+        raise ValueError(f"transformers cannot load an FP8 checkpoint of a {kind}") from error
+    state, prefix = model.state_dict(), model.base_model_prefix
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
 

@@ -14,7 +14,11 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    Ernie4_5_VLMoeConfig,
+    Ernie4_5_VLMoeForConditionalGeneration,
+)
 from transformers.distributed import DistributedConfig
 
 from float8comm import Float8CommConfig, PerBlock, WireFormat, quantize_, track
@@ -78,6 +82,17 @@ def test_experts_are_fp8(tmp_path, kind):
 def test_experts_whose_scales_the_loader_would_drop_stay_exact_with_a_warning(tmp_path, kind):
     with pytest.warns(UserWarning, match=r"stay exact, such as \S+experts"):
         assert assert_round_trip(tiny_model(kind), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_model_that_transformers_cannot_build_in_fp8_is_refused(tmp_path):
+    text = {"vocab_size": 256, "hidden_size": 512, "intermediate_size": 128, "num_hidden_layers": 2}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+    text |= {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": [128, 64]}
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 4, "intermediate_size": 128}
+    config = Ernie4_5_VLMoeConfig(text_config=text, vision_config=vision)
+    with pytest.raises(ValueError, match="cannot load an FP8 checkpoint of a Ernie4_5_VLMoe"):
+        save_fp8(Ernie4_5_VLMoeForConditionalGeneration(config), tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", *slow("falcon")])

@@ -155,19 +155,14 @@ class _Choice:
             if (path := _module_of(min(sources))) in exact
         }
         holders = swapped & {name[:at] for name in missed for at, c in enumerate(name) if c == "."}
-        names |= {path.replace(".", "[.]") + "$" for path in holders - in_fp8}
+        names |= {re.sub(r"\b\w|\.", r"[\g<0>]", path) + "$" for path in holders - in_fp8}
         return FineGrainedFP8Config(
             weight_block_size=(size, size), modules_to_not_convert=sorted(names)
         )
 
     def not_kept(self, rounded: set[str], config: FineGrainedFP8Config) -> set[str]:
         """Returns the tensors for which the loader that keeps FP8 has no right place."""
-        try:
-            state, target = transformers_loading.loaded(self._skeleton, config)
-        except (AttributeError, TypeError):  # its FP8 experts take their sizes from the config
-            if experts := {name for name in rounded if _module_of(name).endswith(".experts")}:
-                return experts
-            raise
+        state, target = transformers_loading.loaded(self._skeleton, config)
 
         def fits(name: str) -> bool:
             if name not in state or state[name].shape != self._state[name].shape:
