@@ -10,6 +10,7 @@ from torch import nn
 
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config
 from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
+from float8comm.format import check_model
 from float8comm.scaling.state import CompressionState
 
 _VERSION = 2  # format 1 is the same, but has no residuals that lie beside a node's sums
@@ -34,8 +35,7 @@ class CommState:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        check_model(model)
         self._model = model
         _compression_states(model)
 
@@ -135,11 +135,11 @@ class CommState:
     def _check_fits(self, state: dict[str, Any]) -> None:
         for compression, names in self._named_states():
             saved = state.get("scaling", {}).get(compression.name, {})
+            counts = state.get("counts", {}).get(compression.name, {}).get(names[0])
+            if counts is not None and (missing := _COUNTS - counts.keys()):
+                raise ValueError(f"this is not a CommState's state: it has no {min(missing)!r}")
             for key, name in enumerate(names):
                 own = compression.scales.state_of(key) if compression.scales else {}
-                counts = state.get("counts", {}).get(compression.name, {}).get(names[0])
-                if counts is not None and (missing := _COUNTS - counts.keys()):
-                    raise ValueError(f"this is not a CommState's state: it has no {min(missing)!r}")
                 found = {field: value.shape for field, value in saved.get(name, {}).items()}
                 if counts is None or any(found.get(f) != value.shape for f, value in own.items()):
                     raise ValueError(

@@ -102,6 +102,11 @@ NVFP4 = WireFormat(E2M1, PerGroup(16), scale_dtype=torch.float8_e4m3fn)
 _MICROSCALED = {"MXFP8": MXFP8, "NVFP4": NVFP4}
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+
+
 def check_flags(**flags: object) -> None:
     """Refuses what is only truthy, such as the text ``"false"`` from a command line."""
     for name, value in flags.items():

@@ -22,7 +22,7 @@ from float8comm.config import (
     weight_spec,
 )
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
-from float8comm.format import HIGH_PRECISION_DTYPES, check_compressible
+from float8comm.format import HIGH_PRECISION_DTYPES, check_compressible, check_model
 from float8comm.tensor import Float8CommTensor
 
 logger = logging.getLogger("float8comm")
@@ -63,8 +63,7 @@ def quantize_(
         UnsupportedHardwareError: a sharded or stored weight's device has no FP8, and ``emulate`` is
             off. If the model is sharded later, its first forward raises this.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_model(model)
     if isinstance(config, str):
         config = Float8CommConfig.from_recipe_name(config)
     choices: list[_Choice]

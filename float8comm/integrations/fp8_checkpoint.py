@@ -26,11 +26,11 @@ from float8comm.distributed.weight_export.sharding import Box
 from float8comm.distributed.weight_export.sources import (
     Source,
     check_dtype,
-    check_model,
     warn_of_interleaved,
 )
 from float8comm.distributed.weight_export.together import on_every_rank, on_first_rank, own_rank
 from float8comm.distributed.weight_export.transformers_layout import TransformersLayout
+from float8comm.format import check_model
 
 _UNFINISHED = ".unfinished"  # the folder that holds a save until all of it is written
 _BATCH_NUMEL = 1 << 31

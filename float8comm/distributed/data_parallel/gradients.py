@@ -4,7 +4,7 @@ from torch import nn
 
 from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config
-from float8comm.format import check_flags
+from float8comm.format import check_flags, check_model
 from float8comm.scaling.state import CommSpec
 
 
@@ -30,8 +30,7 @@ def compress_gradients(
         ValueError: the model is not data parallel, has sparse gradients, or has another custom comm
             or hook.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_model(model)
     check_flags(shard=shard, replicate=replicate)
     config = config_or_default(config)
     groups = fsdp.groups_under(model)

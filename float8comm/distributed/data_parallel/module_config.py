@@ -13,6 +13,7 @@ from weakref import WeakSet
 
 from torch import nn
 
+from float8comm import _compat
 from float8comm.config import Float8CommConfig
 from float8comm.distributed.data_parallel.watch import Watch
 
@@ -22,7 +23,6 @@ EXACT = Float8CommConfig(weight_format=None, grad_format=None)
 
 _ATTRIBUTE = "_float8comm"
 _EXACT_ATTRIBUTE = "_float8comm_exact"
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 configured: WeakSet[nn.Module] = WeakSet()  # only for a replicate() that hides its model
 
@@ -87,14 +87,20 @@ def prefixes(module: nn.Module, prefix: str = "") -> Iterator[tuple[nn.Module, s
     """Gives the prefix of each module's parameter names, as in a model that nothing has wrapped."""
     yield module, prefix
     for name, child in module.named_children():
-        is_wrapper = name in _WRAPPERS or isinstance(module, nn.parallel.DistributedDataParallel)
+        is_wrapper = name in _compat.WRAPPED_MODULE_NAMES or isinstance(
+            module, nn.parallel.DistributedDataParallel
+        )
         yield from prefixes(child, prefix if is_wrapper else f"{prefix}{name}.")
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """Returns the module inside DDP's, the compiler's and checkpointing's wrappers."""
     is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-    inner = [child for name, child in module.named_children() if is_ddp or name in _WRAPPERS]
+    inner = [
+        child
+        for name, child in module.named_children()
+        if is_ddp or name in _compat.WRAPPED_MODULE_NAMES
+    ]
     return unwrapped(inner[0]) if inner else module
 
 

@@ -15,13 +15,12 @@ from float8comm.distributed.weight_export.sources import (
     Source,
     check_format,
     check_in_mesh,
-    check_model,
     place_of,
     source_of,
     state_sources,
     warn_of_interleaved,
 )
-from float8comm.format import WireFormat
+from float8comm.format import WireFormat, check_model
 
 _DEFAULT_FORMAT = WireFormat(granularity=PerBlock([128, 128]))
 

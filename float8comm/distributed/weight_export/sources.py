@@ -159,11 +159,6 @@ def check_in_mesh(rank: int, name: str, mesh: DeviceMesh) -> None:
         )
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-
-
 def check_format(format: object) -> None:
     if not isinstance(format, WireFormat):
         raise TypeError(

@@ -28,7 +28,8 @@ class TransformersLayout:
         self._outer, self._model = outer, model
         self._skeleton = transformers_loading.skeleton_of(model, dtype)
         self._dtypes = transformers_loading.saved_dtypes(self._skeleton, dtype)
-        self._state = {n: t for n, t in self._skeleton.state_dict().items() if n in self._dtypes}
+        state = self._skeleton.state_dict()
+        self._known, self._state = set(state), {n: t for n, t in state.items() if n in self._dtypes}
         self.tied_in_config = set(self._skeleton.all_tied_weights_keys)
         self._as_saved = partial(transformers_loading.as_saved, self._skeleton)
         self._weights()  # what is wrong with the model comes before what follows from that
@@ -93,9 +94,8 @@ class TransformersLayout:
         """Returns the model's tensors, less those that the loader ties to another."""
         self._outer.state_dict(keep_vars=True)  # makes FSDP2 put its shards back
         found, kind = {w.name: w for w in weights_of(self._model)}, type(self._skeleton).__name__
-        known = self._skeleton.state_dict().keys()
         for name, weight in found.items():
-            if isinstance(weight.tensor, nn.Parameter) and name not in known:
+            if isinstance(weight.tensor, nn.Parameter) and name not in self._known:
                 raise ValueError(f"the model has {name}, which a {kind} with its config would lack")
         for name, like in self._state.items():
             if name not in found:

@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from float8comm.codec.delta_reference import INTEGERS
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.weight_export.catalog import Piece
 from float8comm.distributed.weight_export.sharding import Box
@@ -65,4 +66,4 @@ def changed_pieces(new: Tensor, old: Tensor, shapes: Sequence[Sequence[int]]) ->
 def _wide(data: Tensor) -> Tensor:
     """Returns bytes as the widest integers that they align with, which compare much faster."""
     size = math.gcd(len(data), int(data.storage_offset()), 8)
-    return data.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[size])
+    return data.view(INTEGERS[size])

@@ -57,6 +57,10 @@ class Manifest(NamedTuple):
     tensors: list[list[Any]] | None
 
 
+def manifest_name(version: int) -> str:
+    return f"{version:09}.json"
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -106,12 +110,12 @@ class Directory:
     def publish(self, manifest: Manifest) -> None:
         content = manifest._asdict()
         text = json.dumps({"format": FORMAT, "crc32": _crc_of_json(content), "content": content})
-        path = self.path(f"{manifest.version:09}.json")
+        path = self.path(manifest_name(manifest.version))
         self._fs.pipe_file(f"{path}.new", text.encode())
         self._fs.mv(f"{path}.new", path)
 
     def manifest(self, version: int) -> Manifest:
-        with self._reading(name := f"{version:09}.json") as file:
+        with self._reading(manifest_name(version)) as file:
             stored = json.loads(file.read())
             if stored["format"] != FORMAT:
                 raise ValueError(
@@ -124,7 +128,7 @@ class Directory:
                     raise ValueError(f"it names {data.name!r}, which is no file of this directory")
             if stored["crc32"] != _crc_of_json(stored["content"]):
                 raise ValueError("its checksum is wrong")
-            if name != f"{found.version:09}.json":
+            if found.version != version:
                 raise ValueError(f"it describes version {found.version}")
             return found._replace(deltas=files[0], wholes=files[1])
 

@@ -21,6 +21,7 @@ from float8comm.distributed.weight_sync.files import (
     Manifest,
     UnreadableError,
     for_delta_code,
+    manifest_name,
 )
 
 _FILES_AT_ONCE = 8
@@ -119,7 +120,7 @@ class WeightReceiver:
     def _parent_of(self, manifest: Manifest) -> Manifest:
         parent = self._directory.manifest(manifest.version - 1)
         if parent.id != manifest.parent:
-            path = self._directory.path(f"{parent.version:09}.json")
+            path = self._directory.path(manifest_name(parent.version))
             raise UnreadableError(f"{path} was written by another sender than the next version")
         return parent
 

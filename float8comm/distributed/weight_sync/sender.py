@@ -22,7 +22,6 @@ from float8comm.distributed.weight_export.sources import (
     Source,
     check_dtype,
     check_format,
-    check_model,
     state_sources,
     warn_of_interleaved,
 )
@@ -36,7 +35,7 @@ from float8comm.distributed.weight_sync.files import (
     dtype_name,
     for_delta_code,
 )
-from float8comm.format import WireFormat
+from float8comm.format import WireFormat, check_model
 
 # SGLang loads one of these projections only if the same call has the other.
 _LOADED_TOGETHER = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa)(?=\.)")
