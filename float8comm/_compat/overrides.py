@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any
+from typing import Any, TypeVar
 from weakref import finalize, ref
 
 import torch
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 Undo = Callable[[], None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Token:
@@ -56,6 +58,15 @@ def call_before(
 
     skip_code(method.__code__)  # so that the compiler starts no graph where stock starts none
     return override(kind, name, method)
+
+
+def compiled_only_inline(function: _Function) -> _Function:
+    """Lets the compiler trace a function into its caller's graph, but start no graph inside it.
+
+    A function with many callers would otherwise reach the limit on recompilations.
+    """
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
 
 
 class WeakMethod:

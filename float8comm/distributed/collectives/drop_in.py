@@ -7,33 +7,16 @@ A ``format`` of ``None`` calls PyTorch's own function.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-from torchao.quantization import PerRow
 
-from float8comm import _compat, switch
-from float8comm.distributed.algorithms import Runs
-from float8comm.distributed.collectives import staging, traced
-from float8comm.distributed.collectives.arguments import (
-    DEFAULT_FORMAT,
-    check_own_run,
-    check_whole,
-    compressible,
-    group_rank,
-    member_group,
-    one_for_each_rank,
-    split_sizes,
-)
-from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
-from float8comm.distributed.transport.own_calls import sending_exact
-from float8comm.format import WireFormat, check_format
-from float8comm.tracking import all_reduce_bytes
+from float8comm.distributed.collectives import forms
+from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
+from float8comm.distributed.collectives.routing import route
+from float8comm.format import WireFormat
 
 Group = dist.ProcessGroup | None
 _SUM = dist.ReduceOp.SUM
-_op_name = _compat.reduce_op_name
 
 
 def all_gather_into_tensor(
@@ -57,25 +40,7 @@ def all_gather_into_tensor(
         TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
         ValueError: the shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
     """
-    if is_dynamo_compiling():
-        if not traced.fits_in_graph(group, async_op):
-            return traced.outside_graph(
-                all_gather_into_tensor, output_tensor, input_tensor, group, async_op, format=format
-            )
-        traced.run("all_gather", [output_tensor], input_tensor[None], group=group, format=format)
-        return None
-    group = _member_of(group, "all_gather", format, input_tensor)
-    if group is None:
-        return None
-    if format is None or switch.state.is_off:
-        with sending_exact("all_gather", input_tensor.nbytes * (group.size() - 1)):
-            return _compat.all_gather_single(output_tensor, input_tensor, group, async_op)
-    own, out = (
-        compressible("input_tensor", input_tensor),
-        compressible("output_tensor", output_tensor),
-    )
-    check_whole("output_tensor", out, own, group.size())
-    return staging.all_gather([out], own, group, async_op, format)
+    return route(forms.AllGather, group, async_op, format, output_tensor, input_tensor)
 
 
 def all_gather(
@@ -99,22 +64,7 @@ def all_gather(
         TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
         ValueError: the shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
     """
-    if is_dynamo_compiling():
-        if not traced.fits_in_graph(group, async_op):
-            return traced.outside_graph(
-                all_gather, tensor_list, tensor, group, async_op, format=format
-            )
-        traced.run("all_gather", tensor_list, tensor[None], group=group, format=format)
-        return None
-    group = _member_of(group, "all_gather", format, tensor)
-    if group is None:
-        return None
-    if format is None or switch.state.is_off:
-        with sending_exact("all_gather", tensor.nbytes * (group.size() - 1)):
-            return dist.all_gather(tensor_list, tensor, group, async_op)
-    own = compressible("tensor", tensor)
-    outputs = one_for_each_rank("tensor_list", tensor_list, group.size(), own)
-    return staging.all_gather(outputs, own, group, async_op, format)
+    return route(forms.AllGatherList, group, async_op, format, tensor_list, tensor)
 
 
 def reduce_scatter_tensor(
@@ -141,25 +91,7 @@ def reduce_scatter_tensor(
         ValueError: the op, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
             differ.
     """
-    if is_dynamo_compiling():
-        if not traced.fits_in_graph(group, async_op, op):
-            return traced.outside_graph(
-                reduce_scatter_tensor, output, input, op, group, async_op, format=format
-            )
-        parts = input.reshape(_compat.group_size(traced.group_name(group)), *output.shape)
-        traced.run(
-            "reduce_scatter", [output], parts, traced.op_name(op), group=group, format=format
-        )
-        return None
-    group = _member_of(group, "reduce_scatter", format, output, op=op)
-    if group is None:
-        return None
-    if format is None or switch.state.is_off:
-        with sending_exact("reduce_scatter", output.nbytes * (group.size() - 1)):
-            return _compat.reduce_scatter_single(output, input, op, group, async_op)
-    parts, out = compressible("input", input), compressible("output", output)
-    check_whole("input", parts, out, group.size())
-    return staging.reduce_scatter(out, [parts], op, group, async_op, format)
+    return route(forms.ReduceScatter, group, async_op, format, output, input, op=op)
 
 
 def reduce_scatter(
@@ -186,25 +118,7 @@ def reduce_scatter(
         ValueError: the op, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
             differ.
     """
-    if is_dynamo_compiling():
-        if not traced.fits_in_graph(group, async_op, op):
-            return traced.outside_graph(
-                reduce_scatter, output, input_list, op, group, async_op, format=format
-            )
-        parts = torch.stack(input_list)
-        traced.run(
-            "reduce_scatter", [output], parts, traced.op_name(op), group=group, format=format
-        )
-        return None
-    group = _member_of(group, "reduce_scatter", format, output, op=op)
-    if group is None:
-        return None
-    if format is None or switch.state.is_off:
-        with sending_exact("reduce_scatter", output.nbytes * (group.size() - 1)):
-            return dist.reduce_scatter(output, input_list, op, group, async_op)
-    out = compressible("output", output)
-    inputs = one_for_each_rank("input_list", input_list, group.size(), out)
-    return staging.reduce_scatter(out, inputs, op, group, async_op, format)
+    return route(forms.ReduceScatterList, group, async_op, format, output, input_list, op=op)
 
 
 def all_reduce(
@@ -228,18 +142,7 @@ def all_reduce(
         TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
         ValueError: the op is another; or, on gloo, the ranks' sizes differ.
     """
-    if is_dynamo_compiling():
-        if not traced.fits_in_graph(group, async_op, op):
-            return traced.outside_graph(all_reduce, tensor, op, group, async_op, format=format)
-        traced.run("all_reduce", [tensor], tensor, traced.op_name(op), group=group, format=format)
-        return None
-    group = _member_of(group, "all_reduce", format, tensor, op=op)
-    if group is None:
-        return None
-    if format is None or switch.state.is_off:
-        with sending_exact("all_reduce", all_reduce_bytes(tensor.nbytes, group.size())):
-            return dist.all_reduce(tensor, op, group, async_op)
-    return staging.all_reduce(compressible("tensor", tensor), None, op, group, async_op, format)
+    return route(forms.AllReduce, group, async_op, format, tensor, op=op)
 
 
 def all_to_all_single(
@@ -268,52 +171,18 @@ def all_to_all_single(
         ValueError: the splits, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
             differ.
     """
-    if is_dynamo_compiling():
-        if not traced.fits_in_graph(group, async_op):
-            return traced.outside_graph(
-                all_to_all_single,
-                output,
-                input,
-                output_split_sizes,
-                input_split_sizes,
-                group,
-                async_op,
-                format=format,
-            )
-        ranks = _compat.group_size(traced.group_name(group))
-        sent = split_sizes("input_split_sizes", input_split_sizes, input.shape, ranks)
-        received = split_sizes("output_split_sizes", output_split_sizes, output.shape, ranks)
-        traced.run("all_to_all", [output], input, received, sent, group=group, format=format)
-        return None
-    group = _member_of(group, "all_to_all", format, input, any_shape=True)
-    if group is None:
-        return None
-    ranks, rank = group.size(), group.rank()
-    sent = split_sizes("input_split_sizes", input_split_sizes, input.shape, ranks)
-    received = split_sizes("output_split_sizes", output_split_sizes, output.shape, ranks)
-    if format is None or switch.state.is_off:
-        with sending_exact("all_to_all", input.nbytes - input[: sent[rank]].nbytes):
-            return dist.all_to_all_single(output, input, received, sent, group, async_op)
-    values, out = compressible("input", input), compressible("output", output)
-    row = values.shape[1:]
-    if out.shape[1:] != row:
-        raise ValueError(
-            f"output {tuple(out.shape)} and input {tuple(values.shape)} must have the same shape "
-            "after dimension 0"
-        )
-    if is_debugging():
-        check_same(group, "rows", {"the shape after dimension 0": tuple(row)})
-        check_splits(group, *([n * row.numel() for n in side] for side in (sent, received)))
-    check_own_run(rank, (sent[rank], *row), (received[rank], *row))
-    form = row.numel(), row[-1] if row else 0
-    if input_split_sizes is None and output_split_sizes is None:
-        runs = Runs(sent[0], *form), Runs(received[0], *form)
-    else:
-        runs = Runs(tuple(sent), *form), Runs(tuple(received), *form)
-    return staging.all_to_all([out], [values], *runs, group, async_op, format)
+    return route(
+        forms.AllToAll,
+        group,
+        async_op,
+        format,
+        output,
+        input,
+        output_split_sizes,
+        input_split_sizes,
+    )
 
 
-@torch.compiler.disable
 def all_to_all(
     output_tensor_list: list[Tensor],
     input_tensor_list: list[Tensor],
@@ -335,26 +204,7 @@ def all_to_all(
         TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
         ValueError: the lists, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
     """
-    group = _member_of(group, "all_to_all", format, None, any_shape=True)
-    if group is None:
-        return None
-    if format is None or switch.state.is_off:
-        own = input_tensor_list[group.rank()].nbytes
-        with sending_exact("all_to_all", sum(tensor.nbytes for tensor in input_tensor_list) - own):
-            return dist.all_to_all(output_tensor_list, input_tensor_list, group, async_op)
-    inputs = one_for_each_rank("input_tensor_list", input_tensor_list, group.size())
-    outputs = one_for_each_rank("output_tensor_list", output_tensor_list, group.size())
-    sent, received = (
-        Runs(tuple(t.numel() for t in side), 1, tuple(t.size(-1) if t.ndim else 1 for t in side))
-        for side in (inputs, outputs)
-    )
-    if is_debugging():
-        check_splits(group, sent.rows, received.rows)
-    rank, by_rows = group.rank(), isinstance(format.granularity, PerRow)
-    staying, arriving = inputs[rank].shape, outputs[rank].shape
-    if staying.numel() != arriving.numel() or (by_rows and staying[-1:] != arriving[-1:]):
-        check_own_run(rank, tuple(staying), tuple(arriving))
-    return staging.all_to_all(outputs, inputs, sent, received, group, async_op, format)
+    return route(forms.AllToAllList, group, async_op, format, output_tensor_list, input_tensor_list)
 
 
 def broadcast(
@@ -381,38 +231,4 @@ def broadcast(
         ValueError: the source is not given once, or is not in the group; or, on gloo, the ranks'
             sizes differ.
     """
-    if is_dynamo_compiling():
-        if not traced.fits_in_graph(group, async_op):
-            return traced.outside_graph(
-                broadcast, tensor, src, group, async_op, group_src, format=format
-            )
-        root = traced.root(traced.group_name(group), src, group_src)
-        traced.run("broadcast", [tensor], tensor, root, group=group, format=format)
-        return None
-    group = _member_of(group, "broadcast", format, tensor, src=(src, group_src))
-    if group is None:
-        return None
-    root = group_rank("src", group, src, group_src)
-    if format is None or switch.state.is_off:
-        with sending_exact(
-            "broadcast", tensor.nbytes * (group.rank() == root and group.size() > 1)
-        ):
-            return dist.broadcast(tensor, group=group, async_op=async_op, group_src=root)
-    return staging.broadcast(compressible("tensor", tensor), root, group, async_op, format)
-
-
-def _member_of(
-    group: Group, call: str, format: object, part: Any, *, any_shape: bool = False, **facts: Any
-) -> Group:
-    """Returns the group, if this rank is in it.
-
-    When debugging, it compares the call with the others'.
-    """
-    check_format("format", format)
-    group = member_group(group)
-    if group is not None and is_debugging():
-        facts = {"the call": call, "format": format, "dtype": getattr(part, "dtype", None)} | facts
-        facts |= {"op": _op_name(facts["op"])} if "op" in facts else {}
-        facts["shape"] = None if any_shape else tuple(getattr(part, "shape", ()))
-        check_same(group, "call", facts)
-    return group
+    return route(forms.Broadcast, group, async_op, format, tensor, src=src, group_src=group_src)

@@ -113,14 +113,14 @@ def _launch(
     async_op: bool,
 ) -> dist.Work | None:
     """Calls ``run`` with an input row and an output row, which without ``inputs`` are one."""
-    first = outputs[0]
+    first, *others = outputs
     for tensor in (*(inputs or ()), *outputs):
         if (tensor.dtype, tensor.device) != (first.dtype, first.device):
             raise ValueError(
                 f"{operation} needs one dtype and device, but got {tensor.dtype} on "
                 f"{tensor.device} and {first.dtype} on {first.device}"
             )
-    is_direct = len(outputs) == 1 and first.is_contiguous()
+    is_direct = not others and first.is_contiguous()
     if not is_direct and any(0 in out.stride() and not out.is_contiguous() for out in outputs):
         raise ValueError(f"{operation} cannot write to an expanded tensor; clone it first")
 
