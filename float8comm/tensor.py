@@ -1,8 +1,8 @@
 """A tensor stored as FP8 codes and scales."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from float8comm import _compat
 from float8comm.codec import deferred, foreign, gathered
 from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, block_of, grid_shape
 from float8comm.codec.recovery import rounded_once
+from float8comm.dispatch_table import dispatch
 from float8comm.format import (
     E8M0,
     FP8_DTYPES,
@@ -49,10 +50,7 @@ class Float8CommTensor(Tensor):
     A write rounds the new values, and every view sees it; a write that cannot do so raises.
     """
 
-    # Set by the dispatch package, which holds the handlers.
-    _dispatch: ClassVar[Callable[[Any, Sequence[Any], dict[str, Any]], Any]]
-
-    _state: deferred.State
+    _state: deferred.State  # the codes and scales, or how to get them; read it through _blocks
     _read_only: bool  # a view whose scales are copies, or cover more than it does
     _matmul_mode: MatmulMode
     _last_copies: dict[str, Tensor]  # of codes and scales, once such a view has given them out
@@ -307,7 +305,7 @@ class Float8CommTensor(Tensor):
     ) -> Any:
         if any(issubclass(kind, _compat.OUTER_SUBCLASSES) for kind in types):
             return NotImplemented
-        return cls._dispatch(op, args, kwargs or {})
+        return dispatch(cls, op, args, kwargs or {})
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         _, _, block, block_size_may_differ = self._blocks

@@ -10,7 +10,7 @@ import float8comm.distributed as dist8
 ROOT = Path(float8comm.__file__).parent
 # A module may import from its own layer and from earlier ones.
 LAYERS = """
-    _compat format hardware switch tracking codec tensor scaling config
+    _compat format hardware switch tracking codec dispatch_table tensor scaling config
     distributed.transport distributed.algorithms distributed.collectives distributed.functional
     distributed.data_parallel distributed.tensor_parallel distributed.pipeline
     distributed.weight_export distributed.weight_sync distributed dispatch stored_weights attach

@@ -11,8 +11,8 @@ from float8comm import _compat
 from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks, concatenated, grid_shape
 from float8comm.codec.recovery import rounded_once
-from float8comm.dispatch.table import dequantized, handles
 from float8comm.dispatch.views import unsqueeze
+from float8comm.dispatch_table import dequantized, handles
 from float8comm.format import HIGH_PRECISION_DTYPES
 from float8comm.tensor import Float8CommTensor
 

@@ -12,7 +12,7 @@ from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks
 from float8comm.codec.recovery import recovered
 from float8comm.dispatch.aten import check_writable
-from float8comm.dispatch.table import dequantized, handles
+from float8comm.dispatch_table import dequantized, handles
 from float8comm.distributed.algorithms import stored
 from float8comm.distributed.collectives.arguments import check_root, reduction_factor, split_sizes
 from float8comm.distributed.transport.launch import Call, launch
@@ -249,7 +249,7 @@ def _shard_dim_all_to_all(
     return torch.cat(received.split(rows), gather_dim)
 
 
-# Plain torch.distributed calls. These finish before they return, and the others are refused.
+# In-place torch.distributed calls. These finish before they return, and the others are refused.
 
 
 def _finished(tensors: Sequence[Tensor]) -> Any:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from float8comm import _compat, hardware
 from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks
-from float8comm.dispatch.table import handles
+from float8comm.dispatch_table import handles
 from float8comm.tensor import Float8CommTensor, MatmulMode
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks
-from float8comm.dispatch.table import handles
+from float8comm.dispatch_table import handles
 from float8comm.tensor import Float8CommTensor, is_expanded
 
 

@@ -1,12 +1,14 @@
-"""Finds an operator's handler, and decides what happens when there is none."""
+"""Finds an operator's handler for a ``Float8CommTensor``, or decides what happens without one.
+
+The handlers are in the ``dispatch`` package.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import torch
+from torch import Tensor
 
 from float8comm import _compat
-from float8comm.tensor import Float8CommTensor
 
 _Handler = TypeVar("_Handler", bound=Callable[..., Any])
 
@@ -28,7 +30,7 @@ def handles(*names: str) -> Callable[[_Handler], _Handler]:
     return register
 
 
-def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def dispatch(cls: type[Tensor], op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if handler := _HANDLERS.get(op.name()):
         result = handler(*args, **kwargs)
         if result is not NotImplemented:
@@ -43,19 +45,19 @@ def dispatch(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             "collective, or call float8comm.distributed on the dequantized tensor"
         )
     written = _compat.tree_leaves(_compat.written_arguments(op, args, kwargs))
-    if any(isinstance(tensor, Float8CommTensor) for tensor in written):
+    if any(isinstance(tensor, cls) for tensor in written):
         raise NotImplementedError(
             f"{op} cannot change a Float8CommTensor in place; compute the result out of place "
             "and use copy_, or if it is a stored weight, call float8comm.dequantize_(model) first"
         )
-    if op.is_view and isinstance(args[0], Float8CommTensor):
+    if op.is_view and isinstance(args[0], cls):
         raise NotImplementedError(
             f"{op} cannot make this view of a Float8CommTensor; call it on dequantize()"
         )
-    args, kwargs = _compat.tree_map_only(Float8CommTensor, dequantized, (args, kwargs))
+    args, kwargs = _compat.tree_map_only(cls, dequantized, (args, kwargs))
     return op(*args, **kwargs)
 
 
-def dequantized(tensor: Float8CommTensor) -> torch.Tensor:
+def dequantized(tensor: Any) -> Tensor:
     """Dequantizes below autograd, unlike ``Float8CommTensor.dequantize``."""
     return tensor._blocks.dequantize(tensor.dtype)
