@@ -44,7 +44,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 @contextmanager
-def plain_modes() -> Iterator[None]:
+def outside_modes() -> Iterator[None]:
     """Leaves the caller's modes, to make state that outlives the call that first needs it."""
     with (
         _disable_current_modes(),

@@ -1,11 +1,12 @@
 """DistributedDataParallel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed._composable import replicate as _replicate_function
 from torch.distributed._composable.replicate import DDP as _Replicated
 from torch.distributed._composable.replicate import _ReplicateState
@@ -34,6 +35,24 @@ def _note_replicated(state: Any, /, module: nn.Module, *_: Any, **__: Any) -> No
 
 def ddp_may_join(ddp: Any) -> bool:
     return ddp._join_config.enable
+
+
+def ddp_divides_by_active_ranks(ddp: Any) -> bool:
+    return ddp._join_config.enable and not ddp._divide_by_initial_world_size
+
+
+def ddp_groups_of_twins(parameters: Iterable[Tensor]) -> list[ProcessGroup]:
+    """Returns the groups, such as tensor parallelism's, whose ranks each reduce a replica.
+
+    DDP holds the local tensor of each DTensor. A parameter that was none is a replica everywhere.
+    """
+    specs: list[Any] = [getattr(parameter, "_st_info", None) for parameter in parameters]
+    return [
+        mesh.get_group(dim)
+        for mesh in dict.fromkeys(spec.mesh for spec in specs if spec is not None)
+        for dim in range(mesh.ndim)
+        if any(s is None or s.mesh != mesh or s.placements[dim].is_replicate() for s in specs)
+    ]
 
 
 def ddp_hook_states(ddp: Any) -> list[Any]:

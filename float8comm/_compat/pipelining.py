@@ -13,6 +13,10 @@ from float8comm._compat.groups import default_group
 TracedPipelineStage = _PipelineStage
 
 
+def stages_of(schedule: Any) -> list[Any]:
+    return schedule._stages if hasattr(schedule, "_stages") else [schedule._stage]
+
+
 class Stage:
     """What a pipeline stage sends and receives, by position among its outputs and inputs."""
 

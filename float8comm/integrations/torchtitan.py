@@ -16,6 +16,7 @@ from torchtitan.distributed.cuda_graph import cuda_graphs_supported
 from torchtitan.trainer import Trainer
 from torchtitan.training_engine import TrainingEngine
 
+from float8comm import _compat
 from float8comm.config import Float8CommConfig
 from float8comm.distributed.collectives.interception import is_spared
 from float8comm.distributed.pipeline.stage import Float8CommPipelineStage
@@ -74,7 +75,7 @@ class _SettingsField:
 class _Engine(TrainingEngine):
     def __init__(self, config: Any, **options: Any) -> None:
         self._settings: Settings = config.float8comm.settings
-        self.byte_share = ByteShare()
+        self.byte_share, self._compresses_stages = ByteShare(), False
         if not config.training.disable_cuda_graphs and cuda_graphs_supported():
             _check_can_be_replayed(self._settings)
         super().__init__(config, **options)
@@ -91,6 +92,8 @@ class _Engine(TrainingEngine):
             self._settings.quantize_(part, is_sharded=True, has_activations=has_activations)
         if self._settings.config.activation_format:
             _warn_of_own_kernels(self.model_parts)
+        if self._compresses_stages:
+            _warn_of_own_stages(_compat.stages_of(self.pp_schedule))
 
     def _new_stage(self, *args: Any, **options: Any) -> PipelineStage:
         format = self._settings.config.activation_format
@@ -98,6 +101,7 @@ class _Engine(TrainingEngine):
             format = None
         if format is None:
             return PipelineStage(*args, **options)
+        self._compresses_stages = True
         return Float8CommPipelineStage(*args, format=format, grad_format=format, **options)
 
     def _initialize_checkpointer(self, *, extra_states: Any, **options: Any) -> None:
@@ -150,6 +154,15 @@ def _warn_of_own_kernels(parts: list[nn.Module]) -> None:
     if found := sorted(kind for kind in kinds if kind.startswith(_OUT_OF_REACH)):
         warnings.warn(
             f"{', '.join(found)} bypass PyTorch's collectives, so what they send stays exact; use "
-            "the plain parallel layers and the all-to-all token dispatcher to compress it",
+            "the standard parallel layers and the all-to-all token dispatcher to compress it",
+            stacklevel=2,
+        )
+
+
+def _warn_of_own_stages(stages: list[PipelineStage]) -> None:
+    if others := [stage for stage in stages if not isinstance(stage, Float8CommPipelineStage)]:
+        warnings.warn(
+            f"this model replaces its pipeline stages with {type(others[0]).__name__}, so what "
+            "they send stays exact",
             stacklevel=2,
         )

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from float8comm import stored_weights
 from float8comm._compat import transformers_trainer
@@ -56,7 +56,7 @@ def enable(
     Raises:
         TypeError: an argument has the wrong type.
         ValueError: the recipe is unknown, or the trainer is already enabled, or uses DeepSpeed, the
-            first FSDP, ``model_init``, or reference log-probabilities of an unrounded model.
+            first FSDP, ``model_init``, or a reference that cannot be rounded as the policy is.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
@@ -73,7 +73,7 @@ def enable(
             "would be rounded; turn it off, or leave those uncompressed"
         )
     if "activations" in rounding and hasattr(trainer, "ref_model"):
-        _warn_if_routed_differently(policy)
+        _check_routed_alike(policy)
     if reference is not None:  # first, since it is sharded first and so may refuse more
         if is_sharded:
             _warn_if_coarse(settings.config)
@@ -112,7 +112,7 @@ def _groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
 
 def _unwrapped(model: nn.Module) -> Any:
     """Returns the transformers model inside PEFT's or the compiler's wrapper."""
-    return next((m for m in model.modules() if hasattr(type(m), "base_model_prefix")), model)
+    return next((m for m in model.modules() if isinstance(m, PreTrainedModel)), model)
 
 
 def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> str:
@@ -138,16 +138,16 @@ def _treat_alike(
     with ExitStack() as stack:
         if settings.config.store_frozen:
             stack.enter_context(_frozen_like(reference, policy))
-        if (own := _rounding(settings, reference, is_sharded)) or is_sharded:
+        if (own := _rounding(settings, reference, is_sharded)) != rounding:
+            raise ValueError(
+                f"compression would round the policy's {rounding or 'gradients alone'} but the "
+                f"reference model's {own or 'nothing'}, so equal weights would not give equal "
+                "log-probabilities; load both with the same DistributedConfig and pass ref_model, "
+                'or use the "lossless" recipe'
+            )
+        if own or is_sharded:
             has_activations = bool(_groups_of(reference))
             settings.quantize_(reference, is_sharded=is_sharded, has_activations=has_activations)
-    if own != rounding:
-        warnings.warn(
-            f"compression rounds the policy's {rounding or 'gradients alone'} but the reference "
-            f"model's {own or 'nothing'}, so equal weights will not give equal log-probabilities; "
-            "load both with the same DistributedConfig, and pass ref_model",
-            stacklevel=3,
-        )
 
 
 def _warn_if_coarse(config: Float8CommConfig) -> None:
@@ -159,19 +159,19 @@ def _warn_if_coarse(config: Float8CommConfig) -> None:
         )
 
 
-def _warn_if_routed_differently(policy: nn.Module) -> None:
-    """Warns if the reference's tokens would take another route than the policy's.
+def _check_routed_alike(policy: nn.Module) -> None:
+    """Raises if the reference's tokens would take another route than the policy's.
 
     Where an expert group shares a batch, "auto" sums a forward that needs no gradient.
     """
     layout = getattr(getattr(_unwrapped(policy), "config", None), "distributed_config", None)
     is_automatic = getattr(layout, "ep_implementation", None) == "auto"
     if layout is not None and is_automatic and 1 < layout.ep_size == layout.tp_size:
-        warnings.warn(
+        raise ValueError(
             'with ep_implementation="auto", the reference\'s tokens travel by all-reduce and the '
-            "policy's by all-to-all, so equal weights will not give equal log-probabilities; load "
-            'both with DistributedConfig(ep_implementation="all_to_all")',
-            stacklevel=3,
+            "policy's by all-to-all, so equal weights would not give equal log-probabilities; load "
+            'both with DistributedConfig(ep_implementation="all_to_all"), or pass '
+            "activation_format=None"
         )
 
 

@@ -68,7 +68,7 @@ class NodeCopy:
         self._has_two_levels = geometry.topology.has_two_levels
         count = self._order.block.stop - self._order.block.start
         pitch = ceil_div(own.nbytes, ALIGNMENT) * ALIGNMENT
-        with _compat.plain_modes():
+        with _compat.outside_modes():
             self._places = _places(geometry, own.device)
             self.rows = own.new_zeros((count, pitch), dtype=torch.uint8)
             self._values = self.rows.view(own.dtype)[:, : self.numel]

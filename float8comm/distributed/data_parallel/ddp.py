@@ -24,7 +24,7 @@ from float8comm.distributed.data_parallel.ddp_parameters import (
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
 from float8comm.distributed.data_parallel.watch import Watch
-from float8comm.distributed.transport.agreement import check_same_config
+from float8comm.distributed.transport.agreement import check_same_config, check_same_nodes
 from float8comm.distributed.transport.launch import connect_early
 from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.scaling.state import CompressionState, Contents
@@ -61,6 +61,8 @@ class DDPHookState:
         self._bound_to: object = None  # what _sources gave
         self._compression: CompressionState | None = None
         self._keys: dict[int, int] = {}  # by id of parameter
+        self._twins: list[dist.ProcessGroup] = []  # whose nodes are yet to be compared
+        self._active_ranks = 0  # in this backward, where join() asks to divide by them
         self._buckets: dict[int, tuple[object, Contents]] = {}  # by index
         self._hold: object = watch.hold()  # a hook is shown only buckets, so this finds its DDP
         Watch.note_change()
@@ -69,7 +71,7 @@ class DDPHookState:
         state = {"_follows_marks": self._follows_marks, "_is_copy": True}
         return DDPHookState, (None, self.config), state
 
-    @_compat.plain_modes()
+    @_compat.outside_modes()
     def _bind(self, ddp: DistributedDataParallel) -> None:
         model, group = model_of(ddp), self.process_group or ddp.process_group
         if not (self._compression or self._follows_marks or self._is_copy):
@@ -86,6 +88,7 @@ class DDPHookState:
         self._compression = CompressionState(
             "replicate", list(params.values()), ddp.device, is_ddp=True
         )
+        self._twins = _compat.ddp_groups_of_twins(p.parameter() for p in params.values())
         self._hold = watch.hold() if any(p.spec.format for p in params.values()) else None
         follow_optimizer([self._compression], [group])
 
@@ -118,7 +121,8 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
 
     Raises:
         RuntimeError: the state was not given to ``register_comm_hook``.
-        ValueError: ranks have different configs, or a scaling policy meets ``join()``.
+        ValueError: ranks have different configs, a scaling policy meets ``join()``, or the
+            groups of tensor-parallel ranks lie differently on nodes.
 
     Example::
 
@@ -128,6 +132,11 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
     if compression is None or group is None:
         raise RuntimeError("pass this DDPHookState to register_comm_hook, with ddp_hook")
     values, ranks, contents = bucket.buffer(), group.size(), None
+    factor = 1 / ranks
+    if _compat.ddp_divides_by_active_ranks(state._ddp()):
+        if bucket.index() == 0:
+            state._active_ranks = _count_active_ranks(group, values.device)
+        factor = 1 / state._active_ranks
     if not switch.state.is_off:
         if compression.scales and _compat.ddp_may_join(state._ddp()):
             raise ValueError(
@@ -137,11 +146,14 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         check_same_config(compression, group)
         contents = state._contents_of(bucket.index(), bucket.parameters(), values.dtype)
     if ranks > 1 and contents and contents.is_compressed:
+        while state._twins:
+            check_same_nodes(group, state._twins[0], values.device)
+            del state._twins[0]
         is_running_sum = compression.prepare_running_sum(contents.keys)
         if is_running_sum and compression.updater is None:
             follow_optimizer([compression], [group])
         work = all_reduce_gradients(
-            *(_OPERATION, compression, contents, values, group, 1 / ranks),
+            *(_OPERATION, compression, contents, values, group, factor),
             async_op=True,
             is_running_sum=is_running_sum,
         )
@@ -149,9 +161,17 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         nbytes = 0 if values.is_sparse else values.nbytes
         with sending_exact(_OPERATION, all_reduce_bytes(nbytes, ranks)):
             # DDP's own division, to the bit.
-            work = dist.all_reduce(values.mul_(1 / ranks), group=group, async_op=True)
+            work = dist.all_reduce(values.mul_(factor), group=group, async_op=True)
     assert work is not None
     return work.get_future().then(lambda future: future.value()[0])
+
+
+def _count_active_ranks(group: dist.ProcessGroup, device: torch.device) -> int:
+    """Counts the ranks that have not joined. The others call the hook outside any backward."""
+    count = torch.tensor(int(_compat.is_in_backward()), device=device)
+    with sending_exact(_OPERATION, all_reduce_bytes(count.nbytes, group.size())):
+        dist.all_reduce(count, group=group)
+    return int(count)
 
 
 def _segment(

@@ -45,8 +45,8 @@ def _can_multiply(parameter: _compat.ShardedParameter) -> bool:
 
 def is_linear(module: nn.Module) -> bool:
     # torchao's layer multiplies in FP8 by itself, from a plain weight.
-    is_plain = isinstance(module, nn.Linear) and not isinstance(module, Float8Linear)
-    return is_plain or is_conv1d(module)
+    is_linear = isinstance(module, nn.Linear) and not isinstance(module, Float8Linear)
+    return is_linear or is_conv1d(module)
 
 
 def check_device(config: Float8CommConfig, device: torch.device) -> None:

@@ -83,7 +83,7 @@ def _install_around(stock_group: Any) -> list[Any]:
 watch: Watch[Any] = Watch(_install_around, lambda: _compat.watch_unshards(watch.update))
 
 
-@_compat.plain_modes()
+@_compat.outside_modes()
 def install(root: nn.Module) -> None:
     """Makes the comms match the modules' configs, whatever they were before."""
     found, groups = module_config.comm_configs_under(root), groups_under(root)
@@ -115,7 +115,7 @@ def install(root: nn.Module) -> None:
         other.sharded = True
 
 
-@_compat.plain_modes()
+@_compat.outside_modes()
 def compress_gradients(root: nn.Module, shard: CommSpec, replicate: CommSpec) -> None:
     groups, names = groups_under(root), module_config.names_under(root)
     _check_gradients(groups, names, lambda _: shard, lambda _: replicate)

@@ -23,7 +23,7 @@ from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.transport.agreement import check_same_config, check_same_nodes
 from float8comm.distributed.transport.launch import Call, connect_early, launch
 from float8comm.distributed.transport.own_calls import sending_exact
-from float8comm.format import check_compressible
+from float8comm.format import WireFormat, check_compressible, is_storable
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
 from float8comm.tracking import all_reduce_bytes
 
@@ -134,9 +134,17 @@ class AllGather(WeightComm):
                 stages.append(_Stage(dtype, spans, contents))
         return stages, _uncompressed_bytes(inputs) / buffer.nbytes
 
-    def _format(self, found: GatherInput) -> object:
+    def _format(self, found: GatherInput) -> WireFormat | None:
+        """Returns the format that an input travels in, so that backward sees forward's values.
+
+        With an integer ``reshard_after_forward``, a rank holds several shards as they were decoded.
+        They travel exact, usually inside a node, unless encoding them again gives the same codes.
+        """
         key = self.compression.key_of[found.parameter.owners[0]]
-        return self.compression.params[key].spec.format
+        format = self.compression.params[key].spec.format
+        shard_nbytes = found.parameter.padded_shard_shape.numel() * found.dtype.itemsize
+        is_decoded = found.nbytes > shard_nbytes
+        return None if format is None or (is_decoded and not is_storable(format)) else format
 
     def _contents(
         self, inputs: list[GatherInput], dtype: torch.dtype, device: torch.device
@@ -149,8 +157,6 @@ class AllGather(WeightComm):
                 check_compressible(f"the weight {owner[1]!r}", like)
                 rows = _rows(found.parameter)
                 shard = weight_segment(self.compression, key, rows, dtype)
-            # With an integer reshard_after_forward, a rank holds several shards as they were
-            # decoded. Encoding those again under the same groups gives the same values.
             pairs += [(key, shard)] * (numel // shard.numel)
         return Contents.of(pairs)
 

@@ -50,7 +50,7 @@ class ScaleUpdater:
         owners = (param.owner for compression in self._live for param in compression.params)
         return any(id(getattr(module, name, None)) in stepped for module, name in owners)
 
-    @_compat.plain_modes()
+    @_compat.outside_modes()
     def step(self) -> None:
         if switch.state.is_off:
             return

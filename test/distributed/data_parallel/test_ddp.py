@@ -6,13 +6,20 @@ import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
 from ranks import assert_same_on_all_ranks, measured, on_ranks, slow_on_strict
-from support import assert_between, assert_equal, each, randn
+from support import assert_between, assert_equal, assert_near, each, randn
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import assert_same_gradients, step, tokens, twins
 
-from float8comm import DelayedScaling, Float8CommConfig, Float8CommTensor, WireFormat, quantize_
+from float8comm import (
+    DelayedScaling,
+    Float8CommConfig,
+    Float8CommTensor,
+    WireFormat,
+    disabled,
+    quantize_,
+)
 from float8comm.distributed import DDPHookState, compress_gradients, ddp_hook
 
 
@@ -155,6 +162,28 @@ def test_one_rank_evaluates_alone():
         with torch.no_grad():
             model(tokens())
     assert_between(share_sent(model), 0.25, 0.28)
+
+
+@parameterized.expand(each({}, {"bucket_cap_mb": 0.01}, {"static_graph": True}))
+@on_ranks(3)
+def test_join_can_divide_by_the_ranks_that_are_left(options):
+    def gradients(model):
+        found, model = [], DDP(model, **options)
+        with model.join(divide_by_initial_world_size=False):
+            for _ in range(2 + dist.get_rank()):
+                model.zero_grad(), step(model)
+                found.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+        return found
+
+    plain, ours = twins(Llama(64, 1))
+    expected, exact = gradients(plain), copy.deepcopy(ours)
+    with measured() as sent:
+        for actual, stock in zip(gradients(ours), expected, strict=True):
+            assert_near(actual, stock, 0.05)
+    assert 0 < sent.traffic.bytes_sent < 0.28 * sent.traffic.bytes_uncompressed
+    with disabled():
+        for actual, stock in zip(gradients(exact), expected, strict=True):
+            assert_equal(actual, stock)
 
 
 @on_ranks(2)

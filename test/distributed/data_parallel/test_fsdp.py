@@ -180,18 +180,27 @@ def test_the_gate_runs_at_first_use():
                 step(model)
 
 
+@parameterized.expand(each("fsdp", "ddp"))
 @pytest.mark.slow
 @on_ranks(8)
-def test_replicas_whose_groups_lie_differently_on_nodes_are_refused():
+def test_replicas_whose_groups_lie_differently_on_nodes_are_refused(kind):
     mesh = init_device_mesh(DEVICE, (4, 2), mesh_dim_names=("data", "tensor"))
     for nodes, is_alike in ([0] * 4 + [1] * 4, True), ([0] * 3 + [1] * 3 + [2] * 2, False):
         model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
         parallelize_module(model, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
-        quantize_(fully_shard(model, mesh=mesh["data"]), Float8CommConfig())
+        if kind == "fsdp":
+            wrapped = fully_shard(model, mesh=mesh["data"])
+        else:
+            wrapped = nn.parallel.DistributedDataParallel(model, device_mesh=mesh["data"])
+        quantize_(wrapped, Float8CommConfig())
+        bias = model[1].bias
         refused = pytest.raises(ValueError, match="lie differently on nodes")
         with topology(nodes), nullcontext() if is_alike else refused:
-            model(randn(4, 256, seed=dist.get_rank() // 2)).square().sum().backward()
-            assert_same_on_all_ranks(model[1].bias.grad.to_local(), mesh.get_group("tensor"))
+            with measured() as sent:
+                wrapped(randn(4, 256, seed=dist.get_rank() // 2)).square().sum().backward()
+            assert 0 < sent.traffic.bytes_sent < sent.traffic.bytes_uncompressed
+            gradient = bias.grad.to_local() if kind == "fsdp" else bias.grad
+            assert_same_on_all_ranks(gradient, mesh.get_group("tensor"))
 
 
 @on_ranks(2)

@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
-from training import assert_same_gradients, full, shard, step, tokens, twins
+from training import BF16, assert_same_gradients, full, shard, step, tokens, twins
 
-from float8comm import Float8CommConfig, quantize_
+from float8comm import NVFP4, Float8CommConfig, WireFormat, quantize_
 from float8comm.distributed import DDPHookState, ddp_hook
 
 MATMUL = Float8CommConfig(fp8_matmul=True)
@@ -111,6 +111,26 @@ def test_reshard_after_forward(value):
     if value == 2:
         with pytest.raises(ValueError, match="reshard_after_forward=True"):
             step(shard(small(MATMUL)[1], reshard_after_forward=2))
+
+
+@parameterized.expand(each(WireFormat(), WireFormat(torch.int8, rotate=True), NVFP4))
+@on_ranks(4)
+def test_backward_sees_forwards_weights_after_resharding_to_fewer_ranks(format):
+    config = Float8CommConfig(weight_format=format, grad_format=None)
+    kept, resharded = (
+        shard(twins(Llama(64, 1), config)[1], mp_policy=BF16, reshard_after_forward=value)
+        for value in (False, 2)
+    )
+    resharded.load_state_dict(kept.state_dict())
+    gathered = []
+    for model in kept, resharded:
+        with measured() as sent:
+            step(model)
+        gathered.append(sent.traffic.operations["fsdp all_gather"])
+    assert_same_gradients(resharded, kept, 0)
+    again = gathered[1].bytes_sent - gathered[0].bytes_sent
+    whole = gathered[1].bytes_uncompressed - gathered[0].bytes_uncompressed
+    assert 0 < again < whole if format == WireFormat() else again == whole
 
 
 @on_ranks(2)

@@ -44,7 +44,9 @@ def _train(folder, layout, config, load_step):
         recipe = enable(recipe, config, min_bytes=1 << 16)
         assert "WireFormat" in json.dumps(recipe.to_dict()["float8comm"])
     trainer = recipe.build()
-    warnings.filterwarnings("error", ".*quantize_")  # of traffic left exact, which none is
+    warnings.filterwarnings(
+        "error", ".*(quantize_|stays exact)"
+    )  # of traffic left exact, which none is
     trainer.metrics_processor.logger.log = lambda metrics, _: logged.append(metrics)
     with measured() as sent:
         trainer.train()
@@ -120,6 +122,31 @@ def _refusals():
 
 def test_what_cuda_graphs_rule_out_is_refused():
     in_new_process(_refusals)
+
+
+def _stages_of_its_own(folder):
+    from with_torchtitan import enable, small_recipe
+
+    # isort: split
+    from torch.distributed.pipelining import PipelineStage
+    from torchtitan.distributed import pipeline_parallel
+
+    build = pipeline_parallel._build_pipeline_schedule
+
+    def with_rebuilt_stages(*, stages, **options):  # as Kimi K3 does
+        own = [
+            PipelineStage(s.submod, s.stage_index, s.num_stages, s.device, group=s.group)
+            for s in stages
+        ]
+        return build(stages=own, **options)
+
+    pipeline_parallel._build_pipeline_schedule = with_rebuilt_stages
+    with pytest.warns(UserWarning, match="replaces its pipeline stages with PipelineStage"):
+        enable(small_recipe("3d", 1, 512, str(folder)), "fp8").build().close()
+
+
+def test_a_model_that_replaces_our_stages_warns(tmp_path):
+    launch(_stages_of_its_own, tmp_path, size=8)
 
 
 def test_the_example():

@@ -85,14 +85,17 @@ def _unlike_references():
         with pytest.raises(ValueError, match="ran the reference with exact weights"):
             enable(trainer)
         trainer.args.precompute_ref_log_probs = False
-        with pytest.warns(UserWarning, match="policy's weights but the reference model's nothing"):
+        with pytest.raises(ValueError, match="policy's weights but the reference model's nothing"):
             enable(trainer)
+        assert "Float8Comm" not in repr(trainer.model) + repr(trainer.ref_model)
+        enable(trainer, "lossless")
         trainer = new_dpo_trainer(folder, *(new_model(folder, fsdp_size=2) for _ in range(2)))
         with pytest.warns(UserWarning, match="can swamp the small difference"):
             enable(trainer, "fp8")
         trainer = new_dpo_trainer(folder, *(new_model(folder, **EXPERTS) for _ in range(2)))
-        with pytest.warns(UserWarning, match='ep_implementation="all_to_all"'):
+        with pytest.raises(ValueError, match='ep_implementation="all_to_all"'):
             enable(trainer)
+        enable(trainer, activation_format=None)
 
 
 def test_a_reference_that_cannot_be_rounded_alike():
