@@ -87,7 +87,7 @@ def example(name: str, steps: int) -> Row:
             run = train_fsdp2.build(make(), config, CPU, torch.float32)
         losses.append(trainer.train(run, tokens, steps, **settings).loss)
     row = {"example": name, "ranks": dist.get_world_size(), "steps": steps}
-    row |= {"plain": f"{losses[0]:.4f}", "float8comm": f"{losses[1]:.4f}"}
+    row |= {"stock": f"{losses[0]:.4f}", "float8comm": f"{losses[1]:.4f}"}
     if trainer.is_reporting():  # an earlier pipeline stage has no loss
         row["change, %"] = 100 * (losses[1] / losses[0] - 1)
     return row

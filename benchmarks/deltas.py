@@ -1,4 +1,4 @@
-"""Weight deltas beside plain bf16 FSDP2. All but the kernels need root."""
+"""Weight deltas beside stock bf16 FSDP2. All but the kernels need root."""
 
 import statistics
 from collections.abc import Iterator
@@ -174,7 +174,7 @@ def training(steps: int) -> list[Row]:
 def loss_rows(losses: dict[str, list[float]]) -> list[Row]:
     mean = [statistics.mean(side) for side in zip(*losses.values(), strict=True)]
     return [
-        {"seed": seed, "plain": f"{plain:.4f}", "4bit": f"{ours:.4f}"}
+        {"seed": seed, "stock": f"{plain:.4f}", "4bit": f"{ours:.4f}"}
         | {"change, %": 100 * (ours / plain - 1)}
         for seed, (plain, ours) in (losses | {"mean": mean}).items()
     ]
@@ -214,7 +214,7 @@ def tables(only: list[str], quick: bool) -> Iterator[Table]:
         folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
         yield Table("deltas-adapters", MODEL, harness.on_ranks(adapters, folder, gbit=10))
     if "memory" in only:
-        yield Table("deltas-memory", "Peak memory of a rank, beyond plain FSDP2's", memories())
+        yield Table("deltas-memory", "Peak memory of a rank, beyond stock FSDP2's", memories())
     if "training" in only:
         rows = harness.on_ranks(training, 20 if quick else 1000, gbit=10)
         yield Table("deltas-training", "Held-out loss", rows)

@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained model under FSDP2 with each recipe, beside the plain run."""
+"""Fine-tunes a pretrained model under FSDP2 with each recipe, beside the stock run."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -80,7 +80,7 @@ def fine_tune(recipe: str | None, seed: int, steps: int) -> tuple[float, list[Ro
     kls = dict.fromkeys([max(steps // 10, 1), steps] if recipe else [])
     run = run._replace(loss=watched(model, run.loss, kls))
     result = trainer.train(run, tokens, steps, seed=seed, **train_fsdp2.FINE_TUNING)
-    harness.progress(f"{recipe or 'plain'}, seed {seed}: {result.loss:.4f}")
+    harness.progress(f"{recipe or 'stock'}, seed {seed}: {result.loss:.4f}")
     return result.loss, [
         {"recipe": recipe, "after step": step, "KL": kl, "KL of bf16 weights": bf16}
         | {"ratio": kl / bf16}
@@ -92,7 +92,7 @@ def tables(steps: int) -> Iterator[Table]:
     runs = [(None, 0), (None, 1), *((recipe, 0) for recipe in RECIPES if recipe != "lossless")]
     results = [harness.on_ranks(fine_tune, *run, steps) for run in runs]
     rows = [
-        {"recipe": recipe or "plain", "seed": seed, "held-out loss": f"{loss:.4f}"}
+        {"recipe": recipe or "stock", "seed": seed, "held-out loss": f"{loss:.4f}"}
         | {"change, %": 100 * (loss / results[0][0] - 1)}
         for (recipe, seed), (loss, _) in zip(runs, results, strict=True)
     ]

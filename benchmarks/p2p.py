@@ -24,7 +24,7 @@ from float8comm.format import FP8_DTYPES
 # isort: split
 from trainer import positive
 
-PLAIN = {"fp16": torch.float16, "bf16": torch.bfloat16}
+UNCOMPRESSED = {"fp16": torch.float16, "bf16": torch.bfloat16}
 FORMATS = {str(dtype).split("_")[1]: WireFormat(dtype) for dtype in FP8_DTYPES}
 FORMATS |= {"int8": WireFormat(torch.int8), "int4": WireFormat(torch.int4)}
 ALIASES = {"fp8": "e4m3fn", "e4m3": "e4m3fn"}
@@ -40,7 +40,7 @@ class Transfer:
 
     def __init__(self, x: Tensor, data_type: str, pairs: Pairs) -> None:
         self.x, self.pairs = x, pairs
-        format, like = FORMATS.get(data_type), x[:0].to(PLAIN.get(data_type, x.dtype))
+        format, like = FORMATS.get(data_type), x[:0].to(UNCOMPRESSED.get(data_type, x.dtype))
         self.layout = Layout.packed([Segment.of(x.shape, format, like.dtype, like.device)])
         self.is_fp16 = data_type == "fp16"
         self.message = x.view(torch.uint8) if self.is_fp16 else codec.encode(self.layout, x)
@@ -131,7 +131,7 @@ def options() -> argparse.Namespace:
     parser.add_argument(
         "--data-type",
         nargs="+",
-        choices=[*PLAIN, *FORMATS],
+        choices=[*UNCOMPRESSED, *FORMATS],
         type=lambda text: ALIASES.get(name := text.lower().removeprefix("float8_"), name),
         help="fp8 is e4m3fn (default: fp16 and e4m3fn)",
     )
@@ -147,7 +147,9 @@ def options() -> argparse.Namespace:
     args = parser.parse_args()
     sweep = [s for s in SWEEP if not args.quick or math.prod(s) <= 1 << 23]
     args.shape = args.shape or (sweep if args.sweep else SWEEP[1:2])
-    args.data_type = args.data_type or ([*PLAIN, *FORMATS] if args.sweep else ["fp16", "e4m3fn"])
+    args.data_type = args.data_type or (
+        [*UNCOMPRESSED, *FORMATS] if args.sweep else ["fp16", "e4m3fn"]
+    )
     if args.gbit and launcher.is_launched():
         parser.error("--gbit limits local ranks, so run it with plain python")
     return args

@@ -96,7 +96,7 @@ def measure(name: str, repeats: int) -> tuple[list[Row], Row]:
 
     times, fp8 = alternate({"plain": plain, "checked": checked}, repeats), kl_by_hand(model, batch)
     cost = {"KL / KL by hand": reports["fp8"].kl / fp8}
-    return rows, label | cost | {"time / a plain step's": times["checked"] / times["plain"]}
+    return rows, label | cost | {"time / a stock step's": times["checked"] / times["plain"]}
 
 
 def tables(repeats: int) -> Iterator[Table]:

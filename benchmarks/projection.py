@@ -16,7 +16,7 @@ from float8comm.distributed.algorithms.cost_model import (
     Cluster,
     compressed_seconds,
     delta_step_seconds,
-    plain_seconds,
+    stock_seconds,
 )
 
 CPU = torch.device("cpu")
@@ -41,19 +41,19 @@ def on_paper() -> list[Row]:
     for gbit, nodes in itertools.product((100, 400, 3200), (2, 8, 64, 512)):
         cluster = Cluster(nodes, 8, gbit * 1e9 / 8, local=370e9, codec=1500e9)
         row = {"Gbit/s a node": gbit, "nodes": nodes}
-        row["bf16 all_gather, ms"] = plain_seconds(cluster, "all_gather", nbytes) * 1e3
+        row["bf16 all_gather, ms"] = stock_seconds(cluster, "all_gather", nbytes) * 1e3
         for name in COLLECTIVES[:3]:
-            row[name] = plain_seconds(cluster, name, nbytes) / compressed_seconds(
+            row[name] = stock_seconds(cluster, name, nbytes) / compressed_seconds(
                 cluster, name, nbytes
             )
         step = sum(
-            plain_seconds(cluster, name, nbytes) for name in (COLLECTIVES[0], *COLLECTIVES[:2])
+            stock_seconds(cluster, name, nbytes) for name in (COLLECTIVES[0], *COLLECTIVES[:2])
         )
         for recipe, share in DELTA_RECIPES.items():
             row[f"FSDP2 layer, {recipe}"] = step / delta_step_seconds(cluster, nbytes, share)
         flat = compressed_seconds(cluster, "all_to_all", nbytes)
         rows.append(
-            row | {"flat exchange": plain_seconds(cluster, "reduce_scatter", nbytes) / flat}
+            row | {"flat exchange": stock_seconds(cluster, "reduce_scatter", nbytes) / flat}
         )
     return rows
 

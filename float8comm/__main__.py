@@ -15,7 +15,7 @@ from float8comm.distributed.algorithms.cost_model import (
     Cluster,
     compressed_seconds,
     delta_step_seconds,
-    plain_seconds,
+    stock_seconds,
 )
 
 # What each kind of training sends in a step, in multiples of the model.
@@ -111,15 +111,15 @@ def _project(args: argparse.Namespace, measured: dict[str, float]) -> None:
         sys.exit("float8comm: one rank sends nothing; project to more")
     parameters, layers, rows = args.parameters or 8e9, args.layers or 32, []
     for name, collectives in _STEPS.items():
-        plain, ours = (
+        stock, ours = (
             layers * sum(seconds(cluster, each, 2 * parameters / layers) for each in collectives)
-            for seconds in (plain_seconds, compressed_seconds)
+            for seconds in (stock_seconds, compressed_seconds)
         )
-        row = {"step": name, "bf16 ms": plain * 1e3, "fp8 ms": ours * 1e3, "speed-up": plain / ours}
+        row = {"step": name, "bf16 ms": stock * 1e3, "fp8 ms": ours * 1e3, "speed-up": stock / ours}
         for recipe, share in DELTA_RECIPES.items() if name == "FSDP2" else ():
             taken = layers * delta_step_seconds(cluster, 2 * parameters / layers, share)
-            row |= {f"{recipe} ms": taken * 1e3, f"{recipe} speed-up": plain / taken}
-        rows.append(row | {"pays": "yes, if communication is exposed" if plain > ours else "no"})
+            row |= {f"{recipe} ms": taken * 1e3, f"{recipe} speed-up": stock / taken}
+        rows.append(row | {"pays": "yes, if communication is exposed" if stock > ours else "no"})
     _say(
         f"\nProjection, not a measurement: the communication of one step, beside a bf16 ring.\n"
         f"{parameters:.3g} parameters in {layers} layers; "

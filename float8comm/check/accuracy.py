@@ -78,7 +78,7 @@ def check_accuracy(
 
 
 def check_bf16(model: nn.Module, run: Callable[[nn.Module], Any]) -> AccuracyReport:
-    """Runs ``check_accuracy`` for the bf16 weights and gradients that a plain run sends."""
+    """Runs ``check_accuracy`` for the bf16 weights and gradients that a stock run sends."""
     return _compare(model, run, Bf16Rounder(model))
 
 

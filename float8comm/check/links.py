@@ -19,18 +19,18 @@ _WIN = 1.05  # less than this is noise
 
 class Timing(NamedTuple):
     nbytes: int
-    plain: float
+    stock: float
     compressed: float
 
     @property
     def speed_up(self) -> float:
-        return self.plain / self.compressed
+        return self.stock / self.compressed
 
 
 def time_collective(name: str, nbytes: int, device: torch.device, repeats: int) -> Timing:
     ranks = dist.get_world_size()
     whole = torch.randn(max(nbytes // 2 // ranks, 1) * ranks, device=device).bfloat16()
-    formats = {"plain": None, "compressed": WireFormat()}
+    formats = {"stock": None, "compressed": WireFormat()}
     calls = {side: collective(name, whole.clone(), format) for side, format in formats.items()}
     return Timing(nbytes, **alternate(calls, repeats, device))
 
@@ -54,7 +54,7 @@ def verdict(name: str, timings: list[Timing]) -> Row:
     return {
         "collective": name,
         "compression wins": "never" if winning is None else f"from {size(timings[winning].nbytes)}",
-        f"bf16 ms at {size(largest.nbytes)}": largest.plain * 1e3,
+        f"bf16 ms at {size(largest.nbytes)}": largest.stock * 1e3,
         "fp8 ms": largest.compressed * 1e3,
         "speed-up": largest.speed_up,
     }

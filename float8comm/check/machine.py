@@ -9,7 +9,7 @@ from float8comm import codec, hardware
 from float8comm.check.measure import alternate
 from float8comm.codec import reference
 from float8comm.codec.layout import Layout
-from float8comm.codec.rounding import PLAIN
+from float8comm.codec.rounding import DEFAULT_ROUNDING
 from float8comm.codec.segment import Segment
 from float8comm.format import MXFP8, NVFP4, WIRE_DTYPES, WireFormat, describe
 
@@ -55,7 +55,7 @@ def self_test(device: torch.device) -> list[str]:
         for x in values.to(device), values:
             chosen = reference if results else codec.select(x)
             messages, out = x.new_zeros((2, layout.nbytes), dtype=torch.uint8), torch.zeros_like(x)
-            chosen.encode(layout, x, messages, messages, PLAIN)
+            chosen.encode(layout, x, messages, messages, DEFAULT_ROUNDING)
             chosen.decode(layout, messages[:1], messages[:1], out[:1])
             chosen.decode_sum(layout, messages[:, None], x[:1], 1, 0.5, out[1:])
             results.append(torch.cat([messages, out.float().nan_to_num(-1)], 1).cpu())

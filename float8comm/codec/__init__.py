@@ -16,7 +16,7 @@ from torch import Tensor
 from float8comm import _compat
 from float8comm.codec import reference
 from float8comm.codec.layout import Layout
-from float8comm.codec.rounding import PLAIN, AmaxState, Rounding
+from float8comm.codec.rounding import DEFAULT_ROUNDING, AmaxState, Rounding
 from float8comm.codec.segment import Segment
 from float8comm.format import HIGH_PRECISION_DTYPES, stored_dtypes
 
@@ -31,7 +31,11 @@ _REMEDIES = {
 
 
 def encode(
-    layout: Layout, values: Tensor, out: Tensor | None = None, *, rounding: Rounding = PLAIN
+    layout: Layout,
+    values: Tensor,
+    out: Tensor | None = None,
+    *,
+    rounding: Rounding = DEFAULT_ROUNDING,
 ) -> Tensor:
     """Returns a message for each part."""
     parts = _check_values(layout, values)
@@ -70,7 +74,7 @@ def decode_sum_encode(
     own_at: int,
     factor: float,
     out: Tensor,
-    rounding: Rounding = PLAIN,
+    rounding: Rounding = DEFAULT_ROUNDING,
 ) -> None:
     """Sums as ``decode_sum`` does, and encodes the fp32 sums as the messages ``out``."""
     check_tensor(
@@ -97,7 +101,9 @@ def prepare(like: Tensor, *, to_encode: Layout, to_decode: Layout) -> None:
         upload(like.device, (to_encode, True), (to_decode, False))
 
 
-def quantize(segment: Segment, values: Tensor, rounding: Rounding = PLAIN) -> tuple[Tensor, Tensor]:
+def quantize(
+    segment: Segment, values: Tensor, rounding: Rounding = DEFAULT_ROUNDING
+) -> tuple[Tensor, Tensor]:
     """Returns the FP8 codes of one tensor, in its shape, and its scales, flat."""
     layout, flat = Layout.unpacked(segment), values.contiguous().view(1, -1)
     _check_values(layout, flat)

@@ -1,4 +1,4 @@
-"""The exact delta code in plain PyTorch. It defines the bytes that the other kernels must give.
+"""The exact delta code in PyTorch operators. It defines the bytes that the other kernels must give.
 
 [Note: the delta code]
 A message turns one array of floating-point bits, the base, into another. It is made of

@@ -1,4 +1,4 @@
-"""MXFP8 and NVFP4 in plain PyTorch, which defines the results of the other kernels.
+"""MXFP8 and NVFP4 in PyTorch operators, which defines the results of the other kernels.
 
 MXFP8 has e4m3 codes, and for each 32 a scale that is a power of two, stored as its exponent::
 

@@ -1,4 +1,4 @@
-"""The kernels in plain PyTorch. They define the bytes that the C and Triton kernels must match.
+"""The kernels in PyTorch operators. They define the bytes that the C and Triton kernels must match.
 
 For a scale group ``x`` and a type whose largest code is ``M``, all in fp32::
 

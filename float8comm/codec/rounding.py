@@ -25,7 +25,7 @@ class Rounding(NamedTuple):
     limits: AmaxState | None = None
 
 
-PLAIN = Rounding()
+DEFAULT_ROUNDING = Rounding()
 
 
 def scrambled(x: _Int) -> _Int:

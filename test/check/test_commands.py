@@ -20,7 +20,7 @@ from float8comm.distributed.algorithms.cost_model import (
     FP8_SHARE,
     Cluster,
     compressed_seconds,
-    plain_seconds,
+    stock_seconds,
 )
 
 
@@ -49,10 +49,10 @@ def test_compression_wins_from_where_it_keeps_winning():
 def test_the_cost_model():
     def speed_up(network):
         case = Cluster(8, 8, network, local=370e9, codec=1500e9), "reduce_scatter", 1e9
-        return plain_seconds(*case) / compressed_seconds(*case)
+        return stock_seconds(*case) / compressed_seconds(*case)
 
     pair = Cluster(2, 1, network=1e8, local=1e12, codec=1e18, latency=0, launch=0)
-    assert plain_seconds(pair, "all_reduce", 1e8) == pytest.approx(1)
+    assert stock_seconds(pair, "all_reduce", 1e8) == pytest.approx(1)
     assert compressed_seconds(pair, "all_reduce", 1e8) == pytest.approx(FP8_SHARE)
     assert speed_up(1e9) > 1.9 and speed_up(400e9) < 1
 
@@ -63,9 +63,9 @@ def test_small_messages_cost_hops_and_launches():
         instant._replace(latency=1, local_latency=0.1),
         instant._replace(launch=1),
     )
-    assert plain_seconds(slow_hops, "all_gather", 1e6) == pytest.approx(63 + 44.8)
+    assert stock_seconds(slow_hops, "all_gather", 1e6) == pytest.approx(63 + 44.8)
     assert compressed_seconds(slow_hops, "all_gather", 1e6) == pytest.approx(63 + 0.7)
-    assert plain_seconds(slow_host, "all_reduce", 1e6) == pytest.approx(1)
+    assert stock_seconds(slow_host, "all_reduce", 1e6) == pytest.approx(1)
     assert compressed_seconds(slow_host, "all_reduce", 1e6) == pytest.approx(9)
 
 

@@ -11,7 +11,7 @@ from support import each, expand
 from float8comm import PerRow, WireFormat, codec
 from float8comm.codec import deltas
 from float8comm.codec.layout import Layout
-from float8comm.codec.rounding import PLAIN, AmaxState, Rounding
+from float8comm.codec.rounding import DEFAULT_ROUNDING, AmaxState, Rounding
 from float8comm.codec.segment import Segment, ceil_div
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.transport.base import Geometry
@@ -35,7 +35,7 @@ def launch(segment, operations=None, dtype=BF16, limited=False, gap=0):
     values = torch.empty(2, layout.numel + gap, dtype=dtype)[:, gap:]
     messages = torch.empty(3, 2, layout.nbytes, dtype=torch.uint8)
     limits = AmaxState(torch.ones(1), torch.ones(1), torch.ones(1, dtype=torch.int64))
-    rounding = Rounding(1, limits) if limited else PLAIN
+    rounding = Rounding(1, limits) if limited else DEFAULT_ROUNDING
     terms = layout, messages, values, 0, 0.5
     calls = {
         "encode": lambda: codec.encode(layout, values, rounding=rounding),

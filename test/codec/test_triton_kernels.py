@@ -144,7 +144,7 @@ def test_one_launch_serves_every_part_and_parameter(monkeypatch):
     kernels._hardware_converts(values.device, torch.float8_e4m3fn)
     grids = []
     monkeypatch.setattr(kernels._Call, "compile_and_run", lambda _, grid, __: grids.append(grid))
-    kernels.encode(layout.over(range(64)), values, out, out, kernels.PLAIN)
+    kernels.encode(layout.over(range(64)), values, out, out, kernels.DEFAULT_ROUNDING)
     assert grids == [(9 * 64, 1, 1)]
 
 
@@ -156,7 +156,7 @@ def test_rows_that_carry_their_scales_share_a_launch(numel, group):
         values, results = randn(rows, numel, seed=rows).to(DEVICE), []
         for chosen in kernels, reference:
             messages = values.new_zeros((rows, layout.nbytes), dtype=torch.uint8)
-            chosen.encode(layout, values, messages, messages, kernels.PLAIN)
+            chosen.encode(layout, values, messages, messages, kernels.DEFAULT_ROUNDING)
             chosen.decode(layout, messages, messages, out := torch.empty_like(values))
             results.append((messages, out))
         assert_equal(*results)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from float8comm import hardware
 from float8comm.codec.layout import Layout
-from float8comm.codec.rounding import PLAIN, Rounding
+from float8comm.codec.rounding import DEFAULT_ROUNDING, Rounding
 from float8comm.codec.segment import ALIGNMENT, Segment
 from float8comm.codec.triton import plan
 from float8comm.codec.triton.deltas import apply_deltas, checksum, encode_delta  # noqa: F401
@@ -45,13 +45,13 @@ def encode(
 
 
 def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    _run(layout, "values", (out, codes, scales, None, None), -1, 1.0, PLAIN)
+    _run(layout, "values", (out, codes, scales, None, None), -1, 1.0, DEFAULT_ROUNDING)
 
 
 def decode_sum(
     layout: Layout, messages: Tensor, own: Tensor | None, own_at: int, factor: float, out: Tensor
 ) -> None:
-    _run(layout, "sums", (own, messages, messages, out, None), own_at, factor, PLAIN)
+    _run(layout, "sums", (own, messages, messages, out, None), own_at, factor, DEFAULT_ROUNDING)
 
 
 def decode_sum_encode(
@@ -207,7 +207,7 @@ def _calls(
         }
         if not kind.compressed and kind.dtype == dtype and not has_terms and dtype.itemsize == 2:
             # These may be other types' bytes, and a conversion would change any that spell NaN.
-            arguments["VALUES"] = arguments["PLAIN"] = "bits16"
+            arguments["VALUES"] = arguments["EXACT_TYPE"] = "bits16"
         if arguments["maxima_pitch"]:
             calls.append(_Call(launch, arguments | {"WRITES": "maxima"}))
         calls.append(_Call(launch, arguments))
@@ -259,8 +259,24 @@ def _gives_the_same_bytes(device: torch.device, dtype: torch.dtype) -> bool:
     def round_trip(native: bool) -> Tensor:
         message = values.new_zeros((1, layout.nbytes), dtype=torch.uint8)
         decoded = torch.empty_like(values)
-        _run(layout, "codes", (values, None, None, message, message), -1, 1.0, PLAIN, native)
-        _run(layout, "values", (decoded, message, message, None, None), -1, 1.0, PLAIN, native)
+        _run(
+            layout,
+            "codes",
+            (values, None, None, message, message),
+            -1,
+            1.0,
+            DEFAULT_ROUNDING,
+            native,
+        )
+        _run(
+            layout,
+            "values",
+            (decoded, message, message, None, None),
+            -1,
+            1.0,
+            DEFAULT_ROUNDING,
+            native,
+        )
         return torch.cat([message, decoded.view(torch.uint8)], 1)
 
     expected = round_trip(False)

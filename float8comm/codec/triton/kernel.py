@@ -79,7 +79,7 @@ def transcode(
     READS_CODES: tl.constexpr,
     WRITES: tl.constexpr,  # "values", "codes", "maxima", or the type of a sum
     LARGEST_VALUE: tl.constexpr,
-    PLAIN: tl.constexpr,  # the type of an uncompressed segment, or ""
+    EXACT_TYPE: tl.constexpr,  # the type of an uncompressed segment, or ""
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
     TOP: tl.constexpr,
@@ -175,21 +175,21 @@ def transcode(
         tile_values = _aligned(values, VALUES, first, VALUES_ALIGNMENT)
     if REALIGNS and WRITES == "values":
         scale_at = _as_pointer(scales + part * codes_pitch + scales_at, "float32") + own_scales
-        scale = 1.0 if PLAIN != "" else tl.load(scale_at, exists.reshape(GROUPS))[:, None]
+        scale = 1.0 if EXACT_TYPE != "" else tl.load(scale_at, exists.reshape(GROUPS))[:, None]
         segment = codes + part * codes_pitch + codes_at
-        first_code = tile_at if PLAIN != "" else tile_code_at - codes_at
+        first_code = tile_at if EXACT_TYPE != "" else tile_code_at - codes_at
         _decode_realigned(
             segment, first_code, code_at, scale, tile_values, at, present,
-            VALUES, PLAIN, MANTISSA, BIAS, WIDTH, HARDWARE, NATIVE,
+            VALUES, EXACT_TYPE, MANTISSA, BIAS, WIDTH, HARDWARE, NATIVE,
         )  # fmt: skip
         return
     if READS_VALUES and REALIGNS:
         x = load_shifted(tile_values, misalignment(tile_values), at, present, 0, WIDTH, VALUES)
     elif READS_VALUES:
         x = load_values(tile_values + at + columns, columns < present, VALUES)
-    if WRITES == "values" and PLAIN != "":
-        plain = _as_pointer(codes + part * codes_pitch + codes_at, PLAIN)
-        x = load_values(plain + tile_at + at + columns, mask, PLAIN)
+    if WRITES == "values" and EXACT_TYPE != "":
+        exact = _as_pointer(codes + part * codes_pitch + codes_at, EXACT_TYPE)
+        x = load_values(exact + tile_at + at + columns, mask, EXACT_TYPE)
     elif READS_CODES:
         if READS_VALUES:
             own = product(x, factor, PTX)
@@ -202,9 +202,11 @@ def transcode(
                     x += own
                 term = step + (step >= own_at).to(tl.int32)
             message = part * codes_pitch + term * term_pitch.to(tl.int64)
-            if PLAIN != "":
-                plain = _as_pointer(codes + message + codes_at, PLAIN)
-                x += product(load_values(plain + tile_at + at + columns, mask, PLAIN), factor, PTX)
+            if EXACT_TYPE != "":
+                exact = _as_pointer(codes + message + codes_at, EXACT_TYPE)
+                x += product(
+                    load_values(exact + tile_at + at + columns, mask, EXACT_TYPE), factor, PTX
+                )
             elif MICRO != "":
                 loaded = tl.load(
                     codes + message + tile_code_at + code_at + code_columns, code_mask, other=0
@@ -239,9 +241,9 @@ def transcode(
     elif WRITES != "codes" and WRITES != "maxima":
         sums_at = _aligned(out, WRITES, part * out_pitch + start + tile_at, SUM_ALIGNMENT)
         store_values(sums_at + at + columns, x, mask, WRITES, HARDWARE)
-    elif PLAIN != "":
-        plain = _as_pointer(out + part * out_pitch + codes_at, PLAIN)
-        store_values(plain + tile_at + at + columns, x, mask, PLAIN, HARDWARE)
+    elif EXACT_TYPE != "":
+        exact = _as_pointer(out + part * out_pitch + codes_at, EXACT_TYPE)
+        store_values(exact + tile_at + at + columns, x, mask, EXACT_TYPE, HARDWARE)
     elif MICRO != "":
         to, x = out + part * out_pitch + tile_code_at + code_at, tl.where(mask, x, 0.0)
         packed = micro_codes(x, out_scales + part * out_pitch + scales_at, exists, MICRO, NATIVE)
@@ -292,7 +294,7 @@ def transcode(
 @triton.jit
 def _decode_realigned(
     codes, first_code, code_at, scale, values, at, count,
-    VALUES: tl.constexpr, PLAIN: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr,
+    VALUES: tl.constexpr, EXACT_TYPE: tl.constexpr, MANTISSA: tl.constexpr, BIAS: tl.constexpr,
     WIDTH: tl.constexpr, HARDWARE: tl.constexpr, NATIVE: tl.constexpr,
 ):  # fmt: skip
     """Stores each group's aligned vectors whole, and the one vector's worth at its ends singly."""
@@ -301,10 +303,10 @@ def _decode_realigned(
     head = (-misalignment(values) & 15) // SIZE
     columns, ends = tl.arange(0, WIDTH)[None, :], tl.arange(0, VECTOR)[None, :]
     ends, has_ends = tl.where(ends < head, ends, count - VECTOR + ends), count > 0
-    if PLAIN != "":
-        plain = _as_pointer(codes, PLAIN) + first_code
-        body = load_shifted(plain, head * 0, at, count, head * SIZE, WIDTH, PLAIN)
-        edges = load_values(plain + at + ends, has_ends, PLAIN)
+    if EXACT_TYPE != "":
+        exact = _as_pointer(codes, EXACT_TYPE) + first_code
+        body = load_shifted(exact, head * 0, at, count, head * SIZE, WIDTH, EXACT_TYPE)
+        edges = load_values(exact + at + ends, has_ends, EXACT_TYPE)
     else:
         body = load_shifted(codes + first_code, head * 0, code_at, count, head, WIDTH, "")
         edges = tl.load(codes + first_code + code_at + ends, has_ends, other=0)

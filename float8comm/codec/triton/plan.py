@@ -57,7 +57,7 @@ class Kind(NamedTuple):
     def constants(self) -> dict[str, Any]:
         mantissa, bias = _MANTISSA_AND_BIAS.get(self.dtype, (0, 0))
         return {
-            "PLAIN": "" if self.compressed else type_name(self.dtype),
+            "EXACT_TYPE": "" if self.compressed else type_name(self.dtype),
             "MANTISSA": mantissa,
             "BIAS": bias,
             "TOP": largest_code(self.dtype) if self.compressed else 0.0,
@@ -78,8 +78,8 @@ class Kind(NamedTuple):
 
         Decoding shifts the message instead, so it needs a code for each value, in order.
         """
-        has_plain_codes = self.rotation < 0 and self.dtype not in (INT4, *MICRO_GROUPS)
-        is_direct = has_plain_codes and (self.compressed or self.dtype == values)
+        has_simple_codes = self.rotation < 0 and self.dtype not in (INT4, *MICRO_GROUPS)
+        is_direct = has_simple_codes and (self.compressed or self.dtype == values)
         return self.unit == ALIGNMENT and (is_direct or not to_decode)
 
     @property

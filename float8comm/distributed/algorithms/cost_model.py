@@ -52,7 +52,7 @@ class _Phase(NamedTuple):
     launches: float
 
 
-def plain_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
+def stock_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
     """Returns the projected time of an uncompressed collective.
 
     ``nbytes`` is the larger of a rank's input and output, in bf16.
@@ -114,7 +114,7 @@ def delta_step_seconds(cluster: Cluster, nbytes: float, grad_share: float | None
         sharing = _Phase(0, 0, copying, 0, 0, 1)
     gathers = update + 2 * _overlapped(cluster, sharing, chunks if sharers > 1 else 1, 1)
     if grad_share is None:
-        return gathers + plain_seconds(cluster, "reduce_scatter", nbytes)
+        return gathers + stock_seconds(cluster, "reduce_scatter", nbytes)
     return gathers + _reduce_scatter_seconds(cluster, nbytes, chunks, grad_share)
 
 

@@ -185,10 +185,10 @@ def _reduce_in_node(
     """Returns this node's sums of the parts on this rank's rails, and the factor that they lack.
 
     [Note: the sum inside a node]
-    The backend's reduce-scatter makes it, in the values' dtype, as a plain run would. That needs no
+    The backend's reduce-scatter makes it, in the values' dtype, as a stock run would. That needs no
     connections of its own, can use the switch, and rounds far less than the next level does. Where
     nodes hold consecutive ranks, each node's parts are a contiguous input for it. Otherwise the
-    parts are first packed in rail order. It is always a plain SUM, since an average would weigh
+    parts are first packed in rail order. It is always a SUM, since an average would weigh
     unequal nodes wrongly, and NCCL cannot use the switch for one.
     """
     topology, block = call.transport.geometry.topology, chunk.order.block

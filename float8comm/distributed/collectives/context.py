@@ -49,7 +49,7 @@ def compress_collectives(
 ) -> AbstractContextManager[None]:
     """Compresses PyTorch's all-reduce, all-gather, reduce-scatter and all-to-all inside it.
 
-    That holds whoever calls them: plain, functional, DTensor or compiled, on any thread. Enter it
+    That holds for every kind: in-place, functional, DTensor or compiled, on any thread. Enter it
     alike on every rank, around both forward and backward. For a model's own activations,
     ``Float8CommConfig(activation_format=...)`` is simpler, and also leaves its head exact.
 

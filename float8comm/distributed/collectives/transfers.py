@@ -11,7 +11,7 @@ from torch import Tensor
 
 from float8comm import _compat, codec, switch
 from float8comm.codec.layout import Layout
-from float8comm.codec.rounding import PLAIN, Rounding, seed_from
+from float8comm.codec.rounding import DEFAULT_ROUNDING, Rounding, seed_from
 from float8comm.codec.segment import ALIGNMENT, Segment
 from float8comm.distributed.algorithms.chunking import chunk_sizes, chunked
 from float8comm.distributed.transport.agreement import announce_send, expect_send, is_debugging
@@ -104,7 +104,7 @@ def _encode(
     meter: TrafficMeter,
 ) -> Tensor:
     meter.add(layout.nbytes, values.nbytes / layout.nbytes)
-    seed, rounding = state_of(group).next_seed(), PLAIN
+    seed, rounding = state_of(group).next_seed(), DEFAULT_ROUNDING
     if format.rounding == "stochastic":
         rounding = Rounding(seed_from(seed_from(*seed), group.rank()))
     return codec.encode(layout, values, rounding=rounding)

@@ -73,7 +73,7 @@ class Communicator(ABC):
         """Sends each rank its row. This rank's own row may or may not be copied."""
 
     def reduce_scatter(self, sums: Tensor, terms: Tensor, meter: TrafficMeter) -> Any:
-        """Sums plain values in their own dtype, where ``Tuning.backend_sums_in_node`` is set.
+        """Sums exact values in their own dtype, where ``Tuning.backend_sums_in_node`` is set.
 
         Each row of ``terms`` holds a part for every rank. The same row of ``sums`` gets the sum of
         this rank's part.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat, hardware
-from float8comm.codec.rounding import PLAIN, AmaxState, Rounding, seed_from
+from float8comm.codec.rounding import DEFAULT_ROUNDING, AmaxState, Rounding, seed_from
 from float8comm.distributed.transport import own_calls
 from float8comm.distributed.transport.base import Transport
 from float8comm.distributed.transport.gloo import GlooTransport
@@ -37,7 +37,7 @@ class Call:
         """
         if is_stochastic:
             return Rounding(seed_from(seed_from(*self.context.seed), self.rank, phase), limits)
-        return PLAIN if limits is None else Rounding(0, limits)
+        return DEFAULT_ROUNDING if limits is None else Rounding(0, limits)
 
 
 def uses_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:

@@ -30,7 +30,7 @@ from float8comm.tracking import TrafficMeter
 
 # [Note: the memory of an all-to-all inside a node]
 # At its first send to a peer, NCCL allocates about 15 MB for each channel to that peer, outside
-# PyTorch's allocator. NVLink has 32 channels, so on 8 GPUs that comes to 3.3 GB each, which a plain
+# PyTorch's allocator. NVLink has 32 channels, so on 8 GPUs that comes to 3.3 GB each, which a stock
 # reduction never pays. A reduction's all-to-alls inside a node therefore have a communicator of
 # their own, with at most this many thread blocks, and so channels.
 _EXCHANGE_CTAS = 8

@@ -1,4 +1,4 @@
-"""A wrapped model's tensors under their plain names, with PEFT's adapters merged in."""
+"""A wrapped model's tensors under their unwrapped names, with PEFT's adapters merged in."""
 
 import sys
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class Weight(NamedTuple):
         base = source_of(self.name, self.tensor, format)
         if not self.adapters:
             return base
-        if not all(map(_is_plain_lora, self.adapters)):
+        if not all(map(_is_standard_lora, self.adapters)):
             return base._replace(read=self._merged_by_peft, mesh=None, sharding=None)
         box = base.sharding.box if base.sharding else Box.whole(base.shape)
         return base._replace(read=lambda: self._with_lora(base.read(), box))
@@ -107,7 +107,7 @@ def _unmerged(layer: Any) -> list[str]:
     return [adapter for adapter in active if adapter not in layer.merged_adapters]
 
 
-def _is_plain_lora(layer: Any) -> bool:
+def _is_standard_lora(layer: Any) -> bool:
     from peft.tuners import lora
 
     is_stack = isinstance(layer, lora.ParamWrapper) and layer.num_experts > 1

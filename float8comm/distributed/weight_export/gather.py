@@ -54,8 +54,8 @@ def gather_weights(
 
     Raises:
         TypeError: an argument has the wrong type, or a chosen weight is not fp32, bf16 or fp16.
-        ValueError: the format is not plain FP8, ``dst`` holds no shard of some tensor, or the model
-            is on the meta device.
+        ValueError: the format is not unrotated FP8 with nearest rounding, ``dst`` holds no shard
+            of some tensor, or the model is on the meta device.
     """
     check_model(model)
     check_format(format)

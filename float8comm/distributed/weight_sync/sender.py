@@ -65,7 +65,7 @@ class WeightSender:
     after the directory's newest version. ``WeightReceiver`` reads the result.
 
     Args:
-        model: plain or sharded. A transformers model is sent under its checkpoint's names, with its
+        model: sharded or not. A transformers model is sent under its checkpoint's names, with its
             adapters merged. Any other is sent as its state dict.
         directory: a path or an fsspec URL that every rank can write to.
         format: sends large weights as FP8 with scales, as ``gather_weights`` gives them. For a
@@ -76,7 +76,8 @@ class WeightSender:
 
     Raises:
         TypeError: an argument has the wrong type, or the state dict holds something but tensors.
-        ValueError: the format is not plain FP8, or ``save_fp8`` would refuse the model.
+        ValueError: the format is not unrotated FP8 with nearest rounding, or ``save_fp8`` would
+            refuse the model.
     """
 
     def __init__(
