@@ -127,13 +127,11 @@ accuracy: $(DEV)
 	$(PYTHON) -m pytest test/accuracy
 	$(PYTHON) benchmarks/pretrained.py --docs
 
-# Needs root, for the limited link, and about 40 minutes on two cores.
+# Needs root, for the limited link, and about two hours on two cores.
 bench: $(DEV)
 	for name in codec collectives steps deltas export weight_sync host projection accuracy pretrained \
 		fine_tuning convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
-	$(PYTHON) benchmarks/p2p.py --docs --gbit 1 --include-quantization \
-		--data-type fp16 bf16 e4m3fn e5m2 int8 int4
 
 $(VENV)/.torch: requirements/$(TORCH).txt
 	python3 -m venv $(VENV)
