@@ -22,6 +22,7 @@ from float8comm.config import (
     weight_spec,
 )
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
+from float8comm.distributed.data_parallel.ddp_parameters import check_has_its_parameters
 from float8comm.format import HIGH_PRECISION_DTYPES, check_compressible, check_model
 from float8comm.tensor import Float8CommTensor
 
@@ -92,6 +93,7 @@ def quantize_(
     checks.check_together(named.values())
     compressed = {module for module, own in configs.items() if own.grad_format}
     for replica in ddp.replicas_under(model, start=False):
+        check_has_its_parameters(replica)
         if compressed:
             ddp.check_can_compress(replica, compressed)
 
@@ -130,12 +132,16 @@ def dequantize_(module: nn.Module) -> None:
 
     Raises:
         TypeError: it is not a module.
-        ValueError: an autograd graph or a view still holds a stored weight.
+        ValueError: an autograd graph or a view still holds a stored weight, or a DDP has
+            already run the model under tensor parallelism.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
     shardings, parts = fsdp.Shardings(), list(module.modules())
     roots = [root for root in dict.fromkeys(map(shardings.root_of, parts)) if root is not None]
+    replicas = ddp.hooked_around(module)
+    for replica in replicas:
+        check_has_its_parameters(replica)
     for root in roots:
         fsdp.prepare_for_change(root)
     stored_weights.restore(module)
@@ -143,7 +149,8 @@ def dequantize_(module: nn.Module) -> None:
     module_config.mark_exact(filter(_has_parameters, parts))
     for root in roots:
         fsdp.undo(root)
-    ddp.undo(module)
+    for replica in replicas:
+        ddp.watch.update(replica)
 
 
 @register_quantize_module_handler(Float8CommConfig)

@@ -41,6 +41,11 @@ def ddp_divides_by_active_ranks(ddp: Any) -> bool:
     return ddp._join_config.enable and not ddp._divide_by_initial_world_size
 
 
+def ddp_localized_parameters(ddp: Any) -> list[Tensor]:
+    """Returns the parameters that DDP has made of DTensors' local tensors."""
+    return [parameter for parameter in ddp._module_parameters if hasattr(parameter, "_st_info")]
+
+
 def ddp_groups_of_twins(parameters: Iterable[Tensor]) -> list[ProcessGroup]:
     """Returns the groups, such as tensor parallelism's, whose ranks each reduce a replica.
 

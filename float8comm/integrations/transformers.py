@@ -18,6 +18,7 @@ from float8comm import stored_weights
 from float8comm._compat import transformers_trainer
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig, weight_spec
+from float8comm.distributed.collectives.interception import is_spared
 from float8comm.format import WireFormat, describe
 from float8comm.integrations import saved_state
 from float8comm.integrations.byte_share import ByteShare
@@ -72,13 +73,15 @@ def enable(
             f"precompute_ref_log_probs ran the reference with exact {rounding}, and the policy's "
             "would be rounded; turn it off, or leave those uncompressed"
         )
-    if "activations" in rounding and hasattr(trainer, "ref_model"):
+    # An adapter's reference is the policy itself, and with no beta there is none.
+    has_reference = hasattr(trainer, "ref_model") and getattr(trainer, "beta", None) != 0
+    if "activations" in rounding and has_reference:
         _check_routed_alike(policy)
     if reference is not None:  # first, since it is sharded first and so may refuse more
         if is_sharded:
             _warn_if_coarse(settings.config)
         _treat_alike(reference, policy, settings, rounding)
-    if rounding or is_sharded or not _groups_of(policy):
+    if rounding or is_sharded or settings.config.activation_format or not _groups_of(policy):
         settings.quantize_(policy, is_sharded=is_sharded, has_activations=bool(_groups_of(policy)))
     _Steps(trainer).install()
 
@@ -122,9 +125,14 @@ def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> str:
     )
     is_rounded = {
         "weights": (is_sharded and weight_spec(settings.config).format) or has_frozen,
-        "activations": _groups_of(model) and settings.config.activation_format,
+        "activations": settings.config.activation_format
+        and not all(_stays_exact(settings, group, model) for group in _groups_of(model)),
     }
     return " and ".join(kind for kind, is_so in is_rounded.items() if is_so)
+
+
+def _stays_exact(settings: Settings, group: dist.ProcessGroup, model: nn.Module) -> bool:
+    return settings.spares_fast_links and is_spared(group, next(model.parameters()).device)
 
 
 def _treat_alike(
@@ -145,7 +153,7 @@ def _treat_alike(
                 "log-probabilities; load both with the same DistributedConfig and pass ref_model, "
                 'or use the "lossless" recipe'
             )
-        if own or is_sharded:
+        if own or is_sharded or (settings.config.activation_format and _groups_of(reference)):
             has_activations = bool(_groups_of(reference))
             settings.quantize_(reference, is_sharded=is_sharded, has_activations=has_activations)
 
@@ -170,7 +178,7 @@ def _check_routed_alike(policy: nn.Module) -> None:
         raise ValueError(
             'with ep_implementation="auto", the reference\'s tokens travel by all-reduce and the '
             "policy's by all-to-all, so equal weights would not give equal log-probabilities; load "
-            'both with DistributedConfig(ep_implementation="all_to_all"), or pass '
+            'each model with DistributedConfig(ep_implementation="all_to_all"), or pass '
             "activation_format=None"
         )
 

@@ -1,5 +1,6 @@
 """DistributedDataParallel's all-reduce, compressed."""
 
+import sys
 import time
 from collections.abc import Container
 from typing import Any
@@ -17,6 +18,7 @@ from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.data_parallel.ddp_parameters import (
     check_gradient,
+    check_has_its_parameters,
     model_of,
     param_infos,
     parameters_of,
@@ -63,6 +65,7 @@ class DDPHookState:
         self._keys: dict[int, int] = {}  # by id of parameter
         self._twins: list[dist.ProcessGroup] = []  # whose nodes are yet to be compared
         self._active_ranks = 0  # in this backward, where join() asks to divide by them
+        self._last_index = sys.maxsize  # of the last bucket that was divided so
         self._buckets: dict[int, tuple[object, Contents]] = {}  # by index
         self._hold: object = watch.hold()  # a hook is shown only buckets, so this finds its DDP
         Watch.note_change()
@@ -73,6 +76,7 @@ class DDPHookState:
 
     @_compat.outside_modes()
     def _bind(self, ddp: DistributedDataParallel) -> None:
+        check_has_its_parameters(ddp)
         model, group = model_of(ddp), self.process_group or ddp.process_group
         if not (self._compression or self._follows_marks or self._is_copy):
             for module in model.modules():  # the user's hook overrules an earlier dequantize_
@@ -134,9 +138,9 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
     values, ranks, contents = bucket.buffer(), group.size(), None
     factor = 1 / ranks
     if _compat.ddp_divides_by_active_ranks(state._ddp()):
-        if bucket.index() == 0:
+        if bucket.index() <= state._last_index:  # a new backward, which may skip its first buckets
             state._active_ranks = _count_active_ranks(group, values.device)
-        factor = 1 / state._active_ranks
+        factor, state._last_index = 1 / state._active_ranks, bucket.index()
     if not switch.state.is_off:
         if compression.scales and _compat.ddp_may_join(state._ddp()):
             raise ValueError(
@@ -266,6 +270,7 @@ def _refuse_other_hook(ddp: DistributedDataParallel) -> None:
 def compress_gradients(ddp: DistributedDataParallel, config: Float8CommConfig) -> None:
     if _compat.ddp_uses_python_reducer(ddp):
         raise ValueError(f"cannot compress these gradients: {PYTHON_REDUCER}")
+    check_has_its_parameters(ddp)
     if (state := _own_state(ddp)) is None:
         _refuse_other_hook(ddp)
         state = DDPHookState()
@@ -282,12 +287,14 @@ def connect(ddp: DistributedDataParallel, model: nn.Module, will_reduce: bool) -
         connect_early(ddp.process_group, parameter.device, will_reduce)
 
 
-def undo(model: nn.Module) -> None:
-    """Updates the hooks after ``dequantize_`` has marked a model, or a part of one, as exact."""
-    parts = set(model.modules())
-    for ddp in dict.fromkeys([*replicas_under(model, start=False), *watch.met]):
-        if _own_state(ddp) and not parts.isdisjoint(model_of(ddp).modules()):
-            watch.update(ddp)
+def hooked_around(model: nn.Module) -> list[DistributedDataParallel]:
+    """Returns the DDPs that have our hook and hold any part of this model."""
+    parts, known = set(model.modules()), [*replicas_under(model, start=False), *watch.met]
+    return [
+        ddp
+        for ddp in dict.fromkeys(known)
+        if _own_state(ddp) and not parts.isdisjoint(model_of(ddp).modules())
+    ]
 
 
 def _compare_in_first_backward(ddp: DistributedDataParallel) -> None:

@@ -54,6 +54,17 @@ def param_infos(
     return params
 
 
+def check_has_its_parameters(ddp: DistributedDataParallel) -> None:
+    """Refuses a change to a DDP whose modules no longer show which parameters are theirs."""
+    hidden = set(_compat.ddp_localized_parameters(ddp)) - set(ddp.module.parameters())
+    if hidden:
+        raise ValueError(
+            "under tensor parallelism, DDP's first forward takes the parameters out of their "
+            "modules, so compression cannot be changed after it; choose it before that forward, "
+            "and use disabled() to turn it off"
+        )
+
+
 def _same(parameter: nn.Parameter) -> nn.Parameter:
     return parameter
 

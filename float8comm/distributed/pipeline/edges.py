@@ -5,6 +5,7 @@ hang. So the sender decides, at its first micro-batch, and tells the receiver th
 """
 
 import json
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -122,9 +123,7 @@ class Edges:
             chosen = list(wanted)
         floating = [i for i in positions if outputs[i].dtype in HIGH_PRECISION_DTYPES]
         if chosen is None:
-            others = [outputs[i] for i in floating]
-            chosen = [i for i in floating if carries[i] and not _may_be_bias(outputs[i], others)]
-            chosen = chosen or [i for i in floating if not _may_be_mask(outputs[i])][:1]
+            chosen = _choose({i: outputs[i] for i in floating}, carries, index)
         for i in set(chosen) & set(positions) - set(floating):
             raise ValueError(
                 f"output {i} of stage {index} has dtype {outputs[i].dtype}, which cannot be "
@@ -186,25 +185,44 @@ def _carries_gradient(x: Tensor, inert: list[Tensor]) -> bool:
     return False
 
 
-def _may_be_mask(x: Tensor) -> bool:
-    """Returns whether a tensor looks like an attention mask.
+def _choose(outputs: dict[int, Tensor], carries: list[bool], stage: int) -> list[int]:
+    """Returns the positions of the activations among a stage's floating-point outputs.
 
-    Older models mask with -10,000. This read from the device happens once, not every step.
+    A mask with a learned bias may have nothing masked at first, so its shape counts against it too.
     """
-    x = _compat.local_tensor(x)
+    unmasked = {i: x for i, x in outputs.items() if not _is_masked(x, carries[i])}
+    like_scores = {
+        i
+        for i, x in unmasked.items()
+        if any(_has_shape_of_scores(x, other) for j, other in unmasked.items() if j != i)
+    }
+    trained = [i for i in unmasked if carries[i]]
+    if chosen := [i for i in trained if i not in like_scores]:
+        return chosen
+    if len(trained) > 1:
+        warnings.warn(
+            f"outputs {trained} of stage {stage} travel exact, since each has the shape of an "
+            "attention mask; to compress those that are not masks, pass outputs=[...]",
+            stacklevel=2,
+        )
+        return []
+    return [i for i, x in unmasked.items() if not (i in like_scores and x.ndim == 4)][:1]
+
+
+def _is_masked(x: Tensor, carries_gradient: bool) -> bool:
+    """Returns whether a tensor has the values of an attention mask.
+
+    Older models mask with -10,000. Activations can have a few such values, and a mask has many or
+    far lower ones. This read from the device happens once, not every step.
+    """
+    x = _compat.local_tensor(x).detach()
+    if carries_gradient:
+        return bool((x < -6e4).any() | ((x < -9000).sum() > x.numel() / 1000))
     return bool((x < -9000).any() | (x == 0).all())
 
 
-def _may_be_bias(x: Tensor, outputs: Sequence[Tensor]) -> bool:
-    """Returns whether a tensor that carries a gradient looks like a mask with a learned bias.
-
-    The first micro-batch may have nothing masked, so the shape of attention scores counts too.
-    Activations can have a few values below -9,000, and a mask has many or far lower ones.
-    """
-    for hidden in outputs:
-        if hidden.ndim == 3 and x.ndim >= 2 and x.shape != hidden.shape:
-            length = x.size(-1)
-            if length in hidden.shape[:2] and x.size(-2) in (1, *hidden.shape[:2]):
-                return x.ndim != 3 or length != hidden.size(-1)
-    values = _compat.local_tensor(x).detach()
-    return bool((values < -6e4).any() | ((values < -9000).sum() > values.numel() / 1000))
+def _has_shape_of_scores(x: Tensor, hidden: Tensor) -> bool:
+    """Returns whether ``x`` could be added to the attention scores of these hidden states."""
+    fits = (hidden.ndim == 3 and x.ndim >= 2) or (hidden.ndim == 2 and x.ndim >= 3)
+    lengths = hidden.shape[:-1]
+    return fits and x.size(-1) in lengths and x.size(-2) in (1, *lengths)

@@ -5,10 +5,12 @@ import torch
 import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, measured, on_ranks, slow_on_strict
-from support import assert_between, assert_equal, assert_near, each, randn
+from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, slow_on_strict
+from support import assert_between, assert_equal, assert_near, each, expand, randn
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import assert_same_gradients, step, tokens, twins
 
@@ -17,6 +19,7 @@ from float8comm import (
     Float8CommConfig,
     Float8CommTensor,
     WireFormat,
+    dequantize_,
     disabled,
     quantize_,
 )
@@ -164,7 +167,7 @@ def test_one_rank_evaluates_alone():
     assert_between(share_sent(model), 0.25, 0.28)
 
 
-@parameterized.expand(each({}, {"bucket_cap_mb": 0.01}, {"static_graph": True}))
+@expand(each({"bucket_cap_mb": 0.01}), slow=each({}, {"static_graph": True}))
 @on_ranks(3)
 def test_join_can_divide_by_the_ranks_that_are_left(options):
     def gradients(model):
@@ -184,6 +187,32 @@ def test_join_can_divide_by_the_ranks_that_are_left(options):
     with disabled():
         for actual, stock in zip(gradients(exact), expected, strict=True):
             assert_equal(actual, stock)
+
+
+@on_ranks(2)
+def test_join_counts_ranks_when_the_first_bucket_is_skipped():
+    options = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    model = Llama(32, 1)
+    model.unused = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3)))
+    plain, ours = (DDP(twin, bucket_cap_mb=0.1, **options) for twin in twins(model))
+    for replica in plain, ours:
+        with replica.join(divide_by_initial_world_size=False):
+            step(replica)
+    assert_same_gradients(ours, plain, 0.05)
+
+
+@on_ranks(4)
+def test_under_tensor_parallelism_a_change_after_the_first_forward_is_refused():
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "tensor"))
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+    parallelize_module(model, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    quantize_(model := DDP(model, device_mesh=mesh["data"]), "fp8")
+    for change in dequantize_, compress_gradients, lambda model: quantize_(model, "4bit"):
+        with measured() as sent:
+            model(randn(4, 256, seed=0)).sum().backward()
+        assert_between(sent.traffic.bytes_sent / sent.traffic.bytes_uncompressed, 0.25, 0.27)
+        with pytest.raises(ValueError, match="takes the parameters out of their modules"):
+            change(model)
 
 
 @on_ranks(2)

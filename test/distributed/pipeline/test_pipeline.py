@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -201,8 +202,9 @@ class Biased(nn.Module):
             scores = self.linear(second) @ second.mT + first.view(-1, 16, 16)
             return scores.softmax(-1) @ second
         mask = torch.full((len(first), 16, 16), -torch.inf).triu(1)
-        if self.kind == "padding":  # which only the second micro-batch has
-            mask = mask.masked_fill(first[:, :1, :1] < 5, 0)[:, None]
+        if self.kind != "causal":  # only the second micro-batch has padding
+            mask = mask.masked_fill(first[:, :1, :1] < 5, 0)
+            mask = mask if self.kind == "square" else mask[:, None]
         hidden = self.linear(first)
         return mask + self.bias, hidden
 
@@ -221,3 +223,19 @@ def test_a_mask_with_a_learned_bias_travels_exact(kind):
     assert_between(sent.traffic.bytes_sent / x.nbytes, 1.25, 1.27)
     if rank:
         assert_near(sum(losses) / 2, expected, 0.03)
+
+
+@on_ranks(2)
+def test_a_mask_that_looks_like_the_hidden_states_travels_exact():
+    rank, x, losses = dist.get_rank(), randn(8, 16, 16, seed=0), []
+    x[:, 0, 0] = torch.tensor([0] * 4 + [6] * 4)
+    modules = [Biased(index, "square") for index in range(2)]
+    expected = F.mse_loss(modules[1](*modules[0](x)), x).detach()
+    stage = Float8CommPipelineStage(modules[rank], rank, 2, torch.device(DEVICE))
+    schedule = pipelining.ScheduleGPipe(stage, 2, F.mse_loss)
+    warned = pytest.warns(UserWarning, match=r"outputs \[0, 1\] of stage 0")
+    with measured() as sent, nullcontext() if rank else warned:
+        schedule.step(target=x, losses=losses) if rank else schedule.step(x)
+    assert sent.traffic.bytes_sent == 2 * x.nbytes
+    if rank:
+        assert_near(sum(losses) / 2, expected, 1e-5)

@@ -1,6 +1,7 @@
 import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 from checkpoints import saved_tensors
@@ -13,6 +14,8 @@ from trainers import FSDP2, arguments, launch, losses_of, new_model
 from transformers import PreTrainedTokenizerFast
 
 from float8comm import Float8CommConfig, track
+from float8comm.distributed.collectives import interception
+from float8comm.distributed.transport.state import states
 from float8comm.integrations.transformers import enable
 
 trl = pytest.importorskip("trl", reason="needs requirements/frameworks.txt")
@@ -96,6 +99,14 @@ def _unlike_references():
         with pytest.raises(ValueError, match='ep_implementation="all_to_all"'):
             enable(trainer)
         enable(trainer, activation_format=None)
+        trainer = new_dpo_trainer(folder, *(new_model(folder, **EXPERTS) for _ in range(2)))
+        trainer.beta = 0  # as in GRPO, which then has no reference
+        enable(trainer)
+        with patch.object(interception, "has_only_fast_links", return_value=True):
+            trainer = new_dpo_trainer(folder, new_model(folder, tp_size=2), new_model(folder))
+            for state in states.values():
+                state.has_only_fast_links.clear()
+            enable(trainer)  # which inside a node rounds neither
 
 
 def test_a_reference_that_cannot_be_rounded_alike():
