@@ -41,17 +41,17 @@ def load_driver() -> None:
 def encode(
     layout: Layout, values: Tensor, codes: Tensor, scales: Tensor, rounding: Rounding
 ) -> None:
-    _run(layout, "codes", (values, None, None, codes, scales), -1, 1.0, rounding)
+    _run(layout, "codes", (values, None, None, codes, scales), rounding=rounding)
 
 
 def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
-    _run(layout, "values", (out, codes, scales, None, None), -1, 1.0, DEFAULT_ROUNDING)
+    _run(layout, "values", (out, codes, scales, None, None))
 
 
 def decode_sum(
     layout: Layout, messages: Tensor, own: Tensor | None, own_at: int, factor: float, out: Tensor
 ) -> None:
-    _run(layout, "sums", (own, messages, messages, out, None), own_at, factor, DEFAULT_ROUNDING)
+    _run(layout, "sums", (own, messages, messages, out, None), own_at, factor)
 
 
 def decode_sum_encode(
@@ -111,9 +111,9 @@ def _run(
     layout: Layout,
     writes: str,
     operands: _Operands,
-    own_at: int,
-    factor: float,
-    rounding: Rounding,
+    own_at: int = -1,
+    factor: float = 1.0,
+    rounding: Rounding = DEFAULT_ROUNDING,
     native: bool | None = None,
 ) -> None:
     device = (operands[1] if operands[0] is None else operands[0]).device
@@ -259,24 +259,8 @@ def _gives_the_same_bytes(device: torch.device, dtype: torch.dtype) -> bool:
     def round_trip(native: bool) -> Tensor:
         message = values.new_zeros((1, layout.nbytes), dtype=torch.uint8)
         decoded = torch.empty_like(values)
-        _run(
-            layout,
-            "codes",
-            (values, None, None, message, message),
-            -1,
-            1.0,
-            DEFAULT_ROUNDING,
-            native,
-        )
-        _run(
-            layout,
-            "values",
-            (decoded, message, message, None, None),
-            -1,
-            1.0,
-            DEFAULT_ROUNDING,
-            native,
-        )
+        _run(layout, "codes", (values, None, None, message, message), native=native)
+        _run(layout, "values", (decoded, message, message, None, None), native=native)
         return torch.cat([message, decoded.view(torch.uint8)], 1)
 
     expected = round_trip(False)

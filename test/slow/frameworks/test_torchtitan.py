@@ -44,9 +44,7 @@ def _train(folder, layout, config, load_step):
         recipe = enable(recipe, config, min_bytes=1 << 16)
         assert "WireFormat" in json.dumps(recipe.to_dict()["float8comm"])
     trainer = recipe.build()
-    warnings.filterwarnings(
-        "error", ".*(quantize_|stays exact)"
-    )  # of traffic left exact, which none is
+    warnings.filterwarnings("error", ".*(quantize_|stays exact)")  # no traffic may be left exact
     trainer.metrics_processor.logger.log = lambda metrics, _: logged.append(metrics)
     with measured() as sent:
         trainer.train()
