@@ -51,6 +51,10 @@ context.set_forkserver_preload(["float8comm.distributed", "torch._inductor.compi
 # For a long test that shorter ones stand in for on the NCCL route. On gloo it stays in `make test`.
 slow_on_strict = pytest.mark.slow if BACKEND == "strict" else lambda test: test
 
+# Each gloo group has a thread that wakes 100 times a second, and PyTorch's caches keep a test's
+# groups alive. So ranks that together hold more groups than this are replaced.
+MOST_GROUPS = 100
+
 SKIPPED = "skipped: "
 _bodies = {}
 _pools = {}
@@ -96,6 +100,7 @@ class Pool:
     def run(self, *call):
         for pipe in self.pipes:
             pipe.send(call)
+        groups = 0
         waiting, failures, deadline = list(self.pipes), [], time.monotonic() + TIMEOUT
         while waiting and (
             ready := multiprocessing.connection.wait(waiting, deadline - time.monotonic())
@@ -103,19 +108,21 @@ class Pool:
             for pipe in ready:
                 waiting.remove(pipe)
                 try:
-                    failure = pipe.recv()
+                    failure, groups = pipe.recv()
                 except EOFError:
                     failure = "the process died"
                 if failure:
                     failures.append(f"rank {self.pipes.index(pipe)}: {failure}")
                     deadline = time.monotonic() + 1  # the others may be waiting for this one
-        if failures and all(SKIPPED in failure for failure in failures) and not waiting:
-            pytest.skip(failures[0].partition(SKIPPED)[2])
-        if failures or waiting:
+        has_failed = waiting or not all(SKIPPED in failure for failure in failures)
+        if has_failed or groups * len(self.pipes) > MOST_GROUPS:
             del _pools[self.key]
             self.close()
+        if has_failed:
             reason = failures[0] if failures else f"ranks still running after {TIMEOUT} s"
             pytest.fail(f"world of {len(self.pipes)}, {reason}", pytrace=False)
+        if failures:
+            pytest.skip(failures[0].partition(SKIPPED)[2])
 
     def close(self):
         for process in self.processes:
@@ -204,12 +211,13 @@ def _serve(pipe, *place):
             importlib.import_module(module)
             torch.manual_seed(0)
             _bodies[module, name](*args)
-            pipe.send(None)
+            failure = None
         except pytest.skip.Exception as skip:
-            pipe.send(SKIPPED + skip.msg)
+            failure = SKIPPED + skip.msg
         except BaseException:
-            pipe.send(traceback.format_exc())
+            failure = traceback.format_exc()
         faulthandler.cancel_dump_traceback_later()
+        pipe.send((failure, len(dist.distributed_c10d._world.pg_map)))
 
 
 def _bytes_written():
