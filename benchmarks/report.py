@@ -98,6 +98,7 @@ def _draw_one(table: Table, axes: Any) -> None:
     else:
         axes.set_yticks(range(len(labels)), labels)
         axes.set(xlabel=y, ylim=(len(labels) - 0.5, -0.5))
+        axes.margins(x=0.1)  # room for the labels, whose minus signs would hide in the axis
     if "speed-up" in y:
         (axes.axhline if is_line else axes.axvline)(1, color="grey", linewidth=1)
     if by:
