@@ -15,9 +15,7 @@ from kernel_cases import CODE_TYPES
 
 from float8comm import codec
 from float8comm.codec import triton as kernels
-from float8comm.codec.triton import deltas
 
-_FUNCTIONS = kernels.transcode, deltas.encode_blocks, deltas.apply_blocks, deltas.add_checksum
 _STANDARD, _FNUZ = CODE_TYPES[:2], CODE_TYPES[2:4]
 # Triton's target, and the types that it converts in hardware.
 TARGETS = {
@@ -60,13 +58,9 @@ def launching_on(name):
     """The codec takes its Triton route on CPU tensors. Yields what reaches the driver."""
     (target, native), launches = TARGETS[name], []
 
-    def launch(*given):
-        ((function, kernel),) = (
-            (function, kernel)
-            for function in _FUNCTIONS
-            for kernel in function.device_caches[name][0].values()
-            if kernel.function is given[4]
-        )
+    def launch(function, *given):
+        compiled = function.device_caches[name][0].values()
+        (kernel,) = (kernel for kernel in compiled if kernel.function is given[4])
         named = dict(zip(function.arg_names, given[-len(function.arg_names) :], strict=True))
         launches.append(Launch(given[:3], named, kernel))
 
@@ -75,7 +69,7 @@ def launching_on(name):
         get_current_device=lambda: name,
         get_current_stream=lambda _: 0,
         get_current_target=lambda: triton.backends.compiler.GPUTarget(*target),
-        launcher_cls=lambda *_: lambda *given: _receivers[name](*given),
+        launcher_cls=lambda source, _: lambda *given: _receivers[name](source.fn, *given),
         utils=SimpleNamespace(
             load_binary=lambda *_: (object(), object(), 0, 0, 1024),
             unload_module=lambda _: None,
