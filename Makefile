@@ -12,42 +12,23 @@ DEV := $(VENV)/.dev
 endif
 KERNELS := setup.py $(wildcard float8comm/codec/csrc/*)
 
-# The tests that the NCCL route can change, in the parts of gpu-check.
-ROUTE_collectives := $(addprefix test/distributed/,algorithms collectives) \
-	test/dispatch/test_subclass_collectives.py
-ROUTE_data-parallel := $(addprefix test/distributed/data_parallel/,test_fsdp.py test_ddp.py \
-	test_running_sums.py test_attaching.py)
-ROUTE_state := test/scaling test/distributed/data_parallel/test_weight_deltas.py \
-	test/test_stored_weights.py test/distributed/weight_sync/test_sharded_senders.py
-ROUTE_model-parallel := $(addprefix test/distributed/,pipeline test_tensor_parallel.py \
-	test_expert_parallel.py test_gather_weights.py)
-ROUTE_transport := $(addprefix test/distributed/transport/,test_on_a_gpu.py test_nodes.py)
-ROUTE_PARTS := transport collectives data-parallel state model-parallel
-ROUTE_TESTS := $(foreach part,$(ROUTE_PARTS),$(ROUTE_$(part)))
-# Of those, these add only an order of calls to what the rest show, so `make test` skips them there.
-SAME_ON_ANY_ROUTE := $(ROUTE_transport) test/dispatch/test_subclass_collectives.py \
-	test/distributed/data_parallel/test_attaching.py test/test_stored_weights.py \
-	test/distributed/test_gather_weights.py test/distributed/weight_sync/test_sharded_senders.py \
-	test/distributed/data_parallel/test_running_sums.py
-# These use none of PyTorch's private parts that the rest do not.
-SAME_ON_ANY_TORCH := test/accuracy test/check test/codec/test_kernels.py test/test_docs.py \
-	test/codec/test_deltas.py test/test_format.py test/test_layout.py \
-	test/distributed/transport/test_strict_backend.py test/distributed/weight_sync/test_sync_files.py \
-	test/integrations/test_save_fp8.py
-# These keep one core busy, so they run beside those that have several ranks.
-ONE_PROCESS := test/codec test/dispatch/test_writes.py test/test_tensor.py test/test_layout.py \
-	test/test_microscaling.py test/distributed/weight_sync/test_sync_files.py \
-	$(addprefix test/distributed/transport/,test_nccl.py test_streams.py)
-
+# Markers choose the tests, and pyproject.toml explains them.
 MARKS := not slow
-STRICT_TESTS := $(filter-out $(SAME_ON_ANY_ROUTE),$(ROUTE_TESTS))
+ON_STRICT := route and not same_on_any_route
 ifneq ($(TORCH),default)
-LEFT_OUT := $(SAME_ON_ANY_TORCH)
-STRICT_TESTS := test/distributed/algorithms test/distributed/data_parallel/test_ddp.py
+LEFT_OUT := same_on_any_torch
+ON_STRICT := route_on_every_torch
 endif
-PYTEST = $(PYTHON) -m pytest -m '$(MARKS)' $(addprefix --ignore ,$(LEFT_OUT))
+PYTEST = $(UNDER) $(PYTHON) -m pytest
+matching = -m '($1)$(if $(MARKS), and ($(MARKS)))$(if $(LEFT_OUT), and not $(LEFT_OUT))'
+# Some files take seconds to import, so pytest is given only those that name one of these markers.
+files_with = $(sort $(shell grep -rlw --include 'test_*.py' --exclude-dir slow \
+	$(addprefix -e mark.,$1) test))
+
 RECIPE ?= fp8
-PART_SECONDS ?= 480
+# A command for the GPU targets to run Python under, such as compute-sanitizer.
+UNDER ?=
+PART_SECONDS ?= $(if $(UNDER),0,480)
 IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
 # Python compiles what the tests import, once. That is far quicker than pip compiling everything.
 PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TORCH).txt
@@ -62,19 +43,19 @@ demo: $(BASE)
 		examples/train_fsdp2.py --recipe $(RECIPE)
 
 demo-nodes: $(DEV)
-	OMP_NUM_THREADS=1 $(IN_PLACE):examples:benchmarks $(PYTHON) -m torch.distributed.run --standalone \
-		--nproc-per-node 4 test/two_node_demo.py
+	OMP_NUM_THREADS=1 $(IN_PLACE):examples:benchmarks $(UNDER) $(PYTHON) -m torch.distributed.run \
+		--standalone --nproc-per-node 4 test/two_node_demo.py
 
 test: $(DEV)
 	$(MAKE) --jobs 2 --output-sync --no-print-directory test-gloo test-kernels-and-route
 
 test-gloo: $(DEV)
-	$(PYTEST) --ignore test/slow $(addprefix --ignore ,$(ONE_PROCESS))
+	$(PYTEST) $(call matching,not one_process) --ignore test/slow
 
 test-kernels-and-route: $(DEV)
-	$(PYTEST) $(filter-out $(LEFT_OUT),$(ONE_PROCESS))
-	$(if $(LEFT_OUT),,TRITON_INTERPRET=1 $(PYTEST) test/codec/test_triton_kernels.py)
-	RANKS_BACKEND=strict $(PYTEST) $(STRICT_TESTS)
+	$(PYTEST) $(call matching,one_process) $(call files_with,one_process)
+	$(if $(LEFT_OUT),,TRITON_INTERPRET=1 $(PYTEST) $(call matching,kernels) $(call files_with,kernels))
+	RANKS_BACKEND=strict $(PYTEST) $(call matching,$(ON_STRICT)) $(call files_with,route)
 
 test-matrix:
 	$(MAKE) test TORCH=oldest VENV=.venv-oldest
@@ -87,9 +68,9 @@ download-%:
 test-slow: $(DEV)
 	$(PYTHON) -m pytest test/slow --ignore test/slow/frameworks
 	$(MAKE) test MARKS=slow
-	RANKS_BACKEND=strict $(PYTHON) -m pytest $(SAME_ON_ANY_ROUTE)
+	RANKS_BACKEND=strict $(PYTHON) -m pytest -m same_on_any_route $(call files_with,route)
 	for torch in oldest newest; do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch MARKS= LEFT_OUT= \
-		STRICT_TESTS='$(ROUTE_TESTS)' || exit; done
+		ON_STRICT=route || exit; done
 	$(MAKE) test-frameworks TORCH=frameworks VENV=.venv-frameworks
 
 test-frameworks: $(DEV)
@@ -100,28 +81,40 @@ lint: $(DEV)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-# Since PyTorch 2.15 there are two NCCL backends.
+ROUTE_PARTS := $(addprefix gpu-check-,transport collectives data-parallel state model-parallel)
+ON_NCCL = RANKS_BACKEND=nccl $(IN_PLACE) timeout $(PART_SECONDS)
+# Times mean nothing under another command.
+TIMED = $(if $(UNDER),,$1)
+
 gpu-check: has-gpu
-	$(MAKE) gpu-check-kernels; status=$$?; for backend in 0 1; do \
-		TORCH_DIST_USE_NCCL2=$$backend $(MAKE) --keep-going gpu-check-speed \
-		$(addprefix gpu-check-,$(ROUTE_PARTS)) || status=1; done; exit $$status
+	backends=$$($(PYTHON) test/nccl_backends.py) || exit; \
+	$(MAKE) --keep-going -o has-gpu $(call TIMED,gpu-check-kernel-speed) gpu-check-kernels; status=$$?; \
+	for backend in $$backends; do TORCH_DIST_USE_NCCL2=$$backend $(MAKE) --keep-going -o has-gpu \
+		$(call TIMED,gpu-check-speed) $(ROUTE_PARTS) gpu-check-others || status=1; done; exit $$status
 
-ON_NCCL = NCCL_LAUNCH_ORDER_IMPLICIT=1 RANKS_BACKEND=nccl $(IN_PLACE) timeout $(PART_SECONDS)
-
-gpu-check-kernels: has-gpu
-	$(ON_NCCL) sh -c 'timeout $$(($(PART_SECONDS) / 2)) $(PYTHON) benchmarks/gpu.py; status=$$?; \
-		$(PYTHON) -m pytest test/codec/test_triton_kernels.py && exit $$status'
+gpu-check-kernel-speed: has-gpu
+	$(ON_NCCL) $(PYTHON) benchmarks/gpu.py
 
 gpu-check-speed: has-gpu
 	$(ON_NCCL) $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
 		$$($(PYTHON) -c 'import torch; n = torch.cuda.device_count(); print(n if n > 1 else 4)') \
 		benchmarks/beside_nccl.py
 
-$(addprefix gpu-check-,$(ROUTE_PARTS)): gpu-check-%: has-gpu
-	$(ON_NCCL) $(PYTEST) $(ROUTE_$*)
+gpu-check-kernels: has-gpu
+	$(ON_NCCL) $(PYTEST) $(call matching,kernels) $(call files_with,kernels)
+
+$(ROUTE_PARTS): gpu-check-%: has-gpu
+	$(ON_NCCL) $(PYTEST) $(call matching,route(part="$*")) $(call files_with,route)
+
+gpu-check-others: has-gpu
+	$(ON_NCCL) $(PYTEST) $(call matching,gpu and not route) $(call files_with,gpu)
+
+# A short selection from the parts above, for CI.
+gpu-check-streams: has-gpu
+	$(ON_NCCL) $(PYTEST) $(call matching,gpu or streams) $(call files_with,gpu streams)
 
 has-gpu: $(DEV)
-	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a GPU")'
+	@$(UNDER) $(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a GPU")'
 
 accuracy: $(DEV)
 	$(PYTHON) -m pytest test/accuracy

@@ -108,6 +108,8 @@ def _serve(
 def choose_gpu(rank: int, ranks: int) -> torch.device:
     """For ranks on one host, before they join NCCL. They share GPUs if there are too few."""
     torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    if torch.version.hip is None:  # on RCCL it makes each collective wait for the last to finish
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if ranks > torch.cuda.device_count():
         # NCCL allows that if it takes them for different hosts. They talk over loopback.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

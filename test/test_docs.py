@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from llama import Llama
 from parameterized import parameterized
@@ -9,6 +10,8 @@ from training import tokens
 
 import float8comm
 import float8comm.distributed as dist8
+
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

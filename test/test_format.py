@@ -19,6 +19,8 @@ from training import full, shard, step, tokens, twins
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, Float8CommTensor, PerGroup, PerRow, WireFormat, quantize_
 
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
+
 STOCHASTIC = WireFormat(rounding="stochastic")
 # Each with its share of bf16's bytes and the error of one rounding.
 FORMATS = [

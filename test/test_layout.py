@@ -2,10 +2,15 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
+
+import pytest
 
 import float8comm
 import float8comm.distributed as dist8
+
+pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
 
 ROOT = Path(float8comm.__file__).parent
 # A module may import from its own layer and from earlier ones.
@@ -96,3 +101,15 @@ def test_public_names_document_their_arguments_and_errors():
             for parameter in inspect.signature(found).parameters.values():
                 if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                     assert f" {parameter.name}: " in text, (name, parameter.name)
+
+
+def test_every_file_with_ranks_takes_the_nccl_route_or_says_that_it_does_not():
+    tests = Path(__file__).parent
+    parts = re.search(r"ROUTE_PARTS := .*,(.*)\)", (tests.parent / "Makefile").read_text())[1]
+    markers = [f'mark.route(part="{part}")' for part in parts.split()] + ["mark.off_route"]
+    for path in set(tests.rglob("test_*.py")) - set(tests.glob("slow/**/*")):
+        if re.search(r"\bon_ranks\(", text := path.read_text()):
+            marks = re.search(r"^pytestmark = (\[.*?\]|.*?)$", text, re.MULTILINE | re.DOTALL)
+            assert marks and any(marker in marks[1] for marker in markers), (
+                f"give {path.name} a pytestmark with one of {markers}"
+            )

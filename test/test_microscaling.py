@@ -25,6 +25,8 @@ from float8comm import (
 from float8comm.codec.segment import Segment
 from float8comm.format import format_named, name_of
 
+pytestmark = pytest.mark.one_process
+
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 
 

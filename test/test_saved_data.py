@@ -34,6 +34,8 @@ from float8comm import (
 )
 from float8comm.distributed import DDPHookState, ddp_hook
 
+pytestmark = pytest.mark.off_route
+
 SAMPLES = Path(__file__).parent / "samples"
 CONFIG = Float8CommConfig(
     grad_format=WireFormat(torch.int4), grad_scaling=AutoScaling(interval=1), error_feedback=True

@@ -33,6 +33,8 @@ from float8comm import (
     quantize_,
 )
 
+pytestmark = [pytest.mark.route(part="state"), pytest.mark.same_on_any_route]
+
 BLOCKS = PerBlock([16, 16])
 
 

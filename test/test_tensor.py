@@ -22,6 +22,8 @@ from torchao.quantization import Float8Tensor
 
 from float8comm import Float8CommTensor, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
 
+pytestmark = pytest.mark.one_process
+
 from_hp, from_qdata = Float8CommTensor.from_hp, Float8CommTensor.from_qdata
 GRANULARITIES = [*GRANULARITIES, PerBlock([4, 16])]
 

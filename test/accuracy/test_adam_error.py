@@ -12,6 +12,8 @@ from pretrained import MODELS, block_gradients
 
 from float8comm import Float8CommConfig, WireFormat
 
+pytestmark = pytest.mark.same_on_any_torch
+
 ROTATED_INT8, ROTATED_INT4 = (WireFormat(dtype, rotate=True) for dtype in (torch.int8, torch.int4))
 # A recipe, its thresholds on the small model and on SmolLM2, and its control.
 CASES = [

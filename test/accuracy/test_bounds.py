@@ -6,6 +6,8 @@ from support import randn, through_codec
 
 from float8comm import MXFP8, NVFP4, WireFormat
 
+pytestmark = pytest.mark.same_on_any_torch
+
 BOUNDS = {
     "e4m3": (WireFormat(), lambda x, m, _: torch.maximum(x / 16, m / 450_000)),
     "e5m2": (WireFormat(torch.float8_e5m2), lambda x, m, _: torch.maximum(x / 8, m / 7e9)),

@@ -24,6 +24,8 @@ from float8comm import Float8CommConfig, PerBlock, PerTensor, check_accuracy
 from float8comm.check.rounded_weights import Rounder
 from float8comm.config import RECIPES
 
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
+
 
 def run(model):
     logits = model(tokens(0))

@@ -9,6 +9,8 @@ from support import each
 from float8comm import Float8CommConfig, PerTensor, WireFormat, check_accuracy
 from float8comm.check import accuracy_command
 
+pytestmark = pytest.mark.same_on_any_torch
+
 
 @parameterized.expand(each(*MODELS))
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import pytest
 import torch
 import torch.distributed as dist
 import trainer
@@ -13,6 +14,8 @@ from torchao.quantization.utils import compute_error
 
 import float8comm.distributed as dist8
 from float8comm import MXFP8, NVFP4, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
+
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
 
 E4M3, E5M2, INT8, INT4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.int4
 GRANULARITIES = PerTensor(), PerRow(), PerGroup(128), PerBlock([128, 128])

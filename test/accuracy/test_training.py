@@ -3,6 +3,7 @@
 from functools import cache, partial
 from itertools import product
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
@@ -20,6 +21,8 @@ from training import shard
 
 from float8comm import Float8CommConfig, PerTensor, WireFormat, quantize_
 from float8comm.distributed import functional
+
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
 
 CPU, STEPS = torch.device("cpu"), 30
 POOR = WireFormat(torch.int4, PerTensor())

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 import torch.distributed as dist
 from parameterized import parameterized
@@ -14,6 +15,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from training import full
 
 from float8comm import MXFP8, Float8CommConfig, WireFormat, quantize_
+
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
 
 WIDTH = 200  # so that groups of 128 straddle rows
 IDLE = {

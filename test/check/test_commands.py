@@ -23,6 +23,8 @@ from float8comm.distributed.algorithms.cost_model import (
     stock_seconds,
 )
 
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
+
 
 @pytest.mark.slow
 def test_the_check_command_measures_and_projects():

@@ -9,6 +9,8 @@ from support import assert_between, each, for_examples
 
 from float8comm.codec import deltas, native, reference
 
+pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
+
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", 150))
 
 

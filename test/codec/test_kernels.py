@@ -27,6 +27,8 @@ from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import Rounding
 from float8comm.codec.segment import Segment
 
+pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
+
 EXAMPLES = int(os.environ.get("KERNEL_EXAMPLES", 400))
 
 

@@ -22,6 +22,8 @@ pytest.importorskip("triton")
 
 from triton_driver import TARGETS, launching_on
 
+pytestmark = pytest.mark.one_process
+
 E4M3, BF16, CPU = torch.float8_e4m3fn, torch.bfloat16, torch.device("cpu")
 
 

@@ -29,6 +29,8 @@ kernels = pytest.importorskip("float8comm.codec.triton")
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if IS_INTERPRETED else "cuda"
 pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.one_process,
     pytest.mark.skipif(not IS_INTERPRETED and not torch.cuda.is_available(), reason="needs a GPU"),
     pytest.mark.filterwarnings("ignore:.*encountered in:RuntimeWarning"),
 ]

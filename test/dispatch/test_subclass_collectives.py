@@ -34,6 +34,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from float8comm import Float8CommTensor, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
 
+pytestmark = [pytest.mark.route(part="collectives"), pytest.mark.same_on_any_route]
+
 ops = torch.ops._c10d_functional
 BLOCKS = PerBlock([2, 16])
 

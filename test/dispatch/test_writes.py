@@ -15,6 +15,8 @@ from torch import nn
 from float8comm import Float8CommTensor, PerBlock, PerGroup, WireFormat
 from float8comm.codec.recovery import recovered
 
+pytestmark = pytest.mark.one_process
+
 from_hp = Float8CommTensor.from_hp
 GRIDS = [*GRANULARITIES, PerBlock([2, 16])]
 GROUPS = WireFormat(None, PerGroup(16))
@@ -235,7 +237,7 @@ def test_another_process_writes_to_shared_memory():
     assert_equal(x.dequantize(), torch.ones(4, 32))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning needs a GPU")
+@pytest.mark.gpu
 def test_pinning():
     for x in (base := from_hp(randn(4, 32, seed=14), GROUPS)), base[:, 3:], base.expand(2, 4, 32):
         pinned = x.pin_memory()

@@ -1,5 +1,6 @@
 import copy
 
+import pytest
 import torch
 from expert_parallel import parallelize
 from experts import MixtureOfExperts
@@ -7,6 +8,8 @@ from llama import Llama, next_token_loss
 from ranks import DEVICE, measured, on_ranks
 from support import assert_between, assert_near
 from training import assert_same_gradients, tokens
+
+pytestmark = pytest.mark.route(part="model-parallel")
 
 
 @on_ranks(4)

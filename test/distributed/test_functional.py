@@ -16,6 +16,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from float8comm import Float8CommTensor, PerGroup, PerRow, PerTensor, WireFormat
 from float8comm.distributed import functional
 
+pytestmark = pytest.mark.off_route
+
 EXACT = {"format": None, "grad_format": None}
 
 # Each form, and what it gives all ranks from all ranks' inputs.

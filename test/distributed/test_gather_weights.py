@@ -29,6 +29,8 @@ from float8comm import (
 )
 from float8comm.distributed import gather_weights
 
+pytestmark = [pytest.mark.route(part="model-parallel"), pytest.mark.same_on_any_route]
+
 BLOCKS = WireFormat(granularity=PerBlock([128, 128]))
 SMALL_BLOCKS = WireFormat(torch.float8_e5m2, PerBlock([4, 8]))
 

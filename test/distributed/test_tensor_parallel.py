@@ -18,6 +18,8 @@ from training import assert_same_gradients, shard, step, tokens
 from float8comm import Float8CommConfig, quantize_
 from float8comm.distributed import Float8CommColwiseParallel, Float8CommRowwiseParallel
 
+pytestmark = pytest.mark.route(part="model-parallel")
+
 
 def assert_halved(sent, plain_bytes):
     assert_between(sent.wire / plain_bytes, 0.5, 0.53)

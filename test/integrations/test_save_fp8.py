@@ -26,6 +26,8 @@ from float8comm.distributed import WeightReceiver, WeightSender
 from float8comm.integrations import fp8_checkpoint
 from float8comm.integrations.transformers import save_fp8
 
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
+
 BLOCKS = WireFormat(granularity=PerBlock([128, 128]))
 TOKENS = torch.arange(2, 34)[None]
 

@@ -7,6 +7,8 @@ from stock_styles import calls_of, parallel_block
 from float8comm import Float8CommConfig, WireFormat, track
 from float8comm.integrations.settings import ACROSS_NODES, Settings
 
+pytestmark = pytest.mark.off_route
+
 
 @on_ranks(2, backend="strict")
 def test_activations_inside_a_node_stay_exact_unless_a_format_is_passed():

@@ -45,6 +45,8 @@ from float8comm import (
 )
 from float8comm.distributed import DDPHookState, compress_gradients, ddp_hook
 
+pytestmark = pytest.mark.route(part="state")
+
 INT4 = WireFormat(torch.int4)
 EVERYTHING = Float8CommConfig(
     weight_format=WireFormat(rounding="stochastic"),

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 import torch.distributed as dist
 import wiretap
@@ -11,6 +12,8 @@ from support import PER_ROW, assert_equal, assert_near, randn, rounded
 
 import float8comm.distributed as dist8
 from float8comm import PerGroup, WireFormat, track
+
+pytestmark = [pytest.mark.route(part="collectives"), pytest.mark.route_on_every_torch]
 
 # The rows from each rank to each. In the first, one rank sends nothing and one gets nothing.
 SPLITS = [[[3, 0, 40], [0, 0, 0], [1, 0, 7]], [[0, 1, 0], [0, 0, 0], [0, 0, 0]], [[0] * 3] * 3]

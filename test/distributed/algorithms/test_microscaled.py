@@ -37,6 +37,8 @@ from float8comm import (
     track,
 )
 
+pytestmark = [pytest.mark.route(part="collectives"), pytest.mark.route_on_every_torch]
+
 # Each format, the most that it sends of bf16's bytes, and the error of one rounding.
 FORMATS = [(MXFP8, 0.52, 0.03), (NVFP4, 0.287, 0.1)]
 E8M0 = torch.float8_e8m0fnu

@@ -1,5 +1,6 @@
 """The two forms of all-reduce."""
 
+import pytest
 import torch
 import torch.distributed as dist
 import wiretap
@@ -14,6 +15,8 @@ from float8comm import PerRow, WireFormat
 from float8comm.codec.segment import Segment
 from float8comm.distributed import algorithms
 from float8comm.distributed.transport.launch import launch
+
+pytestmark = [pytest.mark.route(part="collectives"), pytest.mark.route_on_every_torch]
 
 
 @on_ranks(2, 4)

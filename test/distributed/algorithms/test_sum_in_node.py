@@ -11,6 +11,8 @@ from support import FLOATS, assert_equal, assert_near, each, randn
 import float8comm.distributed as dist8
 from float8comm.distributed.algorithms import plans
 
+pytestmark = [pytest.mark.route(part="collectives"), pytest.mark.route_on_every_torch]
+
 AVG = dist.ReduceOp.AVG
 REGULAR, INTERLEAVED, UNEQUAL = [0, 0, 0, 0, 1, 1, 1, 1], [0, 1] * 4, [0, 0, 0, 0, 0, 1, 1, 2]
 

@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -26,6 +27,8 @@ from training import BF16, assert_same_gradients, full, shard, step, tokens, twi
 
 import float8comm.distributed as dist8
 from float8comm import AutoScaling, CommState, Float8CommConfig, WireFormat
+
+pytestmark = [pytest.mark.route(part="collectives"), pytest.mark.route_on_every_torch]
 
 PAIRS = [0, 0, 1, 1]
 

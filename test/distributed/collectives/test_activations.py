@@ -36,6 +36,8 @@ from float8comm import (
 )
 from float8comm.attach import activations
 
+pytestmark = pytest.mark.route(part="collectives")
+
 ALONE = Float8CommConfig(
     weight_format=None, grad_format=None, activation_format=WireFormat(), activation_min_bytes=0
 )

@@ -33,6 +33,8 @@ from support import (
 import float8comm.distributed as dist8
 from float8comm import WireFormat
 
+pytestmark = pytest.mark.route(part="collectives")
+
 SIZES = [0, 1, 7, 35, 128, 1000, 2_100_003]  # the last takes several chunks
 BF16 = torch.bfloat16
 

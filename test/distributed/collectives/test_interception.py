@@ -64,6 +64,8 @@ from float8comm.distributed import compress_collectives
 from float8comm.distributed.collectives import interception, ordering
 from float8comm.distributed.collectives.interception import compressed_group_names
 
+pytestmark = pytest.mark.route(part="collectives")
+
 
 def own(*shape, dtype=torch.bfloat16):
     return randn(*shape, seed=dist.get_rank(), dtype=dtype)

@@ -43,6 +43,8 @@ from float8comm import (
 )
 from float8comm.distributed.data_parallel import module_config
 
+pytestmark = [pytest.mark.route(part="data-parallel"), pytest.mark.same_on_any_route]
+
 STATEFUL = {
     "grad_format": WireFormat(rounding="stochastic"),
     "weight_scaling": DelayedScaling(),

@@ -25,6 +25,8 @@ from float8comm import (
 )
 from float8comm.distributed import DDPHookState, compress_gradients, ddp_hook
 
+pytestmark = [pytest.mark.route(part="data-parallel"), pytest.mark.route_on_every_torch]
+
 
 def assert_replicas_agree(model, group=None):
     for parameter in model.parameters():

@@ -24,6 +24,8 @@ from float8comm import (
 )
 from float8comm.tensor import MatmulMode
 
+pytestmark = pytest.mark.off_route
+
 MATMUL = Float8CommConfig(fp8_matmul=True)
 
 

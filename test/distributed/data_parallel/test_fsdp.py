@@ -40,6 +40,8 @@ from float8comm import (
 )
 from float8comm.distributed import compress_gradients
 
+pytestmark = pytest.mark.route(part="data-parallel")
+
 
 @parameterized.expand(each(*GRANULARITIES))
 @on_ranks(1, 3, 4)

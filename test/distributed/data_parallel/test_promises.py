@@ -47,6 +47,8 @@ from float8comm import (
 )
 from float8comm.distributed.data_parallel import module_config
 
+pytestmark = pytest.mark.off_route
+
 DELAYED = Float8CommConfig(grad_scaling=DelayedScaling(), weight_scaling=DelayedScaling())
 
 

@@ -23,6 +23,8 @@ from training import BF16, assert_same_gradients, full, shard, step, tokens, twi
 from float8comm import NVFP4, Float8CommConfig, WireFormat, quantize_
 from float8comm.distributed import DDPHookState, ddp_hook
 
+pytestmark = pytest.mark.off_route
+
 MATMUL = Float8CommConfig(fp8_matmul=True)
 WRAPS = each(shard, DDP)
 # FSDP2 with decoded weights, FSDP2 with weights that stay in FP8, and DDP.

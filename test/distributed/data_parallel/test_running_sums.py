@@ -15,6 +15,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from float8comm import Float8CommConfig, quantize_
 from float8comm.distributed.data_parallel import ddp
 
+pytestmark = [pytest.mark.route(part="data-parallel"), pytest.mark.same_on_any_route]
+
 
 class Probe(nn.Module):
     """Its gradient is its input."""

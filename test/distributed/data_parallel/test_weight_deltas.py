@@ -41,6 +41,8 @@ from float8comm.codec.delta_reference import INTEGERS
 from float8comm.distributed.algorithms.node_copy import NodeCopy
 from float8comm.distributed.data_parallel import fsdp
 
+pytestmark = pytest.mark.route(part="state")
+
 
 class Small(nn.Module):
     """Its shards are uneven, and its root has parameters too."""

@@ -23,6 +23,8 @@ from training import assert_same_gradients
 from float8comm import WireFormat
 from float8comm.distributed import Float8CommPipelineStage
 
+pytestmark = pytest.mark.route(part="model-parallel")
+
 IS_OLD = torch.__version__ < "2.13"  # 2.11 cannot train with integer tensors or V schedules
 SCHEDULES = {
     "GPipe": [[0], [1]],

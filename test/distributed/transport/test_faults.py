@@ -35,6 +35,8 @@ from float8comm import (
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.signatures import Signatures
 
+pytestmark = pytest.mark.off_route
+
 E5M2 = WireFormat(torch.float8_e5m2)
 GROUP_TIMEOUT = 4
 

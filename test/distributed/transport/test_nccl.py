@@ -44,6 +44,8 @@ from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.topology import Topology
 from float8comm.scaling.state import CommSpec, CompressionState, Contents, ParamInfo
 
+pytestmark = pytest.mark.one_process
+
 # A CPU build cannot index even a fake CUDA tensor. The fake backend takes NCCL's route either way.
 DEVICE = "cuda:0" if torch.backends.cuda.is_built() else "cpu"
 # One layer of a model of 70B parameters: 855M elements.

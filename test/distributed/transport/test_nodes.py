@@ -21,6 +21,8 @@ from float8comm.distributed.transport import launch
 from float8comm.distributed.transport.nodes import discover_nodes, node_label
 from float8comm.distributed.transport.state import state_of
 
+pytestmark = [pytest.mark.route(part="transport"), pytest.mark.same_on_any_route]
+
 CPU = torch.device("cpu")
 
 

@@ -14,7 +14,7 @@ from training import BF16, assert_same_gradients, shard, step, tokens, twins
 import float8comm.distributed as dist8
 from float8comm import AutoScaling, Float8CommConfig, Float8CommTensor, WireFormat, hardware
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = [pytest.mark.gpu, pytest.mark.route(part="transport"), pytest.mark.same_on_any_route]
 on_gpus = on_ranks(4, backend="nccl")
 
 

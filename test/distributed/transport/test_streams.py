@@ -30,6 +30,8 @@ from float8comm.distributed.data_parallel import weight_deltas
 from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.distributed.transport import nccl
 
+pytestmark = pytest.mark.one_process
+
 
 class Race(AssertionError):
     pass

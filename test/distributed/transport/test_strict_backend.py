@@ -12,6 +12,8 @@ from strict_backend import RuleBroken
 
 import float8comm.distributed as dist8
 
+pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
+
 
 def tagged(rank, x):
     dist.isend(x, 1 - rank, tag=1)

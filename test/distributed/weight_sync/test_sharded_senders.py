@@ -16,6 +16,8 @@ from float8comm import Float8CommTensor, PerBlock, PerRow, WireFormat
 from float8comm.distributed import WeightReceiver, WeightSender
 from float8comm.distributed.weight_sync import chunks, files
 
+pytestmark = [pytest.mark.route(part="state"), pytest.mark.same_on_any_route]
+
 BLOCKS, ROWS = WireFormat(granularity=PerBlock([32, 32])), WireFormat(granularity=PerRow())
 
 

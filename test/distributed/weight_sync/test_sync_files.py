@@ -15,6 +15,8 @@ from float8comm import PerBlock, WireFormat
 from float8comm.distributed import WeightReceiver, WeightSender, gather_weights
 from float8comm.distributed.weight_sync import chunks, files
 
+pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
+
 BLOCKS = WireFormat(granularity=PerBlock([128, 128]))
 SAMPLE = Path(__file__).parents[2] / "samples" / "sync-1"
 
