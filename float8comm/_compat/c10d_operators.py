@@ -15,7 +15,7 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d as c10d
 
 from float8comm._compat.callers import calls_a_group
-from float8comm._compat.groups import boxed_finished_work
+from float8comm._compat.groups import boxed_finished_work, boxed_work
 
 # The one key that no mode or guard leaves out. Subclasses and fake tensors have had their turn.
 _KEY = torch.DispatchKey.BackendSelect
@@ -146,7 +146,7 @@ def _kernel(
             started.append(work_in(stock(keys, *rest, *args[group_at:])))
         started += [start() for start in starts if start]
         if works := [work for work in started if work is not None]:
-            boxed = _boxed(*interceptor.join(request, works))
+            boxed = boxed_work(*interceptor.join(request, works))
         else:
             boxed = boxed_finished_work(args[0])
         return (args[0], boxed) if returns_outputs else boxed
@@ -168,25 +168,11 @@ def is_in_backend_group(request: Request) -> bool:
     return request.group in c10d._world.pg_coalesce_state
 
 
-class _WorkKeeper(dist.ProcessGroup):
-    """C++ wraps what a Python group returns in a ``Work`` that keeps the Python object alive."""
-
-    work: dist.Work
-
-    def barrier(self, *_: Any) -> dist.Work:  # type: ignore[override]
-        return self.work
-
-
-def _boxed(work: dist.Work, is_kept_alive: bool) -> Any:
-    """Wraps a ``Work`` for an operator to return.
-
-    A ``Work`` written in Python loses its methods once only C++ holds it.
-
-    One made from its future would hide errors. The keeper's never reports ``is_completed`` before
-    2.16, so a caller in Python gets the object itself.
-    """
-    if is_kept_alive:
-        return work.boxed()
-    keeper = _WorkKeeper(0, 1)
-    keeper.work = work
-    return dist.ProcessGroup.barrier(keeper, dist.BarrierOptions()).boxed()
+def returns_to_python_from_subclass() -> bool:
+    """Returns whether Python made the call that a subclass's ``__torch_dispatch__`` is handling."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "__torch_dispatch__":
+        frame = frame.f_back
+    caller = frame.f_back
+    is_python = calls_a_group(caller) or (caller is not None and caller.f_globals is vars(c10d))
+    return is_python and not _registers_works()

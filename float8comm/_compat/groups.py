@@ -1,7 +1,9 @@
 """Process groups and their collectives."""
 
+import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -56,6 +58,13 @@ def timeout_reader(group: dist.ProcessGroup, device: torch.device) -> Callable[[
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return max(timeout_reader(group, device)() for device in group._device_types)
+
+
+@cache
+def has_blocking_wait() -> bool:
+    """Returns whether NCCL's works block the host. Nothing else then enforces a time-out."""
+    value = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", os.environ.get("NCCL_BLOCKING_WAIT", ""))
+    return value.lower() in ("1", "y", "yes", "t", "true")
 
 
 def membership(group: dist.ProcessGroup) -> str | None:
@@ -121,9 +130,13 @@ def broadcast_on_stream(group: Any, message: Tensor, root: int) -> None:
         work.wait()
 
 
-def before_barriers(prepare: Callable[[dist.ProcessGroup], Any]) -> torch.library.Library:
-    """Makes each barrier call ``prepare`` and wait for a future it returns, while the result lives.
+def before_barriers(
+    prepare: Callable[[dist.ProcessGroup], dist.Work | None],
+    join: Callable[[dist.Work, dist.Work], Any],
+) -> torch.library.Library:
+    """Makes each barrier call ``prepare`` and wait for a work it returns, while the result lives.
 
+    For an asynchronous barrier, ``join`` boxes the backend's work and that one together.
     A way to add a ``Work`` to a backend's own queue would replace this.
     """
     key = torch.DispatchKey.BackendSelect
@@ -138,8 +151,7 @@ def before_barriers(prepare: Callable[[dist.ProcessGroup], Any]) -> torch.librar
         )
         if pending is None or not is_async:
             return work
-        both = torch.futures.collect_all([pending, dist.Work.unbox(work).get_future()])
-        return _boxed_work(both.then(lambda done: [future.wait() for future in done.wait()][-1]))
+        return join(dist.Work.unbox(work), pending)
 
     library = torch.library.Library("c10d", "IMPL")
     library.impl("barrier", barrier, key.name, with_keyset=True)
@@ -179,14 +191,34 @@ def unboxed_group(group: Any) -> dist.ProcessGroup:
 
 
 def boxed_finished_work(result: Any) -> Any:
-    """Returns the work that a ``c10d`` operator gives for a call that has already run."""
+    """Returns a ``c10d`` operator's work for a blocking call. It refuses a time-out."""
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
-    return _boxed_work(future)
-
-
-def _boxed_work(future: torch.futures.Future[Any]) -> Any:
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+class _WorkKeeper(dist.ProcessGroup):
+    """C++ wraps what a Python group returns in a ``Work`` that keeps the Python object alive."""
+
+    work: dist.Work
+
+    def barrier(self, *_: Any) -> dist.Work:  # type: ignore[override]
+        return self.work
+
+
+def boxed_work(work: dist.Work, is_kept_alive: bool) -> Any:
+    """Wraps a ``Work`` for an operator to return.
+
+    A ``Work`` written in Python loses its methods once only C++ holds it.
+
+    One made from its future would hide errors. The keeper's never reports ``is_completed`` before
+    2.16, so a caller in Python gets the object itself.
+    """
+    if is_kept_alive:
+        return work.boxed()
+    keeper = _WorkKeeper(0, 1)
+    keeper.work = work
+    return dist.ProcessGroup.barrier(keeper, dist.BarrierOptions()).boxed()
 
 
 _OP_NAMES = {op: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat
+from float8comm._compat.c10d_operators import returns_to_python_from_subclass
 from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks
 from float8comm.codec.recovery import recovered
@@ -16,6 +17,7 @@ from float8comm.dispatch_table import dequantized, handles
 from float8comm.distributed.algorithms import stored
 from float8comm.distributed.collectives.arguments import check_root, reduction_factor, split_sizes
 from float8comm.distributed.transport.launch import Call, launch
+from float8comm.distributed.transport.work import JoinedWork, StreamWork, finished
 from float8comm.tensor import Float8CommTensor
 from float8comm.tracking import TrafficMeter
 
@@ -249,34 +251,44 @@ def _shard_dim_all_to_all(
     return torch.cat(received.split(rows), gather_dim)
 
 
-# In-place torch.distributed calls. These finish before they return, and the others are refused.
+# In-place torch.distributed calls. These finish, or on a GPU join the current stream, before they
+# return. The others are refused.
 
 
-def _finished(tensors: Sequence[Tensor]) -> Any:
+def _finished(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> Any:
     for tensor in tensors:
         if isinstance(tensor, Float8CommTensor):
             tensor.wait()
-    return _compat.boxed_finished_work(list(tensors))
+    first, device = tensors[0], tensors[0].device
+    data = first._blocks.qdata if isinstance(first, Float8CommTensor) else first
+    if _compat.is_being_traced(data) or device.type == "meta":
+        return _compat.boxed_finished_work(list(tensors))
+    if device.type == "cpu":
+        work = finished(tensors)
+    else:
+        stream = torch.accelerator.current_stream(device)
+        work = StreamWork(lambda: None, stream, [], tensors, group)
+    return JoinedWork([work]).boxed_for(returns_to_python_from_subclass())
 
 
 @handles("c10d::allreduce_")
 def _c10d_all_reduce(tensors: list[Any], group: Any, op: Any, *_: Any) -> Any:
-    (x,) = tensors
-    return tensors, _finished([_all_reduce_in_place(x, op, _compat.unboxed_group(group))])
+    (x,), group = tensors, _compat.unboxed_group(group)
+    return tensors, _finished([_all_reduce_in_place(x, op, group)], group)
 
 
 @handles("c10d::_allgather_base_")
 def _c10d_all_gather(out: Tensor, x: Tensor, group: Any, *_: Any) -> Any:
     group = _compat.unboxed_group(group)
     result = _all_gather_out(x, group.size(), group, out=out)
-    return result if result is NotImplemented else (out, _finished([out]))
+    return result if result is NotImplemented else (out, _finished([out], group))
 
 
 @handles("c10d::_reduce_scatter_base_")
 def _c10d_reduce_scatter(out: Tensor, x: Tensor, group: Any, op: Any, *_: Any) -> Any:
     group = _compat.unboxed_group(group)
     result = _reduce_scatter_out(x, op, group.size(), group, out=out)
-    return result if result is NotImplemented else (out, _finished([out]))
+    return result if result is NotImplemented else (out, _finished([out], group))
 
 
 # Loaders broadcast and scatter the root's tensors into plain ones. Neither side can know what the
@@ -321,7 +333,7 @@ def _c10d_broadcast(tensors: list[Any], group: Any, root: int, *options: Any) ->
     _compat.wait_for(torch.ops.c10d.broadcast_([values], group, root, *options)[1])
     if not is_root:
         _keep(x, values)
-    return tensors, _finished(tensors)
+    return tensors, _finished(tensors, _compat.unboxed_group(group))
 
 
 @handles("c10d::scatter_")
@@ -333,4 +345,4 @@ def _c10d_scatter(
     TrafficMeter("scatter").add(sum(x.nbytes for given in pieces for x in given[1:]), 1.0)
     _compat.wait_for(torch.ops.c10d.scatter_([values], pieces, group, root, *options)[1])
     _keep(out, values)
-    return outputs, _finished(outputs)
+    return outputs, _finished(outputs, _compat.unboxed_group(group))

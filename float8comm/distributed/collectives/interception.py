@@ -14,7 +14,6 @@ from functools import cache
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from float8comm import _compat, hardware, switch
 from float8comm._compat import c10d_operators, callers
@@ -25,6 +24,7 @@ from float8comm.distributed.collectives.requests import Rule
 from float8comm.distributed.transport import agreement, own_calls
 from float8comm.distributed.transport.nodes import has_only_fast_links
 from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.work import JoinedWork
 from float8comm.tracking import TrafficMeter
 
 logger = logging.getLogger("float8comm")
@@ -32,30 +32,11 @@ logger = logging.getLogger("float8comm")
 Rules = dict[dist.ProcessGroup, Rule | None]
 
 
-class _Work(dist.Work):
-    """Joins the works of a call's transfers, which were started one by one."""
-
-    def __init__(self, works: list[dist.Work]) -> None:
-        super().__init__()
-        self._works = works
-
+class _Work(JoinedWork):
     def wait(self, timeout: timedelta | None = None) -> bool:
-        is_done = all([work.wait(timeout or timedelta()) for work in self._works])  # noqa: C419
+        is_done = super().wait(timeout)
         ordering.forget(self)
         return is_done
-
-    def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
-
-    def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        *others, last = (work.get_future() for work in self._works)
-        if not others:
-            return last
-        # On the last one's, which is ours and ends last, so that it knows the tensors' device.
-        return last.then(lambda _: [out for future in (*others, last) for out in future.wait()])
-
-    def result(self) -> list[Tensor]:
-        return [out for work in self._works for out in work.result()]
 
 
 class _Engine:

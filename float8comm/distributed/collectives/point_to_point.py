@@ -5,6 +5,7 @@ between two ranks match in the order of the calls, as PyTorch's do.
 """
 
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -228,8 +229,8 @@ def batch_isend_irecv(
     # NCCL gives one work for the whole batch. A backend that gives one each may not wait twice.
     awaited = [[work] for work in works] if len(works) == len(packed) else [works] * len(packed)
 
-    def finish(unpack: Callable[[], None], own: list[dist.Work]) -> None:
-        transfers.wait_all(own, group, tensors[0])
+    def finish(unpack: Callable[[], None], own: list[dist.Work], timeout: timedelta | None) -> None:
+        transfers.wait_all(own, group, tensors[0], timeout)
         unpack()
 
     return [

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -126,7 +127,7 @@ class Receive:
     ) -> None:
         self._tensor, self._group, self._peer, self._tag = tensor, group, peer, tag
         self._format, self._transfer = format, _transfer_of(tensor, group, format)
-        self._state, self._wait = state_of(group), partial(wait_all, group=group, like=tensor)
+        self._state = state_of(group)
         self._works: list[dist.Work] = []
 
     @_compat.profiled("float8comm::recv")
@@ -167,19 +168,22 @@ class Receive:
             tag = transfer.tag(self._tag, number, layout)
             self._works.append(group.recv(self._messages[-1:], peer, tag))
 
-    def _match_and_finish(self) -> None:
-        self._wait([self._header])
+    def _wait(self, work: dist.Work, timeout: timedelta | None) -> None:
+        wait_all([work], self._group, self._tensor, timeout)
+
+    def _match_and_finish(self, timeout: timedelta | None) -> None:
+        self._wait(self._header, timeout)
         with self._state.receiving:
             self._state.unmatched_receives.remove(self._tag)
             self._state.receives[self._source(), self._tag] += 1
         self._post(int(self._signature[2]))
-        self._decode()
+        self._decode(timeout)
 
-    def _finish(self) -> None:
-        self._wait([self._header])
-        self._decode()
+    def _finish(self, timeout: timedelta | None) -> None:
+        self._wait(self._header, timeout)
+        self._decode(timeout)
 
-    def _decode(self) -> None:
+    def _decode(self, timeout: timedelta | None) -> None:
         self._check_in_store()
         if self._transfer.checksum is not None:
             numel, checksum, _ = self._signature.tolist()
@@ -192,7 +196,7 @@ class Receive:
 
         def arriving() -> Iterator[Tensor]:
             for work, message in zip(self._works, self._messages, strict=True):
-                self._wait([work])
+                self._wait(work, timeout)
                 yield message
 
         _decode_into(self._tensor, self._transfer.chunks, arriving())
@@ -222,8 +226,12 @@ def is_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
     return is_gloo
 
 
-def wait_all(works: Sequence[dist.Work], group: dist.ProcessGroup, like: Tensor) -> None:
+def wait_all(
+    works: Sequence[dist.Work], group: dist.ProcessGroup, like: Tensor, timeout: timedelta | None
+) -> None:
     # Gloo's transfers keep the time-out that the group began with. On NCCL, one blocks the host.
-    limit = [_compat.timeout_reader(group, like.device)()] if uses_gloo(group, like.device) else []
+    limit = []
+    if uses_gloo(group, like.device):
+        limit = [max(_compat.timeout_reader(group, like.device)(), timeout or timedelta())]
     for work in works:
         work.wait(*limit)

@@ -6,6 +6,7 @@ they join the queue of the group's one worker.
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 from float8comm.distributed.transport.state import state_of, states
 from float8comm.distributed.transport.store import agree_via_store
+from float8comm.distributed.transport.work import JoinedWork
 from float8comm.scaling.state import CollectiveContext
 from float8comm.tracking import TrafficMeter
 
@@ -125,13 +127,17 @@ def _run(group: dist.ProcessGroup, collective: Callable[[Call], None], call: Cal
 @cache
 def _make_barriers_wait() -> torch.library.Library:
     """Makes barriers wait for our calls, for good. See [Note: overrides that stay]."""
-    return _compat.before_barriers(_finish_earlier_calls)
+    return _compat.before_barriers(_finish_earlier_calls, _joined)
 
 
-def _finish_earlier_calls(group: dist.ProcessGroup) -> torch.futures.Future | None:
+def _finish_earlier_calls(group: dist.ProcessGroup) -> dist.Work | None:
     """Makes a barrier cover the group's earlier calls, and returns what it must still wait for."""
     if (state := states.get(group)) is None:
         return None
     for device, stream in state.streams.items():
         torch.accelerator.current_stream(device).wait_stream(stream)
-    return state.worker.last_future()
+    return state.worker.last_unfinished()
+
+
+def _joined(barrier: dist.Work, pending: dist.Work) -> Any:
+    return JoinedWork([barrier, pending]).boxed_for(returns_to_python=True)

@@ -174,7 +174,7 @@ class NcclTransport(Transport):
         streams = self._state.streams
         if self.device not in streams:
             streams[self.device] = torch.Stream(self.device, priority=-1)
-        return StreamWork(job, streams[self.device], inputs, outputs)
+        return StreamWork(job, streams[self.device], inputs, outputs, self.group())
 
     def run(self, signature: Signature, chunks: Iterable[Steps[None]]) -> None:
         if self._state.subgroups and (timeout := self._timeout()) != self._subgroups_timeout:

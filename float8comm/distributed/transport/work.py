@@ -2,20 +2,25 @@
 
 import atexit
 import threading
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from weakref import WeakSet
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat
+from float8comm import _compat, hardware
 
 Job = Callable[[], object]
 
-_threads: WeakSet[threading.Thread] = WeakSet()
+_POLL_SECONDS = 1e-3  # as in PyTorch's NCCL works
+
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class ThreadWork(dist.Work):
@@ -74,18 +79,27 @@ class StreamWork(dist.Work):
     its tensors until ``wait()`` has put the caller's stream behind the job, as PyTorch's NCCL works
     do. It records them only if that stream may never wait: when the work is dropped, read through
     its future, or waited for on another stream.
+
+    A time-out works as it does for those works. It blocks the host, and counts from the call. When
+    it passes, ``group`` is aborted, or its kernels would wait for a lost peer forever.
     """
 
     def __init__(
-        self, job: Job, stream: torch.Stream, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+        self,
+        job: Job,
+        stream: torch.Stream,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        group: dist.ProcessGroup | None = None,
     ) -> None:
         super().__init__()
+        self._group, self._error = group and weakref.ref(group), ""
         self._outputs, self._held, self._stream = list(outputs), (*inputs, *outputs), stream
         self._callers_stream = torch.accelerator.current_stream(stream.device)
         stream.wait_stream(self._callers_stream)
         with stream:
             job()
-        self._event = stream.record_event()
+        self._event, self._enqueued_at = stream.record_event(), time.monotonic()
 
     def __del__(self) -> None:
         self._record_held()
@@ -102,6 +116,18 @@ class StreamWork(dist.Work):
             self._held = ()
         else:
             self._record_held()
+        group = self._group() if self._group else None
+        if group is not None and not timeout and _compat.has_blocking_wait():
+            timeout = None if hardware.is_capturing(current.device) else _compat.timeout_of(group)
+        while timeout and not self._error and not self._event.query():
+            if time.monotonic() - self._enqueued_at < timeout.total_seconds():
+                time.sleep(_POLL_SECONDS)
+                continue
+            self._error = f"float8comm operation timed out after {timeout}"
+            if group is not None:
+                group.abort()
+        if self._error:
+            raise dist.DistBackendError(self._error)
         return True
 
     def is_completed(self) -> bool:
@@ -124,12 +150,13 @@ class DeferredWork(_compat.WorkWithSource):
     """Transfers that are all posted, and a job that waits for them and decodes.
 
     The job posts nothing, so it can run whenever it is first needed. On a shared stream or worker
-    it would hold up later transfers that its peer may be waiting for.
+    it would hold up later transfers that its peer may be waiting for. It is given the time-out of
+    the ``wait`` that starts it on a CPU, which may be longer than the group's.
     """
 
     def __init__(
         self,
-        job: Job,
+        job: Callable[[timedelta | None], object],
         outputs: Sequence[Tensor],
         transfers: Sequence[dist.Work] = (),
         source: Callable[[], int] | None = None,
@@ -146,18 +173,24 @@ class DeferredWork(_compat.WorkWithSource):
             raise RuntimeError("only a receive has a source rank")
         return self._source()
 
-    def start(self, *, here: bool = False) -> dist.Work:
+    def start(self, timeout: timedelta | None = None, *, here: bool = False) -> dist.Work:
+        job = partial(self._job, timeout)
         if self._started is None and self._on_gpu:
             # A new stream would come from a small pool, and might be another communicator's.
             stream = torch.accelerator.current_stream(self._outputs[0].device)
-            self._started = StreamWork(self._job, stream, [], self._outputs)
+            self._started = StreamWork(job, stream, [], self._outputs)
         elif self._started is None:
-            self._started = work = ThreadWork(self._job, self._outputs)
+            self._started = work = ThreadWork(job, self._outputs)
             work.run() if here else start_thread(work.run)
         return self._started
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return self.start(here=not timeout).wait(timeout)  # type: ignore[arg-type]
+        if not self._on_gpu:
+            return self.start(timeout, here=not timeout).wait(timeout)  # type: ignore[arg-type]
+        # Only the transfers are timed. The decoding follows whatever else is on the current stream.
+        for work in self._transfers if timeout else ():
+            work.wait(timeout)  # type: ignore[arg-type]
+        return self.start().wait()
 
     def is_completed(self) -> bool:
         if self._on_gpu and not all(work.is_completed() for work in self._transfers):
@@ -169,6 +202,42 @@ class DeferredWork(_compat.WorkWithSource):
 
     def result(self) -> list[Tensor]:
         return self.start(here=True).result()
+
+
+class JoinedWork(dist.Work):
+    """Joins works that were started one by one, for a ``c10d`` operator to return."""
+
+    def __init__(self, works: list[dist.Work]) -> None:
+        super().__init__()
+        self._works = works
+
+    def boxed_for(self, returns_to_python: bool) -> Any:
+        """Boxes it, and keeps it alive on its way to Python, at most until it is waited for."""
+        if returns_to_python:
+            _last_returned[threading.get_ident()] = self
+        return _compat.boxed_work(self, is_kept_alive=returns_to_python)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        is_done = all([work.wait(timeout or timedelta()) for work in self._works])  # noqa: C419
+        if _last_returned.get(thread := threading.get_ident()) is self:
+            del _last_returned[thread]
+        return is_done
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> torch.futures.Future[list[Tensor]]:
+        *others, last = (work.get_future() for work in self._works)
+        if not others:
+            return last
+        # On the last one's, which is ours and ends last, so that it knows the tensors' device.
+        return last.then(lambda _: [out for future in (*others, last) for out in future.wait()])
+
+    def result(self) -> list[Tensor]:
+        return [out for work in self._works for out in work.result()]
+
+
+_last_returned: dict[int, JoinedWork] = {}  # by thread
 
 
 class Worker:
@@ -195,11 +264,11 @@ class Worker:
             if self.is_idle:
                 self._thread, self.is_idle = start_thread(self._drain), False
 
-    def last_future(self) -> torch.futures.Future[list[Tensor]] | None:
+    def last_unfinished(self) -> dist.Work | None:
         with self._lock:
             # A finished job may still be listed, and its error must not be raised a second time.
             is_done = self.is_idle or self.is_current_thread or self._queue[-1].is_completed()
-            return None if is_done else self._queue[-1].get_future()
+            return None if is_done else self._queue[-1]
 
     def join(self) -> None:
         if thread := self._thread:
