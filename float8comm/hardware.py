@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from ctypes import byref
+from dataclasses import replace
 from typing import NamedTuple
 
 import pynvml
@@ -32,7 +33,7 @@ def _describe(device: torch.device) -> _Gpu:
         name, microscaled = f"{properties.name} (sm{sm})", (MXFP8, NVFP4) if sm >= 100 else ()
         return _Gpu(name, per_tensor=sm >= 89, per_row=sm >= 90, microscaled=microscaled)
     arch = properties.gcnArchName.split(":")[0]
-    # gfx94x is MI300 and gfx95x MI350. The Radeon lines, gfx10 and gfx11, have no FP8.
+    # gfx94x is MI300 and gfx95x MI350. Of the Radeon lines, gfx12 is the first with FP8.
     generation = int(arch[3:], 16) >> 4
     has_fp8 = 0x94 <= generation < 0x100 or generation >= 0x120
     name, has_mx = f"{properties.name} ({arch})", (MXFP8,) if generation == 0x95 else ()
@@ -45,9 +46,23 @@ def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
         return E8M0
     if format.dtype is not None:
         return format.dtype
-    if device.type == "cuda" and torch.version.hip is not None and _describe(device).fnuz:
-        return torch.float8_e4m3fnuz
-    return torch.float8_e4m3fn
+    return torch.float8_e4m3fnuz if _has_fnuz(device) else torch.float8_e4m3fn
+
+
+def _has_fnuz(device: torch.device) -> bool:
+    return torch.version.hip is not None and _describe(device).fnuz
+
+
+def resolved(format: WireFormat | None, device: torch.device) -> WireFormat | None:
+    """Returns the format with the dtype that ``None`` means here. Ranks may differ in that."""
+    if format is None or format.dtype is not None:
+        return format
+    return replace(format, dtype=wire_dtype(format, device))
+
+
+def likely_device() -> torch.device:
+    """Returns where this process computes, for when no tensor shows it."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def nvlink_domain(device: torch.device) -> str | None:

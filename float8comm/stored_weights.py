@@ -37,7 +37,9 @@ def store(module: nn.Module, name: str, format: WireFormat) -> None:
             1,
             *[INFER_BLOCK_SIZE] * (local.ndim - 1),
         )  # a scale for each filter, not for each few taps
-    blocks = Blocks.quantize(local, block, hardware.wire_dtype(format, local.device))
+    # A model that is built on the CPU or on meta has yet to move.
+    device = local.device if local.is_cuda else hardware.likely_device()
+    blocks = Blocks.quantize(local, block, hardware.wire_dtype(format, device))
     _replace_local(weight, Float8CommTensor(blocks, local.dtype))
     add_load_hook(module)
 
@@ -80,9 +82,14 @@ def _round_assigned_weights(
         new = state_dict.get(prefix + name)
         if not isinstance(new, Tensor) or new.shape != weight.shape:
             continue  # for load_state_dict to report
-        if is_stored(weight) and not is_stored(new):
-            local = _compat.local_tensor(weight)._rounded_alike(_compat.local_tensor(new))
-            state_dict[prefix + name] = _laid_out_like(new, local)
+        if not is_stored(weight):
+            continue
+        old, local = _compat.local_tensor(weight), _compat.local_tensor(new)
+        if not is_stored(new):
+            state_dict[prefix + name] = _laid_out_like(new, old._rounded_alike(local))
+        elif local._blocks.wire_dtype != (dtype := old._blocks.wire_dtype):
+            blocks = local._blocks.as_variant(dtype)
+            state_dict[prefix + name] = _laid_out_like(new, Float8CommTensor(blocks, local.dtype))
 
 
 def _laid_out_like(like: Tensor, local: Tensor) -> Tensor:

@@ -185,6 +185,7 @@ def pretend(patch, arch):
         ("gfx1100", False, False),
         ("gfx942", True, True),
         ("gfx950", True, True),
+        ("gfx1201", True, True),
     ]
 )
 def test_hardware_gate(arch, per_tensor, per_row):

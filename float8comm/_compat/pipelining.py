@@ -24,6 +24,7 @@ class Stage:
         self._stage = stage
         self.index: int = stage.stage_index
         self.count: int = stage.num_stages
+        self.device = torch.device(stage.device)
         self.group: dist.ProcessGroup = stage.group or default_group()
 
     @property

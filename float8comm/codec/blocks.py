@@ -38,6 +38,9 @@ def block_of(granularity: Granularity, ndim: int) -> tuple[int, ...]:
     return (INFER_BLOCK_SIZE,) * ndim
 
 
+_E4M3_VARIANTS = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+
+
 class Blocks(NamedTuple):
     qdata: Tensor
     scale: Tensor  # fp32, or the bytes of MXFP8's
@@ -61,6 +64,19 @@ class Blocks(NamedTuple):
     def wire_dtype(self) -> torch.dtype:
         """The type to give ``quantize`` for more codes and scales like these."""
         return E8M0 if self.scale.dtype == torch.uint8 else self.qdata.dtype
+
+    def as_variant(self, dtype: torch.dtype) -> "Blocks":
+        """Converts between e4m3fn and e4m3fnuz. Any other pair of types changes nothing.
+
+        The same bits are worth half in ``fnuz``, so e4m3fn goes there exactly. The way back keeps
+        the values, and rounds only those that are subnormal in e4m3fn.
+        """
+        pair = self.wire_dtype, dtype
+        if pair == _E4M3_VARIANTS:
+            return self._replace(qdata=(self.qdata.float() / 2).to(dtype), scale=self.scale * 2)
+        if pair[::-1] == _E4M3_VARIANTS:
+            return self._replace(qdata=self.qdata.float().to(dtype))
+        return self
 
     def is_whole(self, dim: int) -> bool:
         """Returns whether one scale covers the dimension, however long it is."""

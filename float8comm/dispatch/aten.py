@@ -100,8 +100,9 @@ def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     target, block = to._blocks, to._blocks.extents()
     new = None
     if isinstance(source, Float8CommTensor):
-        if source.shape == to.shape and source._blocks.wire_dtype == target.wire_dtype:
-            new = source._blocks.refined_to(block)
+        given = source._blocks.as_variant(target.wire_dtype)
+        if source.shape == to.shape and given.wire_dtype == target.wire_dtype:
+            new = given.refined_to(block)
         if new is None or not new.has_grid_of(target):
             new, source = None, dequantized(source)
     if new is None:

@@ -42,6 +42,7 @@ class ParamInfo(NamedTuple):
     ranks: int  # in the group that carries it
     numel: int  # of the tensor that each of them reduces
     parameter: Callable[[], Tensor]  # as the optimiser has it
+    gathered_as: WireFormat | None = None  # of a weight that is FP8 before it reaches the comm
 
 
 class CollectiveContext(NamedTuple):
@@ -72,9 +73,9 @@ class CompressionState:
     def __init__(
         self, name: str, params: Sequence[ParamInfo], device: torch.device, *, is_ddp: bool = False
     ) -> None:
-        self.name, self.params, self._device = name, params, device
+        self.name, self.params, self.device = name, params, device
         self.key_of = {param.owner: key for key, param in enumerate(params)}
-        _, _, specs, ranks, numels, _ = zip(*params, strict=True) if params else [()] * 6
+        _, _, specs, ranks, numels, *_ = zip(*params, strict=True) if params else [()] * 5
         policies = [spec.scaling for spec in specs]
         self.scales = PolicyScales(policies, ranks, numels, device) if any(policies) else None
         has_feedback = any(spec.error_feedback for spec in specs)
@@ -99,7 +100,7 @@ class CompressionState:
             groups_cross_rows = False  # or the rows of unused tokens would get noise for zeros
         key = key if self.scales or self.is_stochastic else 0  # so that equal layers share layouts
         segment = Segment.of(
-            shape, format, dtype, self._device, groups_cross_rows=groups_cross_rows, key=key
+            shape, format, dtype, self.device, groups_cross_rows=groups_cross_rows, key=key
         )
         return segment._replace(group=min(segment.group, LIMITED_GROUP)) if scaling else segment
 
@@ -154,11 +155,11 @@ class CompressionState:
         assert self.running_sums is not None
         if not (self.feedback or self.running_sums.is_adding(keys)):
             return False
-        if hardware.is_capturing(self._device):  # each replay would read the same old residual
+        if hardware.is_capturing(self.device):  # each replay would read the same old residual
             return False
         self.running_sums.watch(keys)
         if self._residuals is None:
-            self._residuals = ErrorFeedback(self._device, self.params, self.running_sums)
+            self._residuals = ErrorFeedback(self.device, self.params, self.running_sums)
             self.follows_steps = True  # a step frees them
         return True
 
@@ -184,7 +185,7 @@ class CompressionState:
                 )
 
     def _use(self) -> None:
-        if (self.scales or self.feedback) and hardware.is_capturing(self._device):
+        if (self.scales or self.feedback) and hardware.is_capturing(self.device):
             raise RuntimeError(
                 "a CUDA graph cannot capture a scaling policy or error feedback, which change from "
                 "step to step; turn those off, or capture only the model's blocks"

@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from float8comm import _compat, switch
+from float8comm import _compat, hardware, switch
 from float8comm.distributed.collectives import traced
 from float8comm.distributed.collectives.arguments import member_group
 from float8comm.distributed.collectives.forms import Collective
@@ -52,6 +52,7 @@ def _facts(
 ) -> dict[str, object]:
     """Returns what ``FLOAT8COMM_DEBUG`` compares between ranks."""
     part = operands[collective.part_index]
+    format = hardware.resolved(format, getattr(part, "device", hardware.likely_device()))
     facts = {"the call": collective.name, "format": format, "dtype": getattr(part, "dtype", None)}
     facts |= options
     if "op" in options:

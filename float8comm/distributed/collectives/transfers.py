@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat, codec, switch
+from float8comm import _compat, codec, hardware, switch
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import DEFAULT_ROUNDING, Rounding, seed_from
 from float8comm.codec.segment import ALIGNMENT, Segment
@@ -203,7 +203,7 @@ class Receive:
 
 
 def _described(tensor: Tensor, format: WireFormat) -> str:
-    return f"shape {tuple(tensor.shape)} as {format}"
+    return f"shape {tuple(tensor.shape)} as {hardware.resolved(format, tensor.device)}"
 
 
 def _decode_into(

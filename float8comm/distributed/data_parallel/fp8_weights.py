@@ -64,14 +64,11 @@ def check_device(config: Float8CommConfig, device: torch.device) -> None:
 def _before_all_gather(
     shard: Tensor, mesh: Any, *, parameter: _compat.ShardedParameter, format: WireFormat
 ) -> Any:
+    dtype = hardware.wire_dtype(format, shard.device)
     if isinstance(shard, Float8CommTensor):
-        blocks = shard._blocks
+        blocks = shard._blocks.as_variant(dtype)  # a pickle may come from another kind of GPU
     else:
-        block, dtype = (
-            block_of(format.granularity, shard.ndim),
-            hardware.wire_dtype(format, shard.device),
-        )
-        blocks = Blocks.quantize(shard, block, dtype)
+        blocks = Blocks.quantize(shard, block_of(format.granularity, shard.ndim), dtype)
     return gathered.inputs(blocks, parameter, mesh.size())
 
 

@@ -298,7 +298,11 @@ def _compression(
         for parameter, get in zip(group.parameters, group.parameter_getters, strict=True):
             owner, label = parameter.owners[0], _name(parameter, names)
             numel = parameter.padded_shard_shape.numel() * shards
-            params.append(ParamInfo(owner, label, spec_of(parameter), ranks_of(group), numel, get))
+            info = ParamInfo(owner, label, spec_of(parameter), ranks_of(group), numel, get)
+            if name == "weights" and parameter.has_our_hooks:
+                config = module_config.weight_config(parameter.owners)
+                info = info._replace(gathered_as=config and config.weight_format)
+            params.append(info)
     return CompressionState(name, params, groups[0].device)
 
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat
+from float8comm import _compat, hardware
 from float8comm.format import (
     HIGH_PRECISION_DTYPES,
     WireFormat,
@@ -58,6 +58,11 @@ class Edges:
     """A stage's routes, in the order of its transfers."""
 
     def __init__(self, stage: _compat.Stage, options: Options) -> None:
+        # The other end may have another kind of GPU, so it is told the very dtype.
+        options = options._replace(
+            format=hardware.resolved(options.format, stage.device),
+            grad_format=hardware.resolved(options.grad_format, stage.device),
+        )
         self._stage, self._options = stage, options
         self._store = stage.group.get_group_store()
         # A group may serve several pipelines, one after another.

@@ -9,6 +9,7 @@ from weakref import ref
 import torch
 import torch.distributed as dist
 
+from float8comm import hardware
 from float8comm.distributed.transport.nodes import topology_of
 from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.store import agree_via_store, has_shared_store, read
@@ -49,7 +50,8 @@ def check_same_config(compression: CompressionState, group: dist.ProcessGroup) -
     prefix = "weight_" if compression.name == "weights" else "grad_"
     facts: dict[str, object] = {}
     for param in compression.params:
-        for field, value in param.spec._asdict().items():
+        format = hardware.resolved(param.spec.format or param.gathered_as, compression.device)
+        for field, value in param.spec._replace(format=format)._asdict().items():
             option = prefix + field if field in ("format", "scaling") else field
             facts[f"{option} for {param.name}"] = value
     check_same(group, "config", facts)

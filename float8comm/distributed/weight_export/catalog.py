@@ -14,7 +14,6 @@ from torch import Tensor
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.weight_export.sharding import Box
 from float8comm.distributed.weight_export.sources import SCALE_SUFFIX, Source
-from float8comm.hardware import wire_dtype
 
 
 class Tile(NamedTuple):
@@ -106,6 +105,6 @@ def _outputs(
     grid = tuple(ceil_div(n, block[dim]) for n, dim in zip(shape, tiles[0].dims, strict=True))
     scale_tiles = tuple(tile.of_scales(block) for tile in tiles)
     return (
-        Output(name, shape, wire_dtype(like.format, like.device), tiles),
+        Output(name, shape, like.code_dtype, tiles),
         Output(name + SCALE_SUFFIX, grid, torch.float32, scale_tiles),
     )

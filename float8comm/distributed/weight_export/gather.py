@@ -48,7 +48,7 @@ def gather_weights(
 
     Args:
         model: sharded by FSDP2, tensor parallelism, both or neither. It needs no ``quantize_``.
-        format: unrotated FP8, with nearest rounding.
+        format: unrotated FP8, with nearest rounding. A dtype of ``None`` is e4m3fn, on any GPU.
         dst: the global rank that alone gets the tensors. The others then yield nothing.
         filter_fn: chooses the weights, as in ``quantize_``. Without it, convolutions come exact.
 

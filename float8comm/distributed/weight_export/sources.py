@@ -18,7 +18,6 @@ from float8comm.distributed.data_parallel import selection
 from float8comm.distributed.weight_export.rounding import round_shard
 from float8comm.distributed.weight_export.sharding import Box, Sharding, sharding_of
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, check_compressible, is_storable
-from float8comm.hardware import wire_dtype
 from float8comm.tensor import Float8CommTensor
 
 SCALE_SUFFIX = "_scale_inv"
@@ -45,6 +44,11 @@ class Source(NamedTuple):
         sizes = block_of(self.format.granularity, len(self.shape))
         return [size or length or 1 for size, length in zip(sizes, self.shape, strict=True)]
 
+    @property
+    def code_dtype(self) -> torch.dtype:
+        """Checkpoints hold e4m3fn whatever GPU made them, and engines convert it as they load."""
+        return (self.format and self.format.dtype) or torch.float8_e4m3fn
+
     def boxes(self) -> dict[str, Box]:
         """Returns the name of each result of ``export_shard``, and where it lies in the whole."""
         box = self.sharding.box if self.sharding else Box.whole(self.shape)
@@ -60,7 +64,7 @@ class Source(NamedTuple):
         """Returns the result of ``read`` as it is, or as codes and scales."""
         if self.format is None:
             return [shard]
-        dtype = wire_dtype(self.format, shard.device)
+        dtype = self.code_dtype
         if self.mesh is None or self.sharding is None:
             block = block_of(self.format.granularity, shard.ndim)
             return [*Blocks.quantize(shard, block, dtype)[:2]]
