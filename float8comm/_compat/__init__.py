@@ -6,6 +6,7 @@ from float8comm._compat.dtensor import *  # noqa: F403
 from float8comm._compat.fsdp import *  # noqa: F403
 from float8comm._compat.fsdp_patches import *  # noqa: F403
 from float8comm._compat.groups import *  # noqa: F403
+from float8comm._compat.inductor import *  # noqa: F403
 from float8comm._compat.modules import *  # noqa: F403
 from float8comm._compat.operators import *  # noqa: F403
 from float8comm._compat.overrides import *  # noqa: F403

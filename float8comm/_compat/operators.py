@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from float8comm._compat.inductor import run_between_cuda_graphs
+
 to_copy = torch.ops.aten._to_copy
 
 _UPDATE_STATISTICS = {
@@ -47,10 +49,11 @@ def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> N
         torch._foreach_copy_(list(destinations), list(sources))
 
 
+run_between_cuda_graphs("float8comm")
+
+
 def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
-    # The Triton kernels cache tables, which must not land in a compiled CUDA graph's private pool.
-    tags = (torch.Tag.cudagraph_unsafe,)
-    return torch.library.custom_op(f"float8comm::{name}", mutates_args=(), tags=tags)
+    return torch.library.custom_op(f"float8comm::{name}", mutates_args=())
 
 
 def in_order(op: Any) -> Callable[..., Any]:

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from float8comm import _compat
+from float8comm import _compat, hardware
 from float8comm.config import MIN_BYTES, check_min_bytes
 from float8comm.distributed.collectives import regions
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.interception import Rules, engine
+from float8comm.distributed.collectives.interception import Rules, described, engine
 from float8comm.distributed.collectives.requests import Rule
 from float8comm.distributed.transport.agreement import check_same, is_debugging
 from float8comm.format import WireFormat, check_format
@@ -29,7 +29,8 @@ class _Context(ContextDecorator):
         if is_debugging():
             kinds = [type(module).__name__ for module in self._excluded]
             for group, rule in self._rules.items():
-                facts: dict[str, object] = {"format and min_bytes": rule, "exclude": kinds}
+                text = described(rule, hardware.likely_device())
+                facts: dict[str, object] = {"format and min_bytes": text, "exclude": kinds}
                 check_same(group, "compress_collectives", facts)
         with ExitStack() as entry:
             entry.enter_context(regions.excluding(self._excluded))

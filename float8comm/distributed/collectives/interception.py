@@ -57,6 +57,7 @@ class _Engine:
         with self._lock:
             if not self._is_installed:
                 c10d_operators.intercept(self)
+                _compat.run_collectives_between_cuda_graphs(self._has_a_rule)
                 self._is_installed = True
 
     @contextmanager
@@ -79,11 +80,10 @@ class _Engine:
             self.rules = {g: rule for each in self._contexts.values() for g, rule in each.items()}
 
     def is_watching(self) -> bool:
-        if own_calls.depth.value:
-            return False
-        if self._contexts or ordering.unfinished:
-            return True
-        return self._has_modules and regions.current() is not None
+        return not own_calls.depth.value and (bool(ordering.unfinished) or self._has_a_rule())
+
+    def _has_a_rule(self) -> bool:
+        return bool(self._contexts) or (self._has_modules and regions.current() is not None)
 
     def plan(self, request: Request) -> list[Start | None]:
         """Returns, for each transfer, what starts it in PyTorch's place, or else ``None``."""
@@ -140,8 +140,14 @@ def _announce(request: Request, rule: Rule | None) -> None:
         x.is_floating_point() for _, inputs in request.transfers for x in inputs
     ):
         state.last_rule = rule
-        text = f"format={rule.format}, min_bytes={rule.min_bytes}" if rule else "format=None"
-        agreement.announce(request.group, text)
+        agreement.announce(request.group, described(rule, request.transfers[0][1][0].device))
+
+
+def described(rule: Rule | None, device: torch.device) -> str:
+    """Returns what ranks must agree on."""
+    if rule is None:
+        return "format=None"
+    return f"format={hardware.resolved(rule.format, device)}, min_bytes={rule.min_bytes}"
 
 
 def _may_round(request: Request, rule: Rule) -> bool:
@@ -161,9 +167,9 @@ def _may_round(request: Request, rule: Rule) -> bool:
         return False
     if found & Caller.CUDA_GRAPH_TREES:
         raise RuntimeError(
-            "PyTorch's collectives cannot be compressed inside Inductor's CUDA graphs, whose pool "
-            'would take our cached tables; in place of mode="reduce-overhead" or "max-autotune", '
-            'compile with the default mode or "max-autotune-no-cudagraphs"'
+            'this function was compiled with mode="reduce-overhead" or "max-autotune" before it '
+            "had a format, so its collectives lie inside a CUDA graph; make its first call inside "
+            "compress_collectives, or after quantize_"
         )
     if request.kind == "all_to_all" and is_flat and _compat.is_in_backward():
         # Ring attention hands on a running sum, which every hop would round again. A compiled

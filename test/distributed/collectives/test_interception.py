@@ -426,7 +426,7 @@ def test_the_sums_of_a_parallel_loss_stay_exact():
 
 
 @on_ranks(2)
-def test_inductors_cuda_graphs_are_refused():
+def test_a_cuda_graph_of_inductors_that_holds_the_collective_is_refused():
     from torch._inductor import cudagraph_trees
 
     warm_up = compile("dist.all_reduce(x)", cudagraph_trees.__file__, "exec")
