@@ -12,6 +12,11 @@ from typing import Any
 import torch
 import torchtitan_on_cpu  # noqa: F401
 import trainer
+
+from float8comm import track
+from float8comm.integrations.torchtitan import enable  # before torchtitan's trainer is imported
+
+# isort: split
 from torchtitan.components.data.loader import BaseDataLoader
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.config import Configurable
@@ -24,9 +29,6 @@ from torchtitan.models.qwen3 import flavors as qwen3
 from torchtitan.observability.logging import init_logger
 from torchtitan.trainer import Trainer
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
-
-from float8comm import track
-from float8comm.integrations.torchtitan import enable
 
 CONTEXT = 64
 LAYOUTS = {

@@ -1,6 +1,7 @@
 """torchtitan 0.4: end a recipe with ``return enable(recipe, config)``.
 
 As in torchtitan's own experiments, the recipe then builds a subclass of its trainer and engine.
+Run as a module, this is ``torchtitan.train``.
 """
 
 import warnings
@@ -8,6 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
+import float8comm._compat.torchao_prototypes  # noqa: F401, and before torchtitan
+
+# isort: split
 from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torchtitan.config.override import derive
@@ -166,3 +170,9 @@ def _warn_of_own_stages(stages: list[PipelineStage]) -> None:
             "they send stays exact",
             stacklevel=2,
         )
+
+
+if __name__ == "__main__":
+    from torchtitan.train import main
+
+    main()

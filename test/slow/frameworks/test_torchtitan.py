@@ -150,3 +150,13 @@ def test_a_model_that_replaces_our_stages_warns(tmp_path):
 def test_the_example():
     out = output_of("examples/with_torchtitan.py", "--steps", 2, "--layout", "tp", ranks=4)
     assert 0.4 < float(re.search(r"^total .* (\S+)$", out, re.MULTILINE)[1]) < 0.6
+
+
+@pytest.mark.gpu
+def test_it_can_be_imported_beside_torchaos_kernels():
+    code = "import float8comm.integrations.torchtitan, triton; print(triton.autotune.__module__)"
+    assert output_of("-c", code).split()[-1] == "triton.runtime.autotuner"
+
+
+def test_as_a_module_it_is_torchtitans_launcher():
+    assert "--module" in output_of("-m", "float8comm.integrations.torchtitan", "--help")
