@@ -15,7 +15,6 @@ DELTA_RECIPES = {"lossless": None, "4bit": (1 / 2 + 1 / 16) / 2}  # and their gr
 DELTA_SHARE = 0.175  # for weights of deviation 0.02 that move by 6e-5, as under Adam at 3e-4
 _DELTA_COST = 6  # of coding a delta, over that of coding FP8; as measured on a CPU
 _PEER_RATE = 40e9  # bytes a second to one peer on another node: NCCL gives its sends two channels
-_ENTRY_COST = 0.1  # of a launch, for each further tensor of a coalesced call; assumed
 
 
 class Cluster(NamedTuple):
@@ -79,8 +78,9 @@ def packing_pays(nodes: int, ranks_per_node: int, nbytes: float, chunks: int) ->
     """Returns whether a reduce-scatter is faster in so many packed chunks than summed in place.
 
     Packing copies the input, but lets one chunk cross the network while the next is summed, and
-    gives NCCL one tensor instead of one for each node. All ranks must decide alike, so this assumes
-    H100s with 400 Gbit/s each. A slower network would only favour packing.
+    takes one call of NCCL's instead of one for each node. All ranks must decide alike, so this
+    assumes H100s with 400 Gbit/s each, and PyTorch's new NCCL backend, which runs a coalesced call
+    as a loop. A slower network would only favour packing.
     """
     cluster = Cluster(nodes, ranks_per_node, 50e9 * ranks_per_node, local=370e9, codec=1500e9)
     packed, in_place = (_phase(cluster, "reduce_scatter", nbytes, packs=p) for p in (True, False))
@@ -173,7 +173,7 @@ def _phase(
         return _Phase(*moving, 2 * nbytes / cluster.codec, *_ring_latency(cluster, collective), 3)
     leaving, inside = nbytes * share * (nodes - 1) / nodes, nbytes * (per_node - 1) / per_node
     network = cluster.network
-    launches: float
+    calls_in_node = 1
     if collective == "all_gather":
         inside, coded, launches = inside * share, 1 + 1 / ranks, 3 + cluster.has_two_levels
     elif cluster.has_two_levels and cluster.on_gloo:
@@ -182,13 +182,17 @@ def _phase(
     elif cluster.has_two_levels:
         # A copy moves 4 bytes for each element, where encoding it moves 3.
         coded = 4 / 3 * packs + (2 - 1 / nodes) / per_node
-        launches = 5 if packs else 4 + _ENTRY_COST * (nodes - 1)
+        calls_in_node = 1 if packs else nodes
+        launches = 3 + packs + calls_in_node
     else:
         inside, coded, launches = inside * share, 2 - 1 / ranks, 3
     if collective == "reduce_scatter" and not cluster.on_gloo:
         network = min(network, max(nodes - 1, 1) * per_node * _PEER_RATE)
     # Each level is charged a hop for each peer, which overstates an all-to-all's.
-    latencies = (nodes - 1) * cluster.latency, (per_node - 1) * cluster.local_latency
+    latencies = (
+        (nodes - 1) * cluster.latency,
+        calls_in_node * (per_node - 1) * cluster.local_latency,
+    )
     return _Phase(
         leaving / network,
         inside / cluster.local,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from float8comm import codec
 from float8comm.codec.layout import Layout
+from float8comm.codec.segment import ALIGNMENT, aligned
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.algorithms.chunking import Segments
 from float8comm.distributed.algorithms.gather import (
@@ -188,20 +189,26 @@ def _reduce_in_node(
     The backend's reduce-scatter makes it, in the values' dtype, as a stock run would. That needs no
     connections of its own, can use the switch, and rounds far less than the next level does. Where
     nodes hold consecutive ranks, each node's parts are a contiguous input for it. Otherwise the
-    parts are first packed in rail order. It is always a SUM, since an average would weigh
-    unequal nodes wrongly, and NCCL cannot use the switch for one.
+    parts are first packed in rail order, as are those that NCCL would find unaligned. It is always
+    a SUM, since an average would weigh unequal nodes wrongly, and NCCL cannot use the switch for
+    one.
     """
     topology, block = call.transport.geometry.topology, chunk.order.block
-    sums = values.new_empty((block.stop - block.start, chunk.dense.numel))
+    numel, itemsize = chunk.dense.numel, values.itemsize
+    pitch = aligned(numel * itemsize) // itemsize
+    sums = values.new_empty((block.stop - block.start, pitch))
     scale = _scale_against_overflow(factor, topology) if values.dtype == torch.float16 else 1.0
-    if chunk.needs_packing or scale != 1.0:
+    is_aligned = pitch == numel and chunk.span.start * itemsize % ALIGNMENT == 0
+    if chunk.needs_packing or scale != 1.0 or not is_aligned:
         allocate = values.new_empty if topology.is_regular else values.new_zeros  # for stand-ins
-        packed = allocate((chunk.packing.parts, chunk.dense.numel))
-        codec.pack(chunk.packing, values, scale, packed)
+        packed = allocate((chunk.packing.parts, pitch))
+        if pitch > numel:
+            packed[:, numel:].zero_()  # or PyTorch's check for NaN might find one there
+        codec.pack(chunk.packing, values, scale, packed[:, :numel])
         yield node.reduce_scatter(sums.view(1, -1), packed.view(1, -1), call.meter)
     else:
         yield node.reduce_scatter(sums, values.reshape(sums.shape[0], -1), call.meter)
-    return sums, factor / scale
+    return sums[:, :numel], factor / scale
 
 
 def _scale_against_overflow(factor: float, topology: Topology) -> float:

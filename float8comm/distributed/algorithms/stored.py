@@ -14,7 +14,7 @@ from torch import Tensor
 from float8comm import codec
 from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, concatenated, grid_shape
 from float8comm.codec.layout import Layout
-from float8comm.codec.segment import Segment, ceil_div
+from float8comm.codec.segment import ALIGNMENT, Segment, aligned, ceil_div
 from float8comm.distributed.algorithms import reduce
 from float8comm.distributed.algorithms.gather import gather_bytes
 from float8comm.distributed.algorithms.grid_agreement import (
@@ -139,10 +139,10 @@ class GroupComm(MetaComm):
         self, sends: list[Tensor], sizes: list[int], compression_ratio: float
     ) -> list[Tensor]:
         transport, header = self._call.transport, self._header(sends[0])
-        sent = [len(header) + len(message) for message in sends]
-        received = [len(header) + size for size in sizes]
-        inbox = header.new_empty(sum(received))
-        outbox = torch.cat([part for message in sends for part in (header, message)])
+        sent = [len(header) + aligned(len(message)) for message in sends]
+        received = [len(header) + aligned(size) for size in sizes]
+        inbox, padding = header.new_empty(sum(received)), header.new_zeros(ALIGNMENT)
+        outbox = torch.cat([p for m in sends for p in (header, m, padding[: -len(m) % ALIGNMENT])])
 
         def steps() -> Steps[None]:
             yield transport.exchange(inbox, outbox, received, sent)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat
+from float8comm.codec.segment import aligned
 from float8comm.distributed.transport.base import (
     Communicator,
     Levels,
@@ -32,7 +33,8 @@ from float8comm.tracking import TrafficMeter
 # At its first send to a peer, NCCL allocates about 15 MB for each channel to that peer, outside
 # PyTorch's allocator. NVLink has 32 channels, so on 8 GPUs that comes to 3.3 GB each, which a stock
 # reduction never pays. A reduction's all-to-alls inside a node therefore have a communicator of
-# their own, with at most this many thread blocks, and so channels.
+# their own, with at most this many thread blocks, and so channels. RCCL 2.28 ignores that bound,
+# so on AMD's GPUs another communicator would only add to the memory.
 _EXCHANGE_CTAS = 8
 
 
@@ -128,7 +130,8 @@ class NcclTransport(Transport):
         node, rails = super()._make_levels(topology)
         ranks = topology.neighbours(self.rank)
         # For a single peer, another communicator would take about as much memory as it saved.
-        if len(ranks) <= 2 or not _compat.can_make_subgroups(self.group(), self.device):
+        saves_memory = len(ranks) > 2 and torch.version.hip is None
+        if not (saves_memory and _compat.can_make_subgroups(self.group(), self.device)):
             return Levels(node, rails)
         if not topology.has_two_levels:
             rails = [_Group(self.group(), self._subgroup("exchange", ranks, _EXCHANGE_CTAS))]
@@ -201,7 +204,15 @@ class NcclTransport(Transport):
         return torch.Stream(self.device, priority=-1) if is_real else None
 
     def gather_in_place(self, messages: Tensor, meter: TrafficMeter, ratio: float) -> Steps[None]:
-        yield self.everyone.all_gather(messages, meter, ratio)
+        nbytes = messages.size(1)
+        if self.size == 1 or nbytes == aligned(nbytes):
+            yield self.everyone.all_gather(messages, meter, ratio)
+            return
+        # NCCL would move these byte by byte, which takes far longer than a copy.
+        padded = messages.new_empty((self.size, aligned(nbytes)))
+        padded[self.rank, :nbytes] = messages[self.rank]
+        yield self.everyone.all_gather(padded, meter, ratio * nbytes / aligned(nbytes))
+        messages.copy_(padded[:, :nbytes])
 
     def broadcast(
         self, message: Tensor, root: int, meter: TrafficMeter, ratio: float

@@ -25,7 +25,7 @@ def calls_in_node(calls, nodes):
 
 @parameterized.expand(
     [
-        (REGULAR, False, ("reduce_scatter", 2)),
+        (REGULAR, False, ("reduce_scatter", 1)),
         (INTERLEAVED, False, ("reduce_scatter", 1)),
         (REGULAR, True, ("all_to_all", None)),
         ([0] * 8, False, ("all_to_all", None)),

@@ -139,10 +139,11 @@ def test_the_sum_in_a_node_takes_few_launches_and_little_traffic(packs, most):
 
 @parameterized.expand(
     [
-        ([rank // 8 for rank in range(64)], 1 << 23, 1, False),
+        ([rank // 8 for rank in range(16)], 1 << 25, 1, False),
+        ([rank // 8 for rank in range(512)], host.LLAMA_8B_BLOCK, 2, True),  # not 64 calls
         ([rank // 8 for rank in range(64)], host.LLAMA_8B_BLOCK, 4, True),  # so that chunks overlap
-        ([rank % 8 for rank in range(64)], 1 << 23, 1, True),  # for the order of the ranks
-        ([rank // 8 for rank in range(4096)], 1 << 23, 1, True),  # 512 tensors would slow the host
+        ([rank % 2 for rank in range(16)], 1 << 25, 1, True),  # for the order of the ranks
+        ([rank // 8 for rank in range(64)], 1 << 23, 1, True),  # 8 calls would slow the host
     ]
 )
 def test_a_reduce_scatter_packs_only_where_that_pays(nodes, numel, count, packs):
@@ -359,3 +360,13 @@ def test_nccl_takes_its_memory_before_the_first_backward(kind):
 
 def test_exact_gradients_take_none_of_nccls_memory():
     assert in_new_process(calls_before_backward, "fsdp", 16, {"grad_format": None}) == (set(), [])
+
+
+def calls_under_rccl():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.version, "hip", "7.0")
+        return calls_before_backward("fsdp", 16, {})
+
+
+def test_rccl_gets_no_communicator_for_the_all_to_all_alone():
+    assert in_new_process(calls_under_rccl) == (set(), [])
