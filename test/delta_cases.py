@@ -23,6 +23,21 @@ def stepped(numel, size, dtype=torch.bfloat16, seed=0):
     return [(scale * x).to(dtype) for x in (0.02 * weights + size * noise, 0.02 * weights)]
 
 
+def of_every_density(dtype):
+    """A block for each count of changes, on both sides of where gaps start to have low bits.
+
+    The changes are small, but for some of any size. The last block is short, and wholly new.
+    """
+    counts, generator = [1, 0, 40, 700, 1365, 1366, 3000], torch.Generator().manual_seed(0)
+    _, base = stepped(len(counts) * BLOCK + 1001, 0, dtype)
+    steps = torch.randint(1, 4, base.shape, generator=generator) * (bits(base) & 2).sub(1)
+    wild = torch.randint(-(2**31), 2**31, base.shape, generator=generator) | 1
+    steps[::29], steps[-1001:] = wild[::29], wild[-1001:]
+    for block, count in zip(steps.split(BLOCK), counts, strict=False):
+        block[torch.randperm(BLOCK, generator=generator)[count:]] = 0
+    return (bits(base) + steps).to(bits(base).dtype).view(dtype), base
+
+
 @st.composite
 def pairs(draw):
     """New values and their base. Runs of each are unchanged, nudged, zero, or any bits at all."""

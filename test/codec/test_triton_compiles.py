@@ -134,7 +134,7 @@ def test_deltas_compile_without_spills(name, dtype):
         message, _ = deltas.encode(values, base)
         deltas.apply_(message[None], base[None])
         deltas.checksum(base)
-    assert [found.grid[0] for found in launches[:3]] == [3, 3, 3] and len(launches) == 4
+    assert [found.grid[0] for found in launches[:4]] == [3] * 4 and len(launches) == 5
     for found in launches:
         if name.startswith("sm"):
             assert re.search(r"STACK:0 .*LOCAL:0 ", found.cuobjdump("-res-usage")), found

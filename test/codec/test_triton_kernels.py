@@ -1,11 +1,13 @@
 """On a GPU, or else in Triton's interpreter (TRITON_INTERPRET=1)."""
 
 import os
+from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from delta_cases import applied, check_round_trip, damaged, pairs
+from delta_cases import applied, check_round_trip, damaged, of_every_density, pairs
 from kernel_cases import (
     CODE_TYPES,
     MICRO_TYPES,
@@ -38,22 +40,16 @@ pytestmark = [
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_reductions():
-    """The interpreter would make a Python call for each element of these reductions and scans."""
-    from triton.runtime.interpreter import ReduceOps, ScanOps
+    """The interpreter would make a Python call for each element of these reductions."""
+    from triton.runtime.interpreter import ReduceOps
 
     def reduce(op, tensors):
         assert op.combine_fn.fn.__name__ == "_xor_combine"
         found = np.bitwise_xor.reduce(tensors[0].handle.data, op.axis, keepdims=op.keep_dims)
         return op.to_tensor(found, tensors[0].dtype)
 
-    def scan(op, tensors):
-        assert op.combine_fn.fn.__name__ == "_larger"
-        found = np.maximum.accumulate(tensors[0].handle.data, op.axis)
-        return [op.to_tensor(found, tensors[0].dtype)]
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ReduceOps, "generic_reduce", reduce)
-        patch.setattr(ScanOps, "generic_scan", scan)
         yield
 
 
@@ -80,6 +76,15 @@ def test_mxfp8_and_nvfp4(examples):
 @counts(20, 150, on_gpu=60)
 def test_deltas_match_the_reference(examples):
     for_examples(examples, lambda pair: check_round_trip(kernels, *pair, DEVICE), pairs())
+
+
+@expand(
+    [(torch.bfloat16, 64)],
+    slow=[(torch.bfloat16, 32), *product((torch.float32, torch.float8_e4m3fn), (32, 64))],
+)
+def test_deltas_of_every_density_on_warps_of_32_and_64(dtype, lanes):
+    with mock.patch.object(kernels.deltas, "warp_width", lambda: lanes):
+        check_round_trip(kernels, *of_every_density(dtype), DEVICE)
 
 
 @counts(10, 150, on_gpu=60)

@@ -14,7 +14,8 @@ from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import DEFAULT_ROUNDING, Rounding
 from float8comm.codec.segment import ALIGNMENT, Segment
 from float8comm.codec.triton import plan
-from float8comm.codec.triton.deltas import apply_deltas, checksum, encode_delta  # noqa: F401
+from float8comm.codec.triton.delta_encoder import encode_delta  # noqa: F401
+from float8comm.codec.triton.deltas import apply_deltas, checksum  # noqa: F401
 from float8comm.codec.triton.kernel import transcode
 from float8comm.format import stored_dtypes
 

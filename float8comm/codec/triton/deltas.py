@@ -1,8 +1,12 @@
-"""The delta code in Triton, with a program for each block. See [Note: the delta code]."""
+"""Applies deltas in Triton, with a warp for each block. See [Note: the delta code].
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
+[Note: decoding a block on a warp]
+Each lane takes a word of the block's unary part. A change ends at its second one, so running counts
+over the lanes tell each which of its bits belong to moves, and which element it starts at. At most
+one change ends in each pair of bits, so a lane has 16 slots, and nothing is searched for. The slots
+are tuples of tensors, which keeps them in their lane's registers. They cross between lanes only to
+load and store the elements, where neighbouring lanes must touch neighbouring memory.
+"""
 
 import torch
 import triton
@@ -12,222 +16,287 @@ from torch import Tensor
 from float8comm.codec import delta_reference
 from float8comm.codec.delta_reference import INTEGERS, MANTISSA_BITS
 from float8comm.codec.segment import ceil_div
-from float8comm.codec.triton.conversions import scrambled
+from float8comm.codec.triton.conversions import bits_of, scrambled
 
 BLOCK = tl.constexpr(delta_reference.BLOCK)
 ESCAPE = tl.constexpr(delta_reference.ESCAPE)
 CHECKSUM_STRIDE = tl.constexpr(delta_reference.CHECKSUM_STRIDE)
-UNARY_TILE = tl.constexpr(512)  # bits of a block's unary part that are decoded at once
-_OPTIONS = {"enable_fp_fusion": False}  # there is nothing to fuse, but Triton warns if not told
+SLOTS = tl.constexpr(16)
+OPTIONS = {"enable_fp_fusion": False}  # there is nothing to fuse, but Triton warns if not told
 
 
-def _on_its_device(launch: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(launch)
-    def call(*tensors: Tensor) -> Any:
-        with torch.cuda.device_of(tensors[0]):
-            return launch(*tensors)
-
-    return call
+def warp_width() -> int:
+    """The kernels give the same bytes for any, and are fastest with the GPU's own."""
+    return 64 if torch.version.hip else 32
 
 
-@_on_its_device
-def encode_delta(values: Tensor, base: Tensor, out: Tensor) -> None:
-    """Writes the delta's message.
-
-    A first pass measures the blocks, so that the second knows where each one's code starts.
-    """
-    integers, blocks = INTEGERS[base.itemsize], ceil_div(len(base), delta_reference.BLOCK)
-    words = out.view(torch.int32).zero_()
-    arguments = values.view(integers), base.view(integers), words, len(base)
-    options = {"MANTISSA": MANTISSA_BITS[base.dtype], "num_warps": 16, **_OPTIONS}
-    encode_blocks[(blocks,)](*arguments, WRITES_CODE=False, **options)
-    words[:blocks].cumsum_(0)
-    encode_blocks[(blocks,)](*arguments, WRITES_CODE=True, **options)
+def one_warp() -> dict[str, int]:
+    return {"LANES": warp_width(), "num_warps": 1, **OPTIONS}
 
 
-@_on_its_device
 def apply_deltas(messages: Tensor, bases: Tensor) -> None:
     (rows, numel), elements = bases.shape, bases.view(INTEGERS[bases.itemsize])
-    apply_blocks[(rows * ceil_div(numel, delta_reference.BLOCK),)](
-        messages,
-        elements,
-        messages.stride(0),
-        elements.stride(0),
-        messages.size(1),
-        numel,
-        MANTISSA=MANTISSA_BITS[bases.dtype],
-        **_OPTIONS,
-    )
+    sizes = messages.stride(0), elements.stride(0), messages.size(1), numel
+    with torch.cuda.device_of(bases):
+        apply_blocks[(rows * ceil_div(numel, delta_reference.BLOCK),)](
+            messages, elements, *sizes, MANTISSA_BITS[bases.dtype], **one_warp()
+        )
 
 
-@_on_its_device
 def checksum(words: Tensor) -> Tensor:
     total = words.new_zeros(1)
     if count := len(words):
-        add_checksum[(ceil_div(count, delta_reference.BLOCK),)](words, total, count, **_OPTIONS)
+        with torch.cuda.device_of(words):
+            add_checksum[(ceil_div(count, delta_reference.BLOCK),)](words, total, count, **OPTIONS)
     return total
 
 
 @triton.jit
-def _log2(x):
-    return (tl.maximum(x, 1).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-
-
-@triton.jit
-def _exponents(elements, BITS: tl.constexpr, MANTISSA: tl.constexpr):
-    return (elements & (2 ** (BITS - 1) - 1)) >> MANTISSA
-
-
-@triton.jit
-def _low_bits(x, width):
-    """Returns the low bits of an int32, for a width from 0 to 32."""
-    return tl.where(width < 32, x & ~(tl.full(x.shape, -1, tl.int32) << (width & 31)), x)
-
-
-@triton.jit
-def _shifted_down(x, count):
-    return (x.to(tl.uint32, bitcast=True) >> count.to(tl.uint32)).to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def _larger(a, b):
-    return tl.maximum(a, b)
-
-
-@triton.jit
-def _put(code, position, value, mask):
-    """Fields share words, so each is added to zeros."""
-    shift = position & 31
-    low, high = value << shift, (_shifted_down(value, 31 - shift) >> 1) & 0x7FFFFFFF
-    tl.atomic_or(code + (position >> 5), low, mask & (low != 0), sem="relaxed")
-    tl.atomic_or(code + (position >> 5) + 1, high, mask & (high != 0), sem="relaxed")
-
-
-@triton.jit
-def _get(code, words, position, width, mask):
-    """Reads bits from a block's code. Whatever lies beyond the code's words reads as zeros."""
-    index, shift = position >> 5, position & 31
-    low = tl.load(code + index, mask & (index < words), other=0)
-    high = tl.load(code + index + 1, mask & (index + 1 < words) & (shift + width > 32), other=0)
-    return _low_bits(_shifted_down(low, shift) | high << (31 - shift) << 1, width)
-
-
-@triton.jit(do_not_specialize=["numel"])
-def encode_blocks(values, base, out, numel, MANTISSA: tl.constexpr, WRITES_CODE: tl.constexpr):
-    BITS: tl.constexpr = base.dtype.element_ty.primitive_bitwidth
-    block, at = tl.program_id(0), tl.arange(0, BLOCK)
+def block_span(block, numel):
+    """Returns a block's first element, and its length."""
     first = block.to(tl.int64) * BLOCK
-    length = tl.minimum(numel - first, BLOCK).to(tl.int32)
-    start = 0
-    if WRITES_CODE:
-        start = tl.load(out + block - 1, block > 0, other=0)
-        if tl.load(out + block) == start:
-            return
-    new = tl.load(values + first + at, at < length, other=0)
-    old = tl.load(base + first + at, at < length, other=0)
-    step, exponent = (new - old).to(tl.int32), _exponents(old.to(tl.int32), BITS, MANTISSA)
-    is_changed = step != 0
-    changes = tl.sum(is_changed.to(tl.int32))
-    if changes == 0:
-        return
+    return first, tl.minimum(numel - first, BLOCK).to(tl.int32)
 
-    move = ((step << 1) ^ (step >> 31)) - 1
-    half = tl.where(is_changed, (move >> 1) & 0x7FFFFFFF, 0)
-    far = tl.sum((half > 0).to(tl.int32))
-    total = tl.sum(tl.where(half > 0, _log2(half) + exponent, 0))
-    level = tl.minimum((total + 3 * far // 2) // tl.maximum(far, 1), 255)
-    width = tl.minimum(tl.maximum(level - exponent, 1), BITS - 1)
-    zeros = tl.minimum(half >> (width - 1), ESCAPE)
-    width = tl.where(is_changed, tl.where(zeros == ESCAPE, BITS, width), 0)
 
-    # A scan cannot leave out its own element, so each element looks at the one before it.
-    has_earlier = (at > 0) & (at < length)
-    follows_change = tl.load(values + first + at - 1, has_earlier, other=0) != tl.load(
-        base + first + at - 1, has_earlier, other=0
-    )
-    gap = at - tl.associative_scan(tl.where(follows_change, at, 0), 0, _larger)
-    gap_width = _log2((length - changes) // changes)
-    unary = tl.where(is_changed, (gap >> gap_width) + zeros + 2, 0)
+@triton.jit
+def words_for(bits):
+    return (bits + 31) >> 5
 
-    moves_at = 1 + (changes * gap_width + tl.sum(unary) + 31) // 32
-    words, whole_words = moves_at + (tl.sum(width) + 31) // 32, (length * BITS + 31) // 32
-    code = out + tl.num_programs(0) + start
-    if not WRITES_CODE:
-        tl.store(out + block, tl.minimum(words, whole_words))
-    elif words >= whole_words:
-        tl.store(code.to(base.dtype) + at, new, at < length)
+
+@triton.jit
+def log2(x):
+    return (bits_of(x.to(tl.float32)) >> 23) - 127
+
+
+@triton.jit
+def gap_width_of(changes, length):
+    return log2(tl.maximum((length - changes) // changes, 1))
+
+
+@triton.jit
+def exponents_of(elements, BITS: tl.constexpr, MANTISSA: tl.constexpr):
+    return (elements.to(tl.int32) >> MANTISSA) & (2 ** (BITS - 1 - MANTISSA) - 1)
+
+
+@triton.jit
+def move_widths(level, exponents, BITS: tl.constexpr):
+    return tl.minimum(tl.maximum(level - exponents, 1), BITS - 1)
+
+
+@triton.jit
+def one_for_each_lane(first, COUNT: tl.constexpr):
+    """Counts from ``first``. Triton would give a lane neighbours, and then load them singly."""
+    return tl.max_contiguous(first + tl.arange(0, COUNT), 1)
+
+
+@triton.jit
+def evens_and_odds(x):
+    return x.reshape(x.numel // 2, 2).split()
+
+
+@triton.jit
+def sums_before(x, total):
+    """Returns the sum of all that comes before each lane, from ``total``, and the new total."""
+    return total + tl.cumsum(x, 0) - x, total + tl.sum(x)
+
+
+@triton.jit
+def _ones_in_pairs(x):
+    return x - ((x >> 1) & 0x55555555)
+
+
+@triton.jit
+def count_ones(x):
+    x = _ones_in_pairs(x.to(tl.uint32))
+    x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
+    return ((((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _shifted_in(high, low, count):
+    """Shifts the top ``count % 32`` bits of ``low`` into ``high``, in one instruction."""
+    count = count.to(tl.uint32) & 31
+    return high.to(tl.uint32) << count | low >> 1 >> (count ^ 31)
+
+
+@triton.jit
+def _interleaved(slots):
+    if len(slots) == 1:
+        return slots[0]
     else:
-        tl.store(code, (changes - 1) | (level << 12) | (moves_at << 20))
-        if gap_width > 0:
-            index = tl.cumsum(is_changed.to(tl.int32), 0) - 1
-            _put(code, 32 + index * gap_width, _low_bits(gap, gap_width), is_changed)
-        unary_end = 32 + changes * gap_width + tl.cumsum(unary, 0)
-        _put(code, unary_end - zeros - 2, 1 | (2 << zeros), is_changed)
-        _put(code, 32 * moves_at + tl.cumsum(width, 0) - width, _low_bits(move, width), is_changed)
+        return tl.interleave(_interleaved(slots[::2]), _interleaved(slots[1::2]))
 
 
-@triton.jit(do_not_specialize=["message_pitch", "base_pitch", "message_words", "numel"])
-def apply_blocks(
-    messages, bases, message_pitch, base_pitch, message_words, numel, MANTISSA: tl.constexpr
-):
-    """Applies a message's blocks.
+@triton.jit
+def _in_slots(x, COUNT: tl.constexpr):
+    """Undoes ``_interleaved``."""
+    if COUNT == 1:
+        return (x,)
+    else:
+        evens, odds = evens_and_odds(x)
+        evens, odds, slots = _in_slots(evens, COUNT // 2), _in_slots(odds, COUNT // 2), ()
+        for slot in tl.static_range(COUNT // 2):
+            slots += evens[slot], odds[slot]
+        return slots
 
-    Each lane takes a bit of the unary part, and the one that ends a change applies it.
+
+@triton.jit
+def _total(slots):
+    total = slots[0]
+    for slot in tl.static_range(1, SLOTS):
+        total += slots[slot]
+    return total
+
+
+@triton.jit
+def _read_fields(code, words, first_bit, highs, widths, WIDEST: tl.constexpr):
+    """Reads the low bits of each slot, which follow one another, and puts ``highs`` above them.
+
+    It goes from the last to the first, so that it needs no word after a field's own.
     """
+    last_bit, fields = first_bit + _total(widths) - 1, ()
+    for slot in tl.static_range(SLOTS - 1, -1, -1):
+        if (slot + 1) % (32 // WIDEST) == 0:
+            word = code + tl.minimum((last_bit >> 5).to(tl.uint32), words.to(tl.uint32) - 1)
+            unread = _shifted_in(tl.load(word), tl.load(word - 1).to(tl.uint32), ~last_bit)
+        field = _shifted_in(highs[slot], unread, widths[slot])
+        if WIDEST == 32:
+            field = tl.where(widths[slot] == 32, unread, field)
+        else:
+            unread <<= widths[slot].to(tl.uint32)
+        fields = (field.to(tl.int32),) + fields  # noqa: RUF005 (Triton has no starred tuples)
+        last_bit -= widths[slot]
+    return fields
+
+
+@triton.jit
+def _parse(ones, in_move, previous, place):
+    """Returns for each slot whether a change ends there, its place, and its move's zeros.
+
+    The places are right if gaps have no low bits. ``place`` is the last before this word.
+    """
+    ends = ones & in_move
+    starts, move_zeros = _ones_in_pairs(~in_move << 1), _ones_in_pairs(in_move & ~ones)
+    # A move that began in the previous word has at most ESCAPE zeros there.
+    run = tl.where((in_move & 1) != 0, 15 - log2((previous >> 16) & 0xFFFF), 0)
+    are_changes, places, zeros = (), (), ()
+    for slot in tl.static_range(SLOTS):
+        is_change = ((ends >> 2 * slot) & 3) != 0
+        place += (starts >> 2 * slot) & 3
+        run += (move_zeros >> 2 * slot) & 3
+        are_changes += (is_change,)
+        places += (place,)
+        zeros += (run,)
+        run = tl.where(is_change, 0, run)
+    return are_changes, places, zeros
+
+
+@triton.jit
+def _with_low_gaps(code, words, gap_width, rank, all_lows, are_changes, places):
+    """Returns the real places, given how many changes and how many low gaps come before."""
+    widths, highs, spread = (), (), ()
+    for slot in tl.static_range(SLOTS):
+        widths += (tl.where(are_changes[slot], gap_width, 0),)
+        highs += (tl.zeros_like(rank),)
+    lows = _read_fields(code, words, 32 + rank * gap_width, highs, widths, 16)
+    offset, all_lows = sums_before(_total(lows), all_lows)
+    # A unary zero stands for 2**gap_width elements, and a change for one.
+    excess = (1 << gap_width) - 1
+    offset -= rank * excess
+    for slot in tl.static_range(SLOTS):
+        offset += lows[slot]
+        spread += (tl.where(are_changes[slot], (places[slot] << gap_width) + offset, BLOCK),)
+        offset -= tl.where(are_changes[slot], excess, 0)
+    return spread, all_lows
+
+
+@triton.jit
+def _apply_moves(
+    code, words, next_bit, level, base, length, are_changes, places, zeros, MANTISSA: tl.constexpr
+):
+    """Changes the elements, and returns the bit after their moves."""
+    BITS: tl.constexpr = base.dtype.element_ty.primitive_bitwidth
+    # A slot with no change reads some element of the block, and does not write it.
+    at = base + tl.minimum(_interleaved(places).to(tl.uint32), length.to(tl.uint32) - 1)
+    old = tl.load(at).to(tl.int32)
+    olds, widths, steps = _in_slots(old, SLOTS), (), ()
+    for slot in tl.static_range(SLOTS):
+        usual = move_widths(level, exponents_of(olds[slot], BITS, MANTISSA), BITS)
+        widths += (tl.where(are_changes[slot], tl.where(zeros[slot] == ESCAPE, BITS, usual), 0),)
+    first_bit, next_bit = sums_before(_total(widths), next_bit)
+    # An escape's zeros land above the element's bits, where they do no harm.
+    moves = _read_fields(code, words, first_bit, zeros, widths, BITS)
+    for slot in tl.static_range(SLOTS):
+        zigzag = tl.where(are_changes[slot], moves[slot] + 1, 0)
+        steps += ((zigzag.to(tl.uint32) >> 1).to(tl.int32) ^ -(zigzag & 1),)
+    new = old + _interleaved(steps)
+    tl.store(at, new.to(base.dtype.element_ty), new != old)
+    return next_bit
+
+
+@triton.jit(
+    do_not_specialize=["messages", "bases", "message_pitch", "base_pitch", "message_words", "numel"]
+)
+def apply_blocks(
+    messages, bases, message_pitch, base_pitch, message_words, numel,
+    MANTISSA: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    """Applies a block of a message. See [Note: decoding a block on a warp]."""
     BITS: tl.constexpr = bases.dtype.element_ty.primitive_bitwidth
     blocks = tl.cdiv(numel, BLOCK)
     row, block = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
-    message, first = messages + row * message_pitch, block.to(tl.int64) * BLOCK
-    base, length = bases + row * base_pitch + first, tl.minimum(numel - first, BLOCK).to(tl.int32)
+    first, length = block_span(block, numel)
+    message, base = messages + row * message_pitch, bases + row * base_pitch + first
     start, end = tl.load(message + block - 1, block > 0, other=0), tl.load(message + block)
-    code, words, whole_words = message + blocks + start, end - start, (length * BITS + 31) // 32
+    code, words, whole_words = message + blocks + start, end - start, words_for(length * BITS)
     if (start < 0) | (end <= start) | (end > message_words - blocks) | (words > whole_words):
         return
-    lanes = tl.arange(0, UNARY_TILE)
     if words == whole_words:
-        for tile_at in range(0, length, UNARY_TILE):
-            exists = tile_at + lanes < length
-            elements = tl.load(code.to(bases.dtype) + tile_at + lanes, exists)
-            tl.store(base + tile_at + lanes, elements, exists)
+        for tile_at in range(0, length, 8 * LANES):
+            at = one_for_each_lane(tile_at, 8 * LANES)
+            tl.store(base + at, tl.load(code.to(bases.dtype) + at, at < length), at < length)
         return
 
     header = tl.load(code)
     changes, level = (header & 4095) + 1, (header >> 12) & 255
-    moves_at = tl.minimum((header >> 20) & 4095, words)
-    gap_width = _log2((length - changes) // changes)
-    ones_before, elements_before, moves_before = 0, 0, 32 * moves_at
-    for tile_at in range(32 + changes * gap_width, 32 * moves_at, UNARY_TILE):
-        position = tile_at + lanes
-        exists = position < 32 * moves_at
-        # The lane's own bit, and below it as many as can lie between a change's two ones.
-        window = _get(code, words, position - ESCAPE - 1, ESCAPE + 2, exists)
-        bit = window >> (ESCAPE + 1)
-        ones = ones_before + tl.cumsum(bit, 0)
-        is_in_gap = exists & (bit == 0) & (ones % 2 == 0)
-        is_change = (bit == 1) & (ones % 2 == 0)
-
-        low_gap = _get(code, words, 32 + ((ones >> 1) - 1) * gap_width, gap_width, is_change)
-        advance = tl.where(is_in_gap, 1 << gap_width, tl.where(is_change, low_gap + 1, 0))
-        at = elements_before + tl.cumsum(advance, 0) - 1
-        is_change &= at < length
-        old = tl.load(base + at, is_change, other=0).to(tl.int32)
-
-        zeros = ESCAPE - _log2(window & ~(bit << (ESCAPE + 1)))
-        usual = tl.minimum(tl.maximum(level - _exponents(old, BITS, MANTISSA), 1), BITS - 1)
-        width = tl.where(is_change, tl.where(zeros == ESCAPE, BITS, usual), 0)
-        low = _get(code, words, moves_before + tl.cumsum(width, 0) - width, width, is_change)
-        zigzag = tl.where(zeros == ESCAPE, 0, zeros << usual) + low + 1
-        step = ((zigzag >> 1) & 0x7FFFFFFF) ^ -(zigzag & 1)
-        tl.store(base + at, (old + step).to(bases.dtype.element_ty), is_change)
-
-        ones_before += tl.sum(bit)
-        elements_before += tl.sum(advance)
-        moves_before += tl.sum(width)
+    moves_at, gap_width = tl.minimum((header >> 20) & 4095, words), gap_width_of(changes, length)
+    unary_at = 32 + changes * gap_width
+    # The gaps' low bits in the first word are read as zeros, which the first place makes up for.
+    all_ones, last_place, all_lows, next_bit = 0, -1 - (unary_at & 31), 0, 32 * moves_at
+    for tile_at in range(unary_at >> 5, moves_at, LANES):
+        index = tile_at + tl.arange(0, LANES)
+        ones = tl.load(code + index, index < moves_at, other=0)
+        ones &= tl.where(index == unary_at >> 5, -1 << (unary_at & 31), -1)
+        previous = tl.load(code + index - 1, index < moves_at, other=0)
+        ones_before, all_ones = sums_before(count_ones(ones), all_ones)
+        in_move = ones << 1 | ones_before & 1  # the bits that follow an odd number of ones
+        for doubling in tl.static_range(5):
+            in_move ^= in_move << (1 << doubling)
+        place, last_place = sums_before(count_ones(~in_move), last_place)
+        are_changes, places, zeros = _parse(ones, in_move, previous, place)
+        if gap_width > 0:
+            places, all_lows = _with_low_gaps(
+                code, words, gap_width, ones_before >> 1, all_lows, are_changes, places
+            )
+        next_bit = _apply_moves(
+            code, words, next_bit, level, base, length, are_changes, places, zeros, MANTISSA
+        )
 
 
 @triton.jit
+def _checksum_terms(found, first):
+    places = (first.to(tl.uint32) + tl.arange(0, BLOCK).to(tl.uint32)) * CHECKSUM_STRIDE
+    return scrambled(found.to(tl.uint32) + places).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["count"])
 def add_checksum(words, total, count):
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    found = tl.load(words + at, at < count, other=0).to(tl.uint32, bitcast=True)
-    terms = scrambled(found + at.to(tl.uint32) * CHECKSUM_STRIDE).to(tl.int64)
-    tl.atomic_add(total, tl.sum(tl.where(at < count, terms, 0)).to(tl.int32), sem="relaxed")
+    first, length = block_span(tl.program_id(0), count)
+    at = tl.arange(0, BLOCK)
+    if length == BLOCK:  # a mask would make the loads narrow
+        terms = _checksum_terms(tl.load(words + first + at), first)
+    else:
+        terms = _checksum_terms(tl.load(words + first + at, at < length), first)
+        terms = tl.where(at < length, terms, 0)
+    # In Triton 3.6's interpreter, a sum that wraps around cannot be a scalar.
+    tl.atomic_add(total + tl.arange(0, 1), tl.sum(terms, 0, keep_dims=True), sem="relaxed")
