@@ -2,6 +2,8 @@
 
 own part --encode--> sizes and checksums --host--> deltas on the rails --apply--> copy --node--> out
          '------------- propose -------'  '------------------ update -------------'  '-- gather --'
+
+Every message is padded to a multiple of 16 bytes, since NCCL would copy any other byte by byte.
 """
 
 from __future__ import annotations  # or each call would evaluate its inner function's
@@ -18,7 +20,7 @@ from float8comm import _compat
 from float8comm.codec import deltas
 from float8comm.codec.delta_reference import INTEGERS
 from float8comm.codec.layout import SKIP
-from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
+from float8comm.codec.segment import Segment, aligned
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.algorithms.chunking import chunk_sizes, chunked
 from float8comm.distributed.transport.base import Geometry, Signature, Steps
@@ -67,14 +69,17 @@ class NodeCopy:
         self._order, self._nbytes = plans.rank_order(geometry), own.nbytes
         self._has_two_levels = geometry.topology.has_two_levels
         count = self._order.block.stop - self._order.block.start
-        pitch = ceil_div(own.nbytes, ALIGNMENT) * ALIGNMENT
         with _compat.outside_modes():
             self._places = _places(geometry, own.device)
-            self.rows = own.new_zeros((count, pitch), dtype=torch.uint8)
+            self.rows = own.new_zeros((count, aligned(own.nbytes)), dtype=torch.uint8)
             self._values = self.rows.view(own.dtype)[:, : self.numel]
             # Copies of wide elements are the fastest on a GPU.
             self._word = INTEGERS[min(own.nbytes & -own.nbytes, 8)]
             self._words = self.rows[:, : own.nbytes].view(self._word)
+            if has_streams(own):
+                # This changes nothing. It compiles a kernel that the first change would wait for.
+                nothing = self.rows.new_zeros((1, deltas.message_bytes(self.numel, 0)))
+                deltas.apply_(nothing, self._values[:1])
         sizes = chunk_sizes(geometry.tuning, self.numel, geometry.size, self._order.hops)
         whole = [Segment.uncompressed(self.numel, torch.float32)]
         self._spans = [
@@ -90,7 +95,9 @@ class NodeCopy:
         message, words = deltas.encode(own, self._values[order.own])
         topology = self.geometry.topology
         by_rail = self.rows.split(len(topology.nodes)) if self._has_two_levels else [self.rows]
-        table = words.new_zeros((len(order.everyone), self._places.columns + len(counts)))
+        used = slice(self._places.columns + len(counts))
+        row_bytes = aligned(used.stop * words.itemsize)
+        table = words.new_zeros((len(order.everyone), row_bytes // words.itemsize))
         entry = table[order.block.start + order.own]
         torch.cat([words, *map(deltas.checksum, by_rail)], out=entry[: 1 + len(by_rail)])
         for column, count in enumerate(counts, self._places.columns):
@@ -104,10 +111,10 @@ class NodeCopy:
 
         call.transport.run(self._proposing, [exchange(table.view(torch.uint8))])
         if not has_streams(table):
-            return Proposal(message, table, None)
+            return Proposal(message, table[:, used], None)
         on_host = table.to("cpu", non_blocking=True)
         arrival = torch.accelerator.current_stream(own.device).record_event()
-        return Proposal(message, on_host, arrival)
+        return Proposal(message, on_host[:, used], arrival)
 
     def update(self, call: Call, proposal: Proposal, own: Tensor) -> tuple[list[int], bool]:
         """Waits for the sizes, and updates the copy.
@@ -122,7 +129,7 @@ class NodeCopy:
         are_alike = (checksums == checksums[:, :1]).all()
         if are_alike and not words:
             return counts, False
-        nbytes = deltas.message_bytes(self.numel, words)
+        nbytes = aligned(deltas.message_bytes(self.numel, words))
         if are_alike and nbytes < self._nbytes:
             messages = call.transport.new_messages(own, len(self.rows), nbytes)
             if not self.geometry.topology.is_regular:
@@ -142,9 +149,10 @@ class NodeCopy:
         order, parts = self._order, parts.view(self._word)
 
         def share(span: slice) -> Steps[None]:
-            nbytes = (span.stop - span.start) * self._word.itemsize
+            count = span.stop - span.start
+            nbytes = aligned(count * self._word.itemsize)
             rows = call.transport.new_messages(parts, len(order.everyone), nbytes)
-            words = rows.view(self._word)
+            words = rows.view(self._word)[:, :count]
             words[order.block] = self._words[:, span]
             yield self._in_node(call, rows)
             torch.index_select(words, 0, self._places.rows_on_device, out=parts[:, span])

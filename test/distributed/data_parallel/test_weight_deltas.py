@@ -148,6 +148,21 @@ def test_on_nodes(steps, nodes):
     assert_same_results(gradients, models)
 
 
+@on_ranks(4)
+def test_every_message_is_a_multiple_of_16_bytes():
+    """NCCL would copy any other byte by byte. These shards are not."""
+    if ON_GLOO:
+        pytest.skip("gloo sends headers too, and alignment costs it nothing")
+    _, model = pair()
+    with topology([0, 0, 1, 1]), torch.no_grad():
+        loss_of(model), nudge(model, 0)
+        with wiretap.recording() as calls:
+            loss_of(model)
+    sizes = [call.form.nbytes / call.group.size() for call in calls]
+    # Each of two layers sends its sizes and its weights, on the rails and then inside the node.
+    assert [size % 16 for size in sizes] == [0] * 8, sizes
+
+
 @expand(each(3), slow=each(200))
 @slow_on_strict
 @on_ranks(4)
