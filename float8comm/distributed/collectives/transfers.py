@@ -37,10 +37,17 @@ def start_send(
         number, sends[peer, tag] = sends[peer, tag], sends[peer, tag] + 1
         signature = torch.tensor([tensor.numel(), transfer.checksum, number], device="cpu")
         works.append(group.send([signature], peer, tag))
+    messages = []
     for span, layout in transfer.chunks:
-        message = _encode(layout, values[:, span], format, group, meter)
-        works.append(group.send([message], peer, transfer.tag(tag, number, layout)))
-    return DeferredWork(partial(wait_all, works, group, tensor), [tensor], works)
+        messages.append(_encode(layout, values[:, span], format, group, meter))
+        works.append(group.send(messages[-1:], peer, transfer.tag(tag, number, layout)))
+
+    def finish(timeout: timedelta | None) -> None:
+        wait_all(works, group, tensor, timeout)
+        while messages:
+            _keep_for_current_stream(messages.pop())
+
+    return DeferredWork(finish, [tensor], works)
 
 
 def pack(
@@ -61,13 +68,19 @@ def pack(
         op.tensor = _encode(
             layout, tensor.detach().contiguous().view(1, -1), format, op.group, meter
         )
-        return _nothing
+        return partial(_keep_for_current_stream, op.tensor)
     op.tensor = tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
     return partial(_decode_into, tensor.detach(), chunks, [op.tensor])
 
 
 def _nothing() -> None:
     pass
+
+
+def _keep_for_current_stream(message: Tensor) -> None:
+    """NCCL lets go of a message once any stream waits for it, even one that did not allocate it."""
+    if has_streams(message):
+        message.record_stream(torch.accelerator.current_stream(message.device))  # type: ignore[arg-type]
 
 
 class _Transfer(NamedTuple):
@@ -212,8 +225,7 @@ def _decode_into(
     out = tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
     row = out.view(1, -1)
     for (span, layout), message in zip(chunks, messages, strict=True):
-        if has_streams(message):  # it may have been allocated on another
-            message.record_stream(torch.accelerator.current_stream(message.device))  # type: ignore[arg-type]
+        _keep_for_current_stream(message)
         codec.decode(layout, message, row if len(chunks) == 1 else row[:, span])
     if out is not tensor:
         tensor.copy_(out)
