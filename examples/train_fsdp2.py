@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/train_fsdp2.py --recipe lossless
 torchrun --nproc-per-node 2 examples/train_fsdp2.py --model distilbert/distilgpt2 --text FILE
 """
 
+import os
 import sys
 from collections.abc import Callable
 
@@ -17,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from float8comm import Float8CommConfig, quantize_
+from float8comm.distributed import set_topology
 
 FINE_TUNING = {"rate": 1e-4, "batch": 2}
 
@@ -62,6 +64,8 @@ def main() -> None:
         parser.error(str(error))
     config.emulate = True  # so that it runs on any GPU
     text, device = trainer.read_text(args.text), trainer.start()
+    if config.weight_deltas and os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        set_topology(compress_intra_node=True)  # or the GPUs of one node would not use deltas
     if args.model:
         make, tokens = from_hugging_face(args.model, text)
         steps, settings = args.steps or 20, FINE_TUNING

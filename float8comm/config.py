@@ -62,7 +62,8 @@ class Float8CommConfig(AOBaseConfig):
         weight_deltas: under FSDP2, send only each weight's exact change since it was last
             gathered, and no weights between nodes in backward. Nothing is rounded, so
             ``weight_format`` is not used. Each node keeps a copy of the weights, shared out among
-            its ranks. By default this takes every parameter.
+            its ranks. GPUs keep none for a group inside one node, or beyond a quarter of their
+            memory, and gather those weights whole. By default this takes every parameter.
         activation_format: for the collectives that the model's submodules issue in forward and
             backward, as under tensor, sequence, context or expert parallelism. The output head and
             all that follows it stay exact. ``None`` leaves activations uncompressed.

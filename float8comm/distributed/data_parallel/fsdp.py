@@ -1,6 +1,7 @@
 """Gives a sharded model the comms of ``fsdp_comms.py``, or says why it cannot have them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -10,6 +11,7 @@ from float8comm import _compat, hardware
 from float8comm._compat import ParameterGroup, ShardedParameter
 from float8comm.config import Float8CommConfig, gradient_spec, weight_spec
 from float8comm.distributed.data_parallel import fp8_weights, module_config
+from float8comm.distributed.data_parallel.copy_budget import CopyBudget
 from float8comm.distributed.data_parallel.fsdp_comms import (
     AllGather,
     AllReduce,
@@ -106,10 +108,13 @@ def install(root: nn.Module) -> None:
         return
     compressions = _install_gradient_comms(fresh, names, of_gradient, of_gradient)
     weights = _compression("weights", groups, names, _of_weight, lambda group: group.shard_ranks)
+    with_deltas = {g for g in groups if any(_of_weight(p).weight_deltas for p in g.parameters)}
+    budget = CopyBudget(len(with_deltas), partial(_rounds_any, groups))
     for group in groups:
-        if not _is_custom(group.all_gather):
-            has_deltas = any(_of_weight(p).weight_deltas for p in group.parameters)
-            group.all_gather = (DeltaAllGather if has_deltas else AllGather)(weights, group)
+        if group in with_deltas:
+            group.all_gather = DeltaAllGather(weights, group, budget)
+        elif not _is_custom(group.all_gather):
+            group.all_gather = AllGather(weights, group)
     follow_optimizer([weights, *compressions], _process_groups(groups))
     for other in found:
         other.sharded = True
@@ -194,6 +199,13 @@ def _remove_comms(groups: Sequence[ParameterGroup], fresh: Sequence[ParameterGro
             group.reduce_scatter = None
         if group.replicates and isinstance(group.all_reduce, Comm):
             group.all_reduce = None
+
+
+def _rounds_any(groups: Sequence[ParameterGroup]) -> bool:
+    states = {
+        comm.compression for group in groups for comm in group.comms if isinstance(comm, Comm)
+    }
+    return any(param.spec.format for state in states for param in state.params)
 
 
 def _of_weight(parameter: ShardedParameter) -> CommSpec:

@@ -18,6 +18,7 @@ from torch import Tensor
 from float8comm import _compat, hardware
 from float8comm.codec import deltas
 from float8comm.distributed.algorithms.node_copy import NodeCopy, Proposal
+from float8comm.distributed.data_parallel.copy_budget import CopyBudget
 from float8comm.distributed.data_parallel.fsdp_comms import WeightComm
 from float8comm.distributed.data_parallel.open_forwards import OpenForwards
 from float8comm.distributed.transport.launch import Call, launch, uses_gloo
@@ -28,8 +29,11 @@ from float8comm.scaling.state import CompressionState
 
 
 class DeltaAllGather(WeightComm):
-    def __init__(self, compression: CompressionState, group: _compat.ParameterGroup) -> None:
+    def __init__(
+        self, compression: CompressionState, group: _compat.ParameterGroup, budget: CopyBudget
+    ) -> None:
         super().__init__(compression, group)
+        self._budget = budget
         self._forwards = self._mode.passes = OpenForwards()
         self.copy: NodeCopy | None = None
         self._elements: dict[tuple[torch.dtype, int], torch.dtype] = {}
@@ -59,12 +63,17 @@ class DeltaAllGather(WeightComm):
             if not is_among_few:
                 self._forwards.bypass()
             return self._gather_exact(output_tensor, input_tensor, group, async_op)
+        self._prepare(group, input_tensor.device)
+        if not self._budget.allows(self, group, input_tensor):
+            if self.copy is not None:  # the topology has changed
+                self.free_copy()
+            self._forwards.bypass()
+            return self._gather_exact(output_tensor, input_tensor, group, async_op)
         if hardware.is_capturing(input_tensor.device):
             raise RuntimeError(
                 "a CUDA graph cannot capture weight_deltas, whose sizes change from step to step; "
                 "turn them off, or capture only the model's blocks"
             )
-        self._prepare(group, input_tensor.device)
         # See [Note: which gathers update the copy].
         may_reuse = _compat.is_in_backward() and self._forwards.saw_the_copy
         element, counts = self._element(input_tensor), self._forwards.counts()

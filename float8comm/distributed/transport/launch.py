@@ -46,9 +46,11 @@ def uses_gloo(group: dist.ProcessGroup, device: torch.device) -> bool:
     return device.type == "cpu" and _compat.backend_name(group, device) == "gloo"
 
 
-def _attach(group: dist.ProcessGroup, device: torch.device) -> Transport:
-    kind = GlooTransport if uses_gloo(group, device) else NcclTransport
-    return state_of(group).transports.setdefault(device, kind(group, device))
+def transport_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    if device not in (transports := state_of(group).transports):
+        kind = GlooTransport if uses_gloo(group, device) else NcclTransport
+        transports.setdefault(device, kind(group, device))
+    return transports[device]
 
 
 def connect_early(group: dist.ProcessGroup, device: torch.device, will_reduce: bool) -> None:
@@ -62,11 +64,8 @@ def connect_early(group: dist.ProcessGroup, device: torch.device, will_reduce: b
     if not _compat.is_reconfigurable(group) and agree_via_store(
         group, "wish to connect", will_reduce, all
     ):
-        transports = state_of(group).transports
-        if device not in transports:
-            _attach(group, device)
         with own_calls.own_calls():
-            transports[device].connect()
+            transport_of(group, device).connect()
 
 
 def launch(
@@ -83,7 +82,7 @@ def launch(
     state, device = state_of(group), outputs[0].device
     if state.due_checks:
         collective, state.due_checks = partial(_after_checks, state.due_checks, collective), []
-    transport = state.transports[device] if device in state.transports else _attach(group, device)
+    transport = state.transports.get(device) or transport_of(group, device)
     call = Call(transport, TrafficMeter(operation), state.next_seed())
     if not async_op and (state.worker.is_idle or device.type != "cpu"):
         # A call may read what an earlier one writes. A graph cannot wait for a stream outside it.

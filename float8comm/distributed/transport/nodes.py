@@ -31,7 +31,7 @@ def set_topology(
         nodes: a label for each rank of the group; equal labels share a node. By default, nodes are
             NCCL's. On gloo the label is torchrun's ``GROUP_RANK``, or else the host name.
         compress_intra_node: in a reduction that spans nodes, also compress the sum inside each
-            node. It costs one more rounding.
+            node. It costs one more rounding. It also lets GPUs that share a node use weight deltas.
 
     Raises:
         TypeError: ``compress_intra_node`` is not a bool.

@@ -1,6 +1,8 @@
 import copy
+import gc
 import random
 import threading
+import warnings
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
@@ -31,6 +33,7 @@ from float8comm import (
     CommState,
     DelayedScaling,
     Float8CommConfig,
+    dequantize_,
     disabled,
     hardware,
     quantize_,
@@ -39,7 +42,7 @@ from float8comm import (
 from float8comm.codec import deltas
 from float8comm.codec.delta_reference import INTEGERS
 from float8comm.distributed.algorithms.node_copy import NodeCopy
-from float8comm.distributed.data_parallel import fsdp
+from float8comm.distributed.data_parallel import copy_budget, fsdp
 
 pytestmark = pytest.mark.route(part="state")
 
@@ -58,6 +61,12 @@ class Small(nn.Module):
         return x
 
 
+def with_copies(*sizes):
+    """As ``on_ranks``, but the GPUs of one node keep copies too."""
+    asking = topology(None, compress_intra_node=DEVICE != "cpu")
+    return lambda body: on_ranks(*sizes)(asking(body))
+
+
 def pair(make=Small, **options):
     """Stock FSDP2, and the same model under "lossless"."""
     return [shard(model, **{"mp_policy": BF16} | options) for model in twins(make(), "lossless")]
@@ -73,9 +82,27 @@ def shards(model):
     return [p.data.to_local() for group in groups for p in group.sharded_parameters]
 
 
+def write(model, values):
+    """FSDP2 orders its gathers after the current stream only at the root's forward."""
+    wait_for_device = torch.get_device_module(DEVICE).synchronize
+    wait_for_device()
+    torch._foreach_copy_(shards(model), values)
+    wait_for_device()
+
+
 def nudge(model, seed, size=1e-3):
     for own in shards(model):
         own += size * randn(*own.shape, seed=seed + dist.get_rank()).to(own)
+
+
+@contextmanager
+def other_weights(model, seed=1, size=0.1):
+    """May come between a forward and its backward."""
+    before = [own.clone() for own in shards(model)]
+    noise = (randn(*own.shape, seed=seed + dist.get_rank()).to(own) for own in before)
+    write(model, [own + size * change for own, change in zip(before, noise, strict=True)])
+    yield
+    write(model, before)
 
 
 def assert_same_bits(ours, plain):
@@ -124,7 +151,7 @@ def gathered_by(call):
 
 
 @expand(each(4), slow=each(200))
-@on_ranks(2, 3)
+@with_copies(2, 3)
 def test_adam_ends_with_stock_bits(steps):
     assert_same_results(training(steps), pair())
 
@@ -133,7 +160,8 @@ def test_adam_ends_with_stock_bits(steps):
     [(3, [0, 0, 1, 1]), (3, [0, 1, 0, 0])],
     slow=[(200, [0, 0, 1, 1]), (20, [0, 1, 1, 0]), (20, [0, 1, 2, 0])],
 )
-@on_ranks(4)
+@pytest.mark.streams
+@with_copies(4)
 def test_on_nodes(steps, nodes):
     models = pair()
     with topology(nodes):
@@ -165,7 +193,7 @@ def test_every_message_is_a_multiple_of_16_bytes():
 
 @expand(each(3), slow=each(200))
 @slow_on_strict
-@on_ranks(4)
+@with_copies(4)
 def test_replicas_and_resharding_to_fewer_ranks(steps):
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
     for options in {"mesh": mesh}, {"reshard_after_forward": 2}:
@@ -174,7 +202,7 @@ def test_replicas_and_resharding_to_fewer_ranks(steps):
 
 @expand(each(2), slow=each(100))
 @slow_on_strict
-@on_ranks(2)
+@with_copies(2)
 def test_a_resumed_run_equals_an_unbroken_stock_one(steps):
     (plain, ours), (_, resumed) = (pair(lambda: Llama(64, 1)) for _ in range(2))
     optimizers = {
@@ -212,11 +240,8 @@ def random_program(seed, length):
                 if action in ("step", "swap"):
                     yield (loss := loss_of(model, number))
                     if action == "swap":  # as for a reference model that shares the policy's memory
-                        before = [own.clone() for own in shards(model)]
-                        nudge(model, number)
-                        with torch.no_grad():
+                        with other_weights(model, number, 1e-3), torch.no_grad():
                             yield loss_of(model, number)
-                        torch._foreach_copy_(shards(model), before)
                     loss.backward()
                     yield from gradients(model)
                     optimizer.step(), optimizer.zero_grad()
@@ -239,14 +264,14 @@ def random_program(seed, length):
 
 
 @expand([(1, 25)], slow=[(seed, 60) for seed in range(2, 22)])
-@on_ranks(2)
+@with_copies(2)
 def test_random_programs_give_stock_bits(seed, length):
     models = pair(reshard_after_forward=[None, True, False][seed % 3])
     models[0].is_ours, models[1].is_ours = False, True
     assert_same_results(random_program(seed, length), models)
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_writes_that_no_module_is_told_of():
     def program(model):
         yield loss_of(model)
@@ -262,7 +287,7 @@ def test_writes_that_no_module_is_told_of():
         assert_same_results(program, [model.requires_grad_(False) for model in pair()])
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_every_bit_arrives():
     for dtype in torch.float32, torch.bfloat16, torch.float16, torch.float64:
 
@@ -278,7 +303,7 @@ def test_every_bit_arrives():
         )
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_a_group_of_several_dtypes():
     def make():
         model = Small()
@@ -298,7 +323,7 @@ def test_a_group_of_several_dtypes():
 
 
 @parameterized.expand([(6e-5, 0.19), (4e-6, 0.055), (2e-7, 0.012), (0, 0.003), (1, 1.01)])
-@on_ranks(2)
+@with_copies(2)
 def test_bytes_of_a_forward_and_its_backward(change, share):
     def make():
         nn.init.normal_((layer := nn.Linear(1024, 1024, bias=False)).weight, std=0.02)
@@ -316,7 +341,7 @@ def test_bytes_of_a_forward_and_its_backward(change, share):
     assert sent.traffic.bytes_sent == 0 and sent.wire < 400  # which the barriers take
 
 
-@on_ranks(4)
+@with_copies(4)
 def test_what_leaves_a_node_and_what_a_rank_keeps():
     with topology(nodes := [0, 0, 1, 1]):
         quantize_(model := nn.Linear(512, 512, bias=False), "lossless")
@@ -336,7 +361,7 @@ def test_what_leaves_a_node_and_what_a_rank_keeps():
 
 @expand(each([0, 1, 0, 0]), slow=each([0, 1, 2, 3], [0, 0, 1, 1]))
 @slow_on_strict
-@on_ranks(4)
+@with_copies(4)
 def test_copies_that_have_come_apart_are_gathered_whole(nodes):
     with topology(nodes):
         models = pair()
@@ -350,7 +375,7 @@ def test_copies_that_have_come_apart_are_gathered_whole(nodes):
         assert_same_results(training(1), models)
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_an_error_on_one_rank_leaves_no_trace():
     options = {"mp_policy": BF16, "reshard_after_forward": True}
     models = [fully_shard(model, **options) for model in twins(Small(), "lossless")]
@@ -365,7 +390,7 @@ def test_an_error_on_one_rank_leaves_no_trace():
     assert_same_results(training(2), models)
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_resync_frees_the_copies():
     _, model = pair(reshard_after_forward=True)
     loss = loss_of(model)
@@ -378,6 +403,96 @@ def test_resync_frees_the_copies():
     assert copies(model) == [None] * 3
     handle.wait()
     loss_of(model).backward()
+
+
+@contextmanager
+def on_gpus_of(nbytes):
+    """Takes the ranks for GPUs of this size. Gives a function that returns what has been said."""
+    if ON_GLOO:
+        pytest.skip("gloo takes all its links for slow")
+    gc.collect()  # earlier tests' copies
+    with (
+        mock.patch.object(copy_budget, "is_gpu", return_value=True),
+        mock.patch.object(copy_budget, "memory_of", return_value=nbytes),
+        mock.patch.object(copy_budget.logger, "info") as log,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+
+        def said():
+            lines = [call.args[0] % call.args[1:] for call in log.call_args_list]
+            lines += [str(warning.message) for warning in caught]
+            log.reset_mock(), caught.clear()
+            return [line.split(",")[0] for line in lines if "weight deltas" in line]
+
+        yield said
+
+
+def kept(model):
+    return [copy is not None for copy in copies(model)]
+
+
+NOTHING_SAVED = "weight deltas have nothing to compress in this model's blocks"
+
+
+@on_ranks(2)
+def test_gpus_keep_a_copy_only_across_nodes_or_when_asked():
+    with on_gpus_of(1 << 30) as said:
+        models = pair()
+        for nodes, asks, keeps in (
+            ([0, 0], False, False),
+            ([0, 0], True, True),
+            ([0, 1], False, True),
+            ([0, 0], False, False),
+        ):
+            with topology(nodes, compress_intra_node=asks):
+                assert_same_results(training(2), models)
+                assert kept(models[1]) == [keeps] * 3
+                assert said() == (
+                    [] if keeps else ["3 of 3 blocks are gathered whole", NOTHING_SAVED]
+                )
+                with wiretap.recording() as calls, torch.no_grad():
+                    share = gathered_by(lambda: loss_of(models[1]))
+                models[1].reshard()
+                assert share < 0.6 if keeps else (share, len(calls)) == (1, 3)
+        with topology([0, 0]):
+            loss_of(shard(twins(Small(), "4bit")[1]))
+            assert said() == ["3 of 3 blocks are gathered whole"]  # it still saves on gradients
+
+
+@pytest.mark.gpu
+@on_ranks(2, backend="nccl")
+def test_gpus_that_share_a_host_keep_no_copy():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with pytest.warns(UserWarning, match="inside one node"):
+        assert_same_results(training(1), models := pair())
+    assert not any(kept(models[1]))
+
+
+@on_ranks(4)
+def test_copies_take_at_most_a_quarter_of_the_smallest_gpu():
+    layer = 2 * 2 * 26 * 102  # a rank's share, in bytes: two padded shards of bf16
+    smallest = 4 * (2 * layer + 1000)
+    with topology([0, 0, 1, 1]), on_gpus_of(smallest if dist.get_rank() == 2 else 1 << 30) as said:
+        models = pair(lambda: Small(depth=3))
+        assert_same_results(training(2), models)
+        assert kept(models[1]) == [True, True, True, False]
+        assert sum(copy.rows.nbytes for copy in copies(models[1])[:3]) <= smallest / 4
+        assert said() == ["1 of 4 blocks are gathered whole"]
+        if dist.get_rank() == 1:
+            CommState(models[1]).resync()
+        with mock.patch.object(copy_budget, "agree_via_store", side_effect=AssertionError):
+            assert_same_results(training(1), models)
+
+        def another_model():
+            quantize_(model := nn.Linear(101, 101), "lossless")
+            loss_of(fully_shard(model, mp_policy=BF16))
+            return kept(model), said()
+
+        assert another_model() == ([False], ["1 of 1 blocks are gathered whole", NOTHING_SAVED])
+        dequantize_(models[1])
+        assert another_model() == ([True], [])
 
 
 def prefetching(model):
@@ -413,7 +528,7 @@ QUICK = "default", "explicit prefetch", "checkpointed outside", "reentrant outsi
 
 
 @expand(each(*QUICK), slow=each(*(name for name in ARRANGEMENTS if name not in QUICK)))
-@on_ranks(2)
+@with_copies(2)
 def test_backward_exchanges_nothing_unless_a_later_forward_changed_the_copy(name):
     models, counts = twins(Small(depth=3), "lossless"), []
     for model in models:
@@ -425,11 +540,12 @@ def test_backward_exchanges_nothing_unless_a_later_forward_changed_the_copy(name
             nudge(model, 0)
             with exchanges() as in_forward:
                 loss = loss_of(model)
-            before = [own.clone() for own in shards(model)]
-            nudge(model, 1, 0.1 * ("other" in later))
-            with torch.no_grad(), disabled() if "disabled" in later else nullcontext():
+            with (
+                other_weights(model, size=0.1 * ("other" in later)),
+                torch.no_grad(),
+                disabled() if "disabled" in later else nullcontext(),
+            ):
                 later == "nothing" or loss_of(model, 1)
-            torch._foreach_copy_(shards(model), before)
             with exchanges() as in_backward:
                 loss.backward()
             counts.append((in_forward.call_count, in_backward.call_count))
@@ -439,17 +555,12 @@ def test_backward_exchanges_nothing_unless_a_later_forward_changed_the_copy(name
     assert counts[4:] == [(4, 0), (4, 0), (4, 3), (4, 3)]  # the root keeps its weights
 
 
-def with_other_weights(model, call):
-    before = [own.clone() for own in shards(model)]
-    nudge(model, 1, 0.1)
-    call()
-    torch._foreach_copy_(shards(model), before)
-
-
-@on_ranks(2)
+@with_copies(2)
 def test_a_backward_sees_its_own_weights_whatever_came_between():
     def program(model):
         def look():
+            if DEVICE != "cpu":  # a new thread starts on the first GPU
+                torch.cuda.set_device(shards(model)[0].device)
             with torch.no_grad():
                 loss_of(model, 1)
 
@@ -459,14 +570,15 @@ def test_a_backward_sees_its_own_weights_whatever_came_between():
 
         for between in on_a_thread, lambda: loss_of(model, 1), lambda: loss_of(model, 1).backward():
             (loss := loss_of(model)).backward(retain_graph=True)
-            with_other_weights(model, between)
+            with other_weights(model):
+                between()
             loss.backward()
             yield from gradients(model)
 
     assert_same_results(program, pair(reshard_after_forward=True))
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_a_forward_during_or_after_a_backward_sees_the_masters():
     def program(model):
         with torch.no_grad():
@@ -481,8 +593,8 @@ def test_a_forward_during_or_after_a_backward_sees_the_masters():
         model.set_is_last_backward(False)
         model.scale.requires_grad_(False), model.layers[0].requires_grad_(False)
         loss = loss_of(model)
-        with torch.no_grad():
-            with_other_weights(model, lambda: loss_of(model))
+        with other_weights(model), torch.no_grad():
+            loss_of(model)
         loss.backward()
         yield loss_of(model)
 
@@ -490,7 +602,7 @@ def test_a_forward_during_or_after_a_backward_sees_the_masters():
         assert_same_results(run, pair(reshard_after_forward=True))
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_ranks_whose_graphs_differ_decide_alike():
     class Same(torch.autograd.Function):
         forward = backward = staticmethod(lambda _, x: x.clone())
@@ -517,7 +629,7 @@ def test_ranks_whose_graphs_differ_decide_alike():
 
 
 @pytest.mark.slow
-@on_ranks(2)
+@with_copies(2)
 def test_a_dropped_graph_costs_exchanges_only_for_a_while():
     _, model = pair()
     loss_of(model)
@@ -530,7 +642,7 @@ def test_a_dropped_graph_costs_exchanges_only_for_a_while():
     assert counts[-3:] == [5, 3, 3]
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_a_prefetch_waits_for_sizes_only_once_the_current_block_is_launched():
     if ON_GLOO:
         pytest.skip("on gloo every gather blocks the host, as stock's does")
@@ -557,7 +669,7 @@ def test_a_prefetch_waits_for_sizes_only_once_the_current_block_is_launched():
     )
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_a_prefetch_that_is_never_used():
     def program(model):
         model.layers[0].set_modules_to_forward_prefetch([model.layers[1]])
@@ -572,7 +684,7 @@ def test_a_prefetch_that_is_never_used():
 
 
 @expand(each("Interleaved1F1B"), slow=each("LoopedBFS", "InterleavedZeroBubble"))
-@on_ranks(4)
+@with_copies(4)
 def test_interleaved_pipelines(name):
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("pp", "dp"))
     place, x = mesh["pp"].get_local_rank(), randn(8, 101, seed=mesh["dp"].get_local_rank())
@@ -605,7 +717,7 @@ def test_interleaved_pipelines(name):
 
 
 @pytest.mark.slow
-@on_ranks(2)
+@with_copies(2)
 def test_merging_an_adapter_and_generating():
     import peft
     import transformers
@@ -629,7 +741,7 @@ def test_merging_an_adapter_and_generating():
     assert gathered_by(lambda: models[1].generate(input_ids=tokens(), **options)) < 0.001
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_a_weight_format_is_not_used_and_needs_no_hardware():
     config = Float8CommConfig(weight_deltas=True)
     with mock.patch.object(hardware, "check_weight_format", side_effect=AssertionError):
@@ -640,7 +752,7 @@ def test_a_weight_format_is_not_used_and_needs_no_hardware():
     assert_same_gradients(ours, plain)
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_under_ddp_only_gradients_are_compressed():
     with track() as traffic:
         step(model := DDP(twins(Llama(64, 1), "4bit")[1]))
@@ -651,7 +763,7 @@ def test_under_ddp_only_gradients_are_compressed():
         step(DDP(twins(Llama(64, 1), "lossless")[1]))
 
 
-@on_ranks(2)
+@with_copies(2)
 def test_a_capture_is_refused():
     _, model = pair()
     with (
