@@ -35,7 +35,7 @@ PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TO
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-nodes test test-gloo test-kernels-and-route test-matrix test-slow test-frameworks \
-	lint gpu-check has-gpu accuracy bench
+	lint gpu-check gpu-check-short has-gpu accuracy bench
 
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
@@ -86,6 +86,8 @@ ON_NCCL = RANKS_BACKEND=nccl $(IN_PLACE) timeout $(PART_SECONDS)
 # Times mean nothing under another command.
 TIMED = $(if $(UNDER),,$1)
 
+gpu-check-%: LEFT_OUT :=
+
 gpu-check: has-gpu
 	backends=$$($(PYTHON) test/nccl_backends.py) || exit; \
 	$(MAKE) --keep-going -o has-gpu $(call TIMED,gpu-check-kernel-speed) gpu-check-kernels; status=$$?; \
@@ -109,7 +111,11 @@ $(ROUTE_PARTS): gpu-check-%: has-gpu
 gpu-check-others: has-gpu
 	$(ON_NCCL) $(PYTEST) $(call matching,gpu and not route) $(call files_with,gpu)
 
-# A short selection from the parts above, for CI.
+# The kernels, the streams and the main job, for CI.
+gpu-check-short: has-gpu
+	$(MAKE) --jobs 2 --output-sync --no-print-directory -o has-gpu \
+		gpu-check-kernels gpu-check-streams demo-nodes
+
 gpu-check-streams: has-gpu
 	$(ON_NCCL) $(PYTEST) $(call matching,gpu or streams) $(call files_with,gpu streams)
 

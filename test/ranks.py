@@ -6,6 +6,7 @@ route, here with chunks so small that most calls have several.
 
 import atexit
 import faulthandler
+import fcntl
 import gc
 import importlib
 import multiprocessing
@@ -99,7 +100,7 @@ class Pool:
 
     def run(self, *call):
         for pipe in self.pipes:
-            pipe.send(call)
+            pipe.send((os.environ.get("PYTEST_CURRENT_TEST", ""), *call))
         groups = 0
         waiting, failures, deadline = list(self.pipes), [], time.monotonic() + TIMEOUT
         while waiting and (
@@ -157,29 +158,42 @@ def prepare_backend(backend, rank, size):
         strict_backend.register()
     elif backend == "nccl":
         harness.choose_gpu(rank, size)
+        _compile_in_turns()
+
+
+def _compile_in_turns():
+    """Ranks need a kernel at the same moment. One compiles it, and the rest find it on disk."""
+    from triton import knobs
+
+    lock = os.open(__file__, os.O_RDONLY)
+    knobs.runtime.jit_cache_hook = lambda **_: fcntl.flock(lock, fcntl.LOCK_EX)
+    knobs.runtime.jit_post_compile_hook = lambda **_: fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def on_own_ranks(body, *args, size=2, survivors=None, timeout=60, backend="gloo"):
     """For a test that breaks its world. Returns the exit codes of the first ``survivors``."""
-    store = new_store()
+    store, started = new_store(), context.Barrier(size + 1)
     ranks = [
         context.Process(
-            target=_joined, args=((rank, size, store.port, timeout, backend), body, args)
+            target=_joined, args=(started, (rank, size, store.port, timeout, backend), body, args)
         )
         for rank in range(size)
     ]
     for process in ranks:
         process.start()
-    deadline = time.monotonic() + min(TIMEOUT, 120)
-    for process in ranks[:survivors]:
-        process.join(max(deadline - time.monotonic(), 0))
-    codes = [process.exitcode for process in ranks[:survivors]]
-    for process in ranks:
-        process.kill()
-    return codes
+    try:
+        started.wait(TIMEOUT)  # a spawned rank's imports must not use up the test's time-outs
+        deadline = time.monotonic() + min(TIMEOUT, 120)
+        for process in ranks[:survivors]:
+            process.join(max(deadline - time.monotonic(), 0))
+        return [process.exitcode for process in ranks[:survivors]]
+    finally:
+        for process in ranks:
+            process.kill()
 
 
-def _joined(place, body, args):
+def _joined(started, place, body, args):
+    started.wait(TIMEOUT)
     faulthandler.dump_traceback_later(min(TIMEOUT, 120) - 2, file=sys.__stderr__)
     join_world(*place)
     body(*args)
@@ -205,12 +219,15 @@ def _serve(pipe, *place):
     for category in DeprecationWarning, FutureWarning:
         warnings.filterwarnings("error", category=category, module="float8comm")
     while True:
-        module, name, args = pipe.recv()
+        # Whatever watches this process can then name the test, and not the one that started it.
+        os.environ["PYTEST_CURRENT_TEST"], module, name, args = pipe.recv()
         faulthandler.dump_traceback_later(TIMEOUT - 1, file=sys.__stderr__)  # shows where it hangs
         try:
             importlib.import_module(module)
             torch.manual_seed(0)
             _bodies[module, name](*args)
+            if place[-1] == "nccl":  # or the next test could reuse memory that a prefetch reads
+                torch.cuda.synchronize()
             failure = None
         except pytest.skip.Exception as skip:
             failure = SKIPPED + skip.msg

@@ -385,7 +385,7 @@ def load_on_other_worlds(path):
     with pytest.warns(UserWarning, match="start from zero"):
         dcp.load({"comm": CommState(model)}, checkpoint_id=path / "state")
     state = CommState(model).state_dict()
-    assert_equal(state["scaling"], torch.load(path / "scaling"))
+    assert_equal(state["scaling"], torch.load(path / "scaling", torch.get_default_device()))
     assert "layers.0.attention.wq.weight" in state["scaling"]["weights"]
     assert step(model, optimizer).isfinite()
 
