@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from float8comm import _compat, hardware, switch
 from float8comm._compat import c10d_operators, callers
-from float8comm._compat.c10d_operators import Request, Start
+from float8comm._compat.c10d_operators import Request, Start, Transfer
 from float8comm._compat.callers import Caller
 from float8comm.distributed.collectives import ordering, regions, requests
 from float8comm.distributed.collectives.requests import Rule
@@ -94,6 +94,8 @@ class _Engine:
         starts: list[Start | None] = [None] * len(request.transfers)
         if rule and not (region and region.is_excluded):
             for index, transfer in enumerate(request.transfers):
+                if request.group not in rules and _is_frameworks_buffer(request, transfer):
+                    continue
                 is_eligible = requests.is_eligible(request, transfer, rule.min_bytes)
                 if is_eligible and _may_round(request, rule):
                     starts[index] = requests.prepare(request, transfer, rule)
@@ -148,6 +150,18 @@ def described(rule: Rule | None, device: torch.device) -> str:
     if rule is None:
         return "format=None"
     return f"format={hardware.resolved(rule.format, device)}, min_bytes={rule.min_bytes}"
+
+
+def _is_frameworks_buffer(request: Request, transfer: Transfer) -> bool:
+    """Returns whether a call inside a module may carry something that the module did not compute.
+
+    Megatron, DeepSpeed and TorchRec move parameters, gradients and inputs from hooks inside a
+    block, in flat buffers, with the in-place calls. Only a functional collective's flat tensor is
+    surely an activation.
+    """
+    outputs, inputs = transfer
+    is_flat = all(tensor.ndim <= 1 for tensor in (*outputs, *inputs))
+    return is_flat and callers.calls_a_group(request.caller)
 
 
 def _may_round(request: Request, rule: Rule) -> bool:

@@ -100,6 +100,38 @@ def test_tensor_parallelism_but_not_the_head(sequence):
     assert sequence or calls_of(sent.traffic) == {"all_reduce": WITHOUT_HEAD["all_reduce"]}
 
 
+def gather_parameters(flat):
+    dist.all_gather_into_tensor(flat, flat.chunk(2)[dist.get_rank()], async_op=True).wait()
+
+
+def gather_coalesced(flat):
+    with dist._coalescing_manager(async_ops=True) as calls:
+        for bucket in flat.chunk(2):
+            dist.all_gather_into_tensor(bucket, bucket.chunk(2)[dist.get_rank()])
+    calls.wait()
+
+
+def reduce_gradients(flat):
+    dist.reduce_scatter_tensor(flat.chunk(2)[dist.get_rank()], flat.clone())
+    dist.all_reduce(flat)
+
+
+def exchange_inputs(flat):
+    dist.all_to_all_single(flat, flat.clone(), [4096] * 2, [4096] * 2)
+
+
+@parameterized.expand(each(gather_parameters, gather_coalesced, reduce_gradients, exchange_inputs))
+@on_ranks(2)
+def test_a_frameworks_flat_buffers_stay_exact_inside_a_block(move):
+    """Megatron, DeepSpeed and TorchRec make these calls from a hook on one of a block's layers."""
+    model = compressed(nn.Sequential(nn.Sequential(Sum())))
+    found, expected = (own(8192).detach() for _ in range(2))
+    model[0][0].register_forward_pre_hook(lambda *_: move(found))
+    move(expected)
+    assert calls_in(step, model) == {"all_reduce": 2}
+    assert_equal(found, expected)
+
+
 def compile_blocks(model):
     for block in model.layers:
         block.compile(fullgraph=True, backend="aot_eager")
