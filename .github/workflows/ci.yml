@@ -12,7 +12,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # The commands of .ci/run. Each PyTorch has a runner of its own, for the disk space.
+        # The commands of .ci/run that need no GPU or simulator.
+        # Each PyTorch has a runner of its own, for the disk space.
         command:
           - make lint test
           - make test TORCH=oldest
