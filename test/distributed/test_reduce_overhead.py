@@ -27,7 +27,7 @@ STEPS = 4  # a warm-up, a recording and replays
 def run(function, step):
     x = randn(8, 256, seed=10 * step + dist.get_rank()).requires_grad_()
     torch.compiler.cudagraph_mark_step_begin()
-    with track() as traffic:
+    with track() as traffic, torch._inductor.config.patch(compile_threads=1):  # no pool to start
         y = function(x) + 0
         if y.requires_grad:
             y.backward(randn(*y.shape, seed=step))
@@ -37,8 +37,8 @@ def run(function, step):
 def check_steps(eager, compiled, context=nullcontext, *, has_graphs=True):
     """Each step must give the eager values, and send the same bytes."""
     for step in range(STEPS):
-        with context():
-            (expected, wanted), (found, sent) = run(eager, step), run(compiled, step)
+        with context():  # the compiled one first, so that it is the one to cache the tables
+            (found, sent), (expected, wanted) = run(compiled, step), run(eager, step)
         for pair in zip(found, expected, strict=True):
             assert_near(*pair, 0.005)  # far less than FP8's error
         assert calls_of(sent) == calls_of(wanted) and sent.bytes_sent == wanted.bytes_sent

@@ -80,7 +80,11 @@ class _Engine:
             self.rules = {g: rule for each in self._contexts.values() for g, rule in each.items()}
 
     def is_watching(self) -> bool:
-        return not own_calls.depth.value and (bool(ordering.unfinished) or self._has_a_rule())
+        if own_calls.depth.value:
+            return False
+        if self._contexts or ordering.unfinished:
+            return True
+        return self._has_modules and regions.current() is not None
 
     def _has_a_rule(self) -> bool:
         return bool(self._contexts) or (self._has_modules and regions.current() is not None)
