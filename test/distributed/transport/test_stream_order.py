@@ -31,7 +31,7 @@ def late(x):
 
 
 def reuse_freed_memory(nbytes):
-    return [torch.full((nbytes,), 255, dtype=torch.uint8) for _ in range(128)]
+    return [torch.full((nbytes,), 255, dtype=torch.uint8, device="cuda") for _ in range(128)]
 
 
 def start_gather():
@@ -119,6 +119,14 @@ def test_state_that_was_made_or_loaded_on_the_current_stream():
     torch.cuda._sleep(10**7)
     step(ours, torch.optim.SGD(ours.parameters(), 0.0))
     CommState(ours).load_state_dict(CommState(ours).state_dict())
+
+    def while_the_block_is_reduced(_):
+        reuse_freed_memory(2 * 64 * 64), reuse_freed_memory(4 * 64 * 64)  # a residual's size
+
+    def watch(module, inputs, output):
+        output.register_hook(while_the_block_is_reduced)
+
+    ours.embedding.register_forward_hook(watch)
     step(plain), step(ours)
     assert_same_gradients(ours, plain, 0.15)
 
