@@ -7,7 +7,8 @@ row for each part unless the layout says otherwise. Each row is contiguous; the 
 import importlib
 import os
 import warnings
-from functools import cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from types import ModuleType
 
 import torch
@@ -99,6 +100,32 @@ def prepare(like: Tensor, *, to_encode: Layout, to_decode: Layout) -> None:
     """Puts two new layouts on the device of ``like`` in one upload, where it would take two."""
     if upload := getattr(select(like), "upload", None):
         upload(like.device, (to_encode, True), (to_decode, False))
+
+
+@lru_cache(maxsize=1024)
+def precompile(
+    segment: Segment, dtype: torch.dtype, device: torch.device, *operations: str
+) -> None:
+    """Compiles a GPU's kernels for such segments, where only a later batch might need them.
+
+    An operation is "encode", "decode", "sum", "sum in fp32" or "sum and encode".
+    """
+    values = torch.empty((0, 1), dtype=dtype, device=device)
+    if not hasattr(select(values), "upload"):
+        return
+    # A call with no parts launches nothing.
+    layout = Layout.packed([segment.resized(1)])
+    messages = values.new_empty((0, layout.nbytes), dtype=torch.uint8)
+    terms = layout, messages[None], values, 0, 1.0
+    calls: dict[str, Callable[[], object]] = {
+        "encode": lambda: encode(layout, values, messages),
+        "decode": lambda: decode(layout, messages, values),
+        "sum": lambda: decode_sum(*terms, values),
+        "sum in fp32": lambda: decode_sum(*terms, values.float()),
+        "sum and encode": lambda: decode_sum_encode(*terms, messages),
+    }
+    for operation in operations:
+        calls[operation]()
 
 
 def quantize(

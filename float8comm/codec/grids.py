@@ -9,7 +9,7 @@ from torch import Tensor
 
 from float8comm import _compat, codec
 from float8comm.codec import microscaling
-from float8comm.codec.segment import Segment, ceil_div
+from float8comm.codec.segment import UNBOUNDED, Segment, ceil_div
 from float8comm.format import E8M0, INT4, LARGEST_BLOCK, MICRO_GROUPS, stored_dtypes
 
 # A block size that is left to the shapes: the dimension divides evenly among its scales. That is
@@ -50,7 +50,7 @@ def _row_segment(shape: Sequence[int], block: Sequence[int], dtype: torch.dtype)
         fits = tuple(block) == (*[1] * (len(shape) - 1), group) and shape[-1] % group == 0
         return Segment.compressed(numel, numel, group, dtype) if fits else None
     if not any(block):
-        return Segment.compressed(numel, numel, numel, dtype)
+        return Segment.compressed(numel, numel, UNBOUNDED, dtype)
     if all(size == 1 for size in block[:-1]):
         return Segment.compressed(numel, shape[-1], block[-1] or shape[-1], dtype)
     *lead, height, width = block

@@ -31,10 +31,9 @@ class Slot(NamedTuple):
     extent: int = 0
 
 
-# A row of the table that the C and Triton kernels read.
-SLOT = np.dtype(
-    [(name, np.int64) for name in ("type", *Segment._fields[1:], "row_bytes", *Slot._fields[1:])]
-)
+# A row of the table that the kernels read. Only a GPU's need the last column.
+_COLUMNS = "type", *Segment._fields[1:-1], "row_bytes", *Slot._fields[1:], "full_group"
+SLOT = np.dtype([(name, np.int64) for name in _COLUMNS])
 
 
 class Layout:
@@ -46,10 +45,10 @@ class Layout:
         rows: for each message, its row of the values. ``None`` pairs them in order.
         partitioned_numel: if not 0, the values are one flat tensor of this size. Row ``r`` is then
             the ``r``-th run of each slot's piece, with zeros where the piece has run out.
-        has_many_parts: whether a call takes thousands, so that a short one should get a small tile.
+        has_fixed_rows: whether parts are rows whose length no batch changes, so a tile may fit one.
     """
 
-    has_many_parts = False
+    has_fixed_rows = False
 
     def __init__(
         self,
@@ -63,7 +62,7 @@ class Layout:
         self.density = numel / nbytes if nbytes else 0.0
         self.rows, self.partitioned_numel = rows, partitioned_numel
         self.parts, self.last_row = (0, -1) if rows is None else (len(rows), max(rows))
-        self.table_bytes = table.tobytes()
+        self.table_bytes = table.view(np.int64).reshape(-1, len(SLOT))[:, :-1].tobytes()
         self.rows_array = np.array(rows or (), np.int64)
         self.rows_bytes = self.rows_array.tobytes()
         self.launches: dict[Any, Any] = {}  # the Triton kernels keep theirs here
@@ -74,8 +73,10 @@ class Layout:
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
         return tuple(
-            Slot(Segment(TYPES[row[0]], *row[1:4], *map(bool, row[4:6]), *row[6:9]), *row[10:])
-            for row in self.table.tolist()
+            Slot(
+                Segment(TYPES[row[0]], *row[1:4], *map(bool, row[4:6]), *row[6:9], last), *row[10:]
+            )
+            for *row, last in self.table.tolist()
         )
 
     @cached_property
@@ -105,14 +106,14 @@ class Layout:
         return Layout(_table([Slot(segment, 0, 0, 0)]), segment.numel, segment.numel)
 
     @staticmethod
-    def of_row(segment: Segment) -> "Layout":
+    def of_row(segment: Segment, *, has_fixed_length: bool = False) -> "Layout":
         """Lays out many short messages, each one row's codes and scales, with almost no padding."""
         scales_at = ceil_div(segment.code_bytes, 4) * 4
         nbytes = scales_at + ceil_div(segment.scale_bytes, 4) * 4
         if aligned(nbytes) <= _MOST_PADDING * nbytes:  # a GPU stores aligned rows faster
             nbytes = aligned(nbytes)
         layout = Layout(_table([Slot(segment, 0, 0, scales_at)]), segment.numel, nbytes)
-        layout.has_many_parts = True
+        layout.has_fixed_rows = has_fixed_length
         return layout
 
     @staticmethod
@@ -122,6 +123,7 @@ class Layout:
         starts: np.ndarray,
         numels: np.ndarray,
         groups: np.ndarray,
+        full_groups: np.ndarray,
         numel: int,
     ) -> tuple["Layout", np.ndarray]:
         """Lays out a segment for each run of the values, in the type and rounding of ``like``.
@@ -139,7 +141,7 @@ class Layout:
         table = np.zeros(len(numels), SLOT)
         table["type"] = np.where(is_coded, TYPE_IDS[like.dtype], TYPE_IDS[dtype])
         table["rotate"], table["stochastic"] = is_coded * like.rotate, is_coded * like.stochastic
-        table["offset"] = starts
+        table["offset"], table["full_group"] = starts, is_coded * full_groups
         table["numel"] = table["row"] = numels
         table["group"], table["row_bytes"], table["start"] = groups, code_bytes, starts
         table["codes_at"] = sizes.cumsum() - sizes
@@ -160,7 +162,7 @@ def _packed(segments: tuple[Segment, ...]) -> Layout:
 
 def _table(slots: Sequence[Slot]) -> np.ndarray:
     rows = [
-        (TYPE_IDS[segment.dtype], *segment[1:], segment.row_bytes, *offsets)
+        (TYPE_IDS[segment.dtype], *segment[1:-1], segment.row_bytes, *offsets, segment.full_group)
         for segment, *offsets in slots
         if segment.numel
     ]

@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torchao.quantization import PerBlock, PerGroup, PerRow
 
-from float8comm.format import E2M1, INT4, MICRO_GROUPS, WireFormat
+from float8comm.format import E2M1, E8M0, INT4, MICRO_GROUPS, WireFormat
 from float8comm.hardware import wire_dtype
 
 ALIGNMENT = 16  # bytes: the widest load a GPU thread makes
 # MXFP8 and NVFP4 are coded in tiles of this many elements, which a segment takes for its groups.
 TILE = 2048
 SCALES_IN_TILE = TILE // MICRO_GROUPS[E2M1]
+
+UNBOUNDED = 1 << 60  # a group that takes all of a tensor, however long
 
 _Size = TypeVar("_Size", int, np.ndarray)
 
@@ -46,6 +48,9 @@ class Segment(NamedTuple):
     key: int = 0  # which tensor it is: selects its noise, and its entry in a table of limits
     offset: int = 0  # of a piece in the tensor, so that its noise is not every other piece's
     height: int = 0  # if not 0, the groups in this many rows share each scale, as a block
+    # The format's group, where the tensor is too short for it. That changes no byte, but a GPU
+    # takes its kernel from this, so that a short batch compiles none of its own.
+    full_group: int = 0
 
     @staticmethod
     def uncompressed(numel: int, dtype: torch.dtype) -> "Segment":
@@ -57,9 +62,11 @@ class Segment(NamedTuple):
     ) -> "Segment":
         if dtype in MICRO_GROUPS:
             return Segment(dtype, numel, numel, TILE)
-        group = max(min(group, 1 << (row - 1).bit_length() if rotate else row), 1)
+        fitted = _fitted(group, row, rotate)
+        full_group = group if row == numel and fitted < group else 0
         # Where groups tile the rows exactly, rows make no difference.
-        return Segment(dtype, numel, row if numel and row % group else numel, group, rotate)
+        row = row if numel and row % fitted else numel
+        return Segment(dtype, numel, row, fitted, rotate, full_group=full_group)
 
     @staticmethod
     def blocked(numel: int, row: int, block: Sequence[int], dtype: torch.dtype) -> "Segment":
@@ -86,18 +93,29 @@ class Segment(NamedTuple):
         if isinstance(format.granularity, PerBlock):
             block, last = format.granularity.block_size, shape[-1] if shape else 1
             return Segment.blocked(numel, last, block, wire_dtype(format, device))
-        row = group = numel
+        row, group = numel, UNBOUNDED
         if isinstance(format.granularity, PerGroup):
             group = format.granularity.group_size
             if shape and not groups_cross_rows:
                 row = shape[-1]
                 if format.rotate and group > 64 and row % group == group // 2:
                     group //= 2  # whose scales cost less than padding the last group would
-        elif isinstance(format.granularity, PerRow) and shape:
+                group = _fitted(group, row, format.rotate)
+        elif isinstance(format.granularity, PerRow) and len(shape) > 1:
             group = shape[-1]
         dtype = wire_dtype(format, device)
         segment = Segment.compressed(numel, row, group, dtype, format.rotate)
-        return Segment(*segment[:5], format.rounding == "stochastic", key)
+        return Segment(*segment[:5], format.rounding == "stochastic", key, 0, 0, segment.full_group)
+
+    @property
+    def on_wire(self) -> tuple[object, ...]:
+        """The fields that decide its bytes, which ranks must agree on."""
+        return self[:-1]
+
+    @property
+    def saturates(self) -> bool:
+        """Whether decoding turns a value beyond the dtype's range into its largest number."""
+        return self.rotate or self.dtype == E8M0
 
     @property
     def scale_count(self) -> int:
@@ -152,14 +170,22 @@ class Segment(NamedTuple):
         if self.height:
             return self._replace(numel=numel)
         piece = Segment.compressed(numel, min(self.row, numel), self.group, self.dtype, self.rotate)
+        full_group = self.full_group or piece.full_group
         offset = self.offset + start if self.stochastic else 0
-        return Segment(*piece[:5], self.stochastic, self.key, offset)
+        return Segment(*piece[:5], self.stochastic, self.key, offset, 0, full_group)
+
+    def with_groups_up_to(self, limit: int) -> "Segment":
+        return self._replace(group=min(self.group, limit), full_group=min(self.full_group, limit))
 
     def cut(self, limit: int) -> Iterator["Segment"]:
         """Pieces of at most ``limit`` elements, or of one ``split_multiple`` if that is more."""
         step = max(limit // self.split_multiple, 1) * self.split_multiple
         for start in range(0, self.numel, step):
             yield self.resized(min(step, self.numel - start), start)
+
+
+def _fitted(group: int, row: int, rotate: bool) -> int:
+    return max(min(group, 1 << (row - 1).bit_length() if rotate else row), 1)
 
 
 def aligned(nbytes: _Size) -> _Size:

@@ -102,7 +102,7 @@ class CompressionState:
         segment = Segment.of(
             shape, format, dtype, self.device, groups_cross_rows=groups_cross_rows, key=key
         )
-        return segment._replace(group=min(segment.group, LIMITED_GROUP)) if scaling else segment
+        return segment.with_groups_up_to(LIMITED_GROUP) if scaling else segment
 
     def gathering(self) -> CollectiveContext:
         """Returns a gather's context.

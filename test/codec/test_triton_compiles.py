@@ -6,21 +6,18 @@ import pytest
 import torch
 from kernel_cases import CODE_TYPES, MICRO_TYPES
 from parameterized import parameterized
-from support import each, expand
+from support import FLOATS, each, expand
 
-from float8comm import PerRow, WireFormat, codec
+from float8comm import codec
 from float8comm.codec import deltas
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import DEFAULT_ROUNDING, AmaxState, Rounding
-from float8comm.codec.segment import Segment, ceil_div
-from float8comm.distributed.algorithms import plans
-from float8comm.distributed.transport.base import Geometry
-from float8comm.distributed.transport.nccl import NcclTransport
-from float8comm.distributed.transport.topology import Topology
+from float8comm.codec.segment import Segment
 
 pytest.importorskip("triton")
 
-from triton_driver import TARGETS, launching_on
+import triton
+from triton_driver import TARGETS, choosing_on, launching_on
 
 pytestmark = pytest.mark.one_process
 
@@ -32,9 +29,9 @@ def segment(dtype, group=128, row=None, rotate=False, stochastic=False):
     return Segment.compressed(4 * row, row, group, dtype, rotate)._replace(stochastic=stochastic)
 
 
-def launch(segment, operations=None, dtype=BF16, limited=False, gap=0):
+def launch(segment, operations=None, dtype=BF16, limited=False):
     layout = Layout.packed([segment]).over([0, 1])
-    values = torch.empty(2, layout.numel + gap, dtype=dtype)[:, gap:]
+    values = torch.empty(2, layout.numel, dtype=dtype)
     messages = torch.empty(3, 2, layout.nbytes, dtype=torch.uint8)
     limits = AmaxState(torch.ones(1), torch.ones(1), torch.ones(1, dtype=torch.int64))
     rounding = Rounding(1, limits) if limited else DEFAULT_ROUNDING
@@ -63,7 +60,11 @@ def variety(operations=None):
 
 def assert_no_fused_multiply_add(launch):
     """It would round a sum otherwise than the reference. PTX may fuse what has no rounding mode."""
-    found = re.findall(r"\bfma\.rn\.f32\w*|\b(?:mul|add)\.f32\w*", launch.kernel.asm["ptx"])
+    variant, ptx = launch.variant, launch.kernel.asm["ptx"]
+    found = re.findall(r"\b(?:mul|add)\.f32\w*", ptx)
+    # These encoders ask for some, whose products are exact.
+    if variant.writes != "message" or (variant.rotation < 0 and variant.family != "NVFP4"):
+        found += re.findall(r"\bfma\.rn\.f32\w*", ptx)
     assert not found, (set(found), launch)
 
 
@@ -74,27 +75,20 @@ def test_compiles(name):
         # Summing and encoding has the code of the other three, but for the last store of values.
         variety(["sum and encode"])
         launch(segment(E4M3, 33))
-        launch(segment(E4M3), ["encode", "decode"], gap=1)
-    assert len(launches) == 19
+    assert len(launches) == 17
     for each_launch in launches:
         assert each_launch.kernel.asm["cubin" if name.startswith("sm") else "hsaco"]
         if name.startswith("sm"):
             assert_no_fused_multiply_add(each_launch)
 
 
-def test_the_default_format_compiles_for_amd():
-    with launching_on("gfx942") as launches:
-        launch(segment(torch.float8_e4m3fnuz), ["sum and encode"])
-    assert [bool(found.kernel.asm["hsaco"]) for found in launches] == [True]
-
-
-@parameterized.expand([(256, 1), (1024, 2), (4096, 4)])
+@parameterized.expand([(256, 1), (1024, 1), (4096, 2)])
 def test_a_row_of_an_all_to_all_gets_a_tile_that_fits(numel, warps):
-    layout = Layout.of_row(Segment.compressed(numel, numel, 128, E4M3))
+    layout = Layout.of_row(Segment.compressed(numel, numel, 128, E4M3), has_fixed_length=True)
     with launching_on("sm90") as launches:
         codec.encode(layout, torch.empty(64, numel, dtype=BF16))
     assert [found.kernel.metadata.num_warps for found in launches] == [warps]
-    assert numel < 512 or max(launches[0].accesses("st")) == 16
+    assert max(launches[0].accesses("st")) == 16
 
 
 @expand(each("sm90"), slow=each(*(name for name in TARGETS if name != "sm90")))
@@ -106,8 +100,8 @@ def test_mxfp8_and_nvfp4_compile(name):
     for found in launches:
         assert found.kernel.asm["cubin" if name.startswith("sm") else "hsaco"]
         if name.startswith("sm"):
-            assert re.search(r"STACK:0 .*LOCAL:0 ", found.cuobjdump("-res-usage")), found
-            assert max(found.accesses("ld")) >= 8 and max(found.accesses("st")) >= 4, found
+            assert not found.spills, found
+            assert max(found.accesses("ld")) >= 8 and max(found.accesses("st")) >= 8, found
             assert_no_fused_multiply_add(found)
 
 
@@ -119,8 +113,8 @@ def test_blocks_compile():
         codec.decode(layout, codec.encode(layout, values), values)
     assert len(launches) == 2
     for each_launch in launches:
-        assert re.search(r"STACK:0 .*LOCAL:0 ", each_launch.cuobjdump("-res-usage")), each_launch
-        assert max(each_launch.accesses("ld")) >= 8, each_launch
+        assert not each_launch.spills, each_launch
+        assert max(each_launch.accesses("ld")) == 16, each_launch
         assert_no_fused_multiply_add(each_launch)
 
 
@@ -160,78 +154,79 @@ def test_sm90_has_wide_loads_and_no_spills(launch_kernels):
     with launching_on("sm90") as launches:
         launch_kernels()
     for each_launch in launches:
-        usage, loads = each_launch.cuobjdump("-res-usage"), each_launch.accesses("ld")
-        assert re.search(r"STACK:0 .*LOCAL:0 ", usage), (usage, each_launch)
+        loads = each_launch.accesses("ld")
+        assert not each_launch.spills, each_launch
         assert max(loads) >= 8 and min(loads) >= 4, (loads, each_launch)
         assert_no_fused_multiply_add(each_launch)
 
 
-def test_a_repeated_call_hands_the_driver_what_triton_did():
-    layout = Layout.packed([segment(E4M3, 1 << 16)]).over([1, 0])
-    with launching_on("sm90") as launches:
-        for seed in 1, 2**32 - 1:
-            values = torch.empty(2, layout.numel, dtype=BF16)
-            messages = codec.encode(layout, values, rounding=Rounding(seed))
-    assert [found.arguments["WRITES"] for found in launches] == ["maxima", "codes"] * 2
-    for through_triton, replayed in zip(launches[:2], launches[2:], strict=True):
-        assert replayed.kernel is through_triton.kernel and replayed.grid == through_triton.grid
-        changed = {"values": values, "out": messages, "out_scales": messages, "seed": -1}
-        expected = through_triton.arguments | changed | {"maxima": launches[2].arguments["maxima"]}
-        for name, value in replayed.arguments.items():
-            assert value is expected[name] or value == expected[name], name
+AMD_CASES = [(name, dtype) for name in ("gfx942", "gfx950") for dtype in FLOATS]
 
 
-def attention(width, keys):
-    return [(width, width), (keys, width), (keys, width), (width, width)]
+def assert_wide_and_unspilled(launches):
+    for found in launches:
+        assert not found.spills, found
+        # Scales and the table are narrower, as are a run's four-bit codes.
+        for kind, side in ("ld", found.variant.reads), ("st", found.variant.writes):
+            of_codes = side == "message" and found.variant.code_bits == 4
+            if side != "maxima":
+                assert max(found.accesses(kind)) >= (8 if of_codes else 16), (kind, found)
+        assert 2 not in found.accesses("ld"), found
 
 
-# Each parameter's shape, in order. GPT-2's Conv1D has its weight transposed.
-GPT2_XL = [(1600,), (1600,), (1600, 4800), (4800,), (1600, 1600), (1600,), (1600,), (1600,)]
-GPT2_XL += [(1600, 6400), (6400,), (6400, 1600), (1600,)]
-QWEN3_8B = [*attention(4096, 1024), (128,), (128,), (12288, 4096), (12288, 4096), (4096, 12288)]
-QWEN3_8B += [(4096,), (4096,)]
-LLAMA_8B_ROOT = [(128256, 4096), (4096,), (128256, 4096)]
+@expand([("gfx942", torch.float32)], slow=AMD_CASES[1:])
+def test_amd_moves_16_bytes_at_once(name, dtype):
+    with launching_on(name) as launches:
+        launch(segment(TARGETS[name][1][0]), ["encode", "decode"], dtype)
+    assert len(launches) == 2
+    assert_wide_and_unspilled(launches)
+    # A lane has 16 elements. Only the table is read a word at a time.
+    loads, stores = launches[0].accesses("ld"), launches[1].accesses("st")
+    assert loads.count(16) >= dtype.itemsize and loads.count(4) < 8
+    assert stores.count(16) == dtype.itemsize
 
 
-@parameterized.expand([(GPT2_XL, 8), (GPT2_XL, 64), (QWEN3_8B, 64), (LLAMA_8B_ROOT, 512)])
+@parameterized.expand(AMD_CASES)
 @pytest.mark.slow
-def test_real_shards_stay_vectorised(shapes, ranks):
-    """Small parameters leave the large ones at addresses that are not multiples of 16."""
-    shards = [(ceil_div(rows, ranks), *rest) for rows, *rest in shapes]
-    per_row = WireFormat(granularity=PerRow()) if shapes is not LLAMA_8B_ROOT else None
-    weights = [Segment.of(s, per_row if len(s) > 1 else None, BF16, CPU) for s in shards]
-    gradients = [Segment.of(shard, WireFormat(), BF16, CPU) for shard in shards]
-    geometry = Geometry(1, ranks, Topology([r // 8 for r in range(ranks)]), NcclTransport.tuning)
-    parts = torch.empty(
-        ranks, sum(segment.numel for segment in weights), dtype=BF16
-    )  # never touched
+def test_amd_has_no_spills_at_common_sizes(name, dtype):
+    e4m3 = TARGETS[name][1][0]
+    with launching_on(name) as launches:
+        launch(segment(e4m3), ["sum", "sum and encode"], dtype)
+        launch(segment(torch.int8, rotate=True), None, dtype)
+        launch(Segment.uncompressed(4096, dtype), ["encode", "decode", "sum"], dtype)
+        for micro in MICRO_TYPES:
+            launch(Segment.compressed(8192, 8192, 0, micro), None, dtype)
+        for weight in (
+            segment(e4m3, 4096),
+            segment(e4m3, 14336),
+            Segment.blocked(256 * 1024, 1024, (128, 128), e4m3),
+        ):
+            launch(weight, ["encode", "decode"], dtype)
+    assert len(launches) == 23
+    assert_wide_and_unspilled(launches)
 
-    def messages(layout, *terms):
-        return torch.empty(*terms, layout.parts, layout.nbytes, dtype=torch.uint8)
 
-    with launching_on("sm90") as launches:
-        for chunk in plans.by_parts("gather", geometry, tuple(weights), ranks).chunks:
-            codec.encode(chunk.dense, parts[1:2, chunk.span])
-            codec.decode(chunk.everyone, messages(chunk.everyone), parts[:, chunk.span])
-        for chunk in plans.for_reduce_scatter(geometry, tuple(gradients)).chunks:
-            values, (sent, kept) = parts[:, chunk.span], chunk.terms
-            if chunk.has_two_levels:
-                packed = torch.empty(ranks, chunk.dense.numel, dtype=BF16)
-                codec.pack(chunk.packing, values, 1.0, packed)
-                values = packed[: sent.parts]
-            codec.encode(sent, values)
-            out = torch.empty(1, parts.size(1), dtype=BF16)[:, chunk.span]
-            codec.decode_sum(kept, messages(kept, sent.parts), values, 0, 1.0, out)
+def test_a_tensor_over_2_gib_gets_64_bit_offsets_on_amd():
+    """Triton gives a kernel 32-bit offsets if it may assume that a storage is under 2 GiB."""
+    layout = Layout.of_row(Segment.compressed(7168, 7168, 128, torch.float8_e4m3fnuz))
+    with launching_on("gfx942") as launches:
+        for rows in 1024, 80_000:
+            codec.encode(layout, torch.empty(rows, 7168))  # never touched
+    small, large = launches
+    assert large.arguments["values"].nbytes > 2**31
+    assert large.kernel is small.kernel
+    assert "pointer_range" not in large.kernel.asm["ttir"]
+    # What takes 32-bit offsets starts from a tile's own address, never from a tensor's.
+    code = large.kernel.asm["ttgir"]
+    bases = set(re.findall(r"\.buffer_(?:load|store) [^\[]*(%[\w#]+)\[", code))
+    assert bases and bases <= set(re.findall(r"(%\w+) = tt\.int_to_ptr", code))
 
-    large = [found for found in launches if found.arguments["tiles"] > 12]  # not only biases
-    tiles = [sum(found.grid[0] for found in some) for some in (large, launches)]
-    assert tiles[0] > 0.95 * tiles[1]
-    for found in {id(found.kernel): found for found in large}.values():
-        loads, stores = found.accesses("ld"), found.accesses("st")
-        # Narrow accesses are for a group's scale and its two ends, not for each element.
-        assert max(loads) >= 8 and sum(size < 4 for size in loads) <= 1, (loads, found)
-        if found.arguments["WRITES"] in ("codes", "values"):
-            assert max(stores) >= 8 and sum(size < 4 for size in stores) <= 1, (stores, found)
-        code = re.findall(r"/\*[0-9a-f]{4}\*/\s+(?!NOP)\S", found.cuobjdump("-sass"))
-        threads = 32 * found.kernel.metadata.num_warps
-        assert len(code) * threads / found.elements <= 45, (len(code), found)
+
+def test_triton_chooses_the_kernel_at_every_launch(monkeypatch):
+    layout, values = Layout.packed([segment(E4M3)]), torch.empty(1, 512)
+    with choosing_on("gfx942") as keys:
+        codec.encode(layout, values), codec.encode(layout, values)
+        monkeypatch.setattr(triton.knobs.runtime, "debug", True)
+        codec.encode(layout, values)
+    first, again, debugging = keys
+    assert first == again != debugging

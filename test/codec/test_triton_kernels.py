@@ -39,6 +39,24 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True, scope="module")
+def quick_calls():
+    """The interpreter would patch all of Triton's language again at each call within a kernel."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    first_call, modules = InterpretedFunction.__call__, set()
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ in modules:
+            return function.rewrite()(*arguments, **options)
+        modules.add(function.fn.__module__)
+        return first_call(function, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InterpretedFunction, "__call__", call)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
 def quick_reductions():
     """The interpreter would make a Python call for each element of these reductions."""
     from triton.runtime.interpreter import ReduceOps
@@ -148,11 +166,10 @@ def test_one_launch_serves_every_part_and_parameter(monkeypatch):
     )
     values = torch.ones(64, layout.numel, device=DEVICE)
     out = values.new_empty((64, layout.nbytes), dtype=torch.uint8)
-    kernels._hardware_converts(values.device, torch.float8_e4m3fn)
     grids = []
-    monkeypatch.setattr(kernels._Call, "compile_and_run", lambda _, grid, __: grids.append(grid))
+    monkeypatch.setattr(kernels.transcode, "run", lambda *_, grid, **__: grids.append(grid))
     kernels.encode(layout.over(range(64)), values, out, out, kernels.DEFAULT_ROUNDING)
-    assert grids == [(9 * 64, 1, 1)]
+    assert grids == [(9 * 64,)]
 
 
 @expand([(256, 128), (131, 131)], slow=[(20_000, 20_000)])

@@ -1,17 +1,19 @@
 """Divides a layout into launches: one for each kind of segment, however many parts there are."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from float8comm.codec.layout import TYPES, Layout
-from float8comm.codec.segment import ALIGNMENT, TILE, ceil_div, codes_in_byte
-from float8comm.format import E2M1, E8M0, INT4, MICRO_GROUPS, largest_code
+from float8comm.codec.microscaling import LARGEST_AMAX
+from float8comm.codec.segment import TILE, ceil_div, codes_in_byte
+from float8comm.codec.triton.tiles import table_columns
+from float8comm.format import E2M1, E8M0, MICRO_GROUPS, largest_code
 
-_WARP = 512  # elements: 16 for each thread, or 16 bytes of codes
-_TILE = TILE  # four warps, which share NVFP4's fp32 scale
+_RUN = 16  # elements that lie together in a thread
+_SMALLEST_TILE = 1024  # a run for each of the 64 lanes of an AMD wavefront
 _WIDEST_TILE = 16384  # a row that is longer is read twice
 
 _MANTISSA_AND_BIAS = {
@@ -19,9 +21,8 @@ _MANTISSA_AND_BIAS = {
     torch.float8_e5m2: (2, 15),
     torch.float8_e4m3fnuz: (3, 8),
     torch.float8_e5m2fnuz: (2, 16),
-    E8M0: (3, 7),
-    E2M1: (1, 1),
 }
+_FAMILIES = {E8M0: "MXFP8", E2M1: "NVFP4"}
 _MICRO_GROUPS = np.array([MICRO_GROUPS.get(dtype, 0) for dtype in TYPES])
 
 
@@ -29,8 +30,52 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+class Variant(NamedTuple):
+    """All that the kernel is compiled for. Nothing here may follow from the size of a batch."""
+
+    backend: str  # "cuda", "hip" or "interpreter"
+    code_bits: int
+    mantissa: int  # of its FP8 numbers
+    bias: int  # 0 for an integer type
+    top: float  # the largest code
+    native: bool = False  # whether the hardware converts its FP8 numbers
+    has_fp8: bool = False  # whether the GPU is of a generation that has FP8
+    family: str = "scaled"  # or "MXFP8", "NVFP4" or "exact"
+    exact: str = ""  # the type of an uncompressed segment
+    reads: str = ""  # "values", "message" or "terms"
+    writes: str = ""  # "values", "sums", "message" or "maxima"
+    value_type: str = ""  # whether the values are read or written
+    sum_type: str = ""
+    largest_value: float = 0.0
+    largest_amax: float = LARGEST_AMAX
+    rotation: int = -1  # log2 of the format's rotated group
+    stochastic: bool = False
+    groups: int = 0
+    width: int = 0
+    wide: bool = False  # whether a group spans tiles, so that an earlier launch finds its maximum
+    height: int = 0  # if not 0, a tile is one block of this many rows
+    span: int = 0  # no element lies so far from the start of its tile
+    terms_at_once: int = 1
+
+    @staticmethod
+    def of_codes(dtype: torch.dtype, backend: str) -> "Variant":
+        mantissa, bias = _MANTISSA_AND_BIAS.get(fp8_type(dtype), (0, 0))
+        return Variant(backend, 8 // codes_in_byte(dtype), mantissa, bias, largest_code(dtype))
+
+    @property
+    def warps(self) -> int:
+        # Two runs for each of 32 threads spread the cost of finding a tile. A sum has enough to do.
+        runs = 32 if self.reads == "terms" and self.backend != "hip" else 64
+        return min(self.groups * self.width // (_RUN * runs), 16)
+
+
+def fp8_type(dtype: torch.dtype) -> torch.dtype:
+    """Returns the type that a segment's FP8 numbers have, if any. NVFP4's are its inner scales."""
+    return torch.float8_e4m3fn if dtype in MICRO_GROUPS else dtype
+
+
 class Kind(NamedTuple):
-    """What the kernel is compiled for."""
+    """What the segments of one launch have in common."""
 
     type_id: int
     compressed: bool
@@ -38,8 +83,6 @@ class Kind(NamedTuple):
     stochastic: bool
     width: int
     wide: bool
-    ragged: bool
-    unit: int
     height: int
     tile: int
 
@@ -49,51 +92,33 @@ class Kind(NamedTuple):
 
     @property
     def groups(self) -> int:
-        return (
-            1 << (self.height - 1).bit_length() if self.height else max(self.tile // self.width, 1)
+        fewest = 1 << (self.height - 1).bit_length() if self.height else 1
+        return max((_SMALLEST_TILE if self.height else self.tile) // self.width, fewest)
+
+    def variant(self, backend: str) -> Variant:
+        """Returns a variant with the fields that do not depend on the operation."""
+        if self.compressed:
+            variant = Variant.of_codes(self.dtype, backend)
+            variant = variant._replace(family=_FAMILIES.get(self.dtype, "scaled"))
+        else:
+            variant = Variant(backend, 8 * self.dtype.itemsize, 0, 0, 0.0)
+            variant = variant._replace(family="exact", exact=type_name(self.dtype))
+        return variant._replace(
+            rotation=self.rotation,
+            stochastic=bool(self.stochastic),
+            groups=self.groups,
+            width=self.width,
+            wide=bool(self.wide),
+            height=self.height,
+            span=1 << 30 if self.height else self.groups * self.width,
         )
-
-    @property
-    def constants(self) -> dict[str, Any]:
-        mantissa, bias = _MANTISSA_AND_BIAS.get(self.dtype, (0, 0))
-        return {
-            "EXACT_TYPE": "" if self.compressed else type_name(self.dtype),
-            "MANTISSA": mantissa,
-            "BIAS": bias,
-            "TOP": largest_code(self.dtype) if self.compressed else 0.0,
-            "PER_BYTE": codes_in_byte(self.dtype),
-            "MICRO": {E8M0: "MXFP8", E2M1: "NVFP4"}.get(self.dtype, ""),
-            "ROTATION": self.rotation,
-            "STOCHASTIC": bool(self.stochastic),
-            "GROUPS": self.groups,
-            "WIDTH": self.width,
-            "WIDE": bool(self.wide),
-            "RAGGED": bool(self.ragged),
-            "UNIT": self.unit,
-            "HEIGHT": self.height,
-        }
-
-    def can_realign(self, values: torch.dtype, to_decode: bool) -> bool:
-        """Returns whether misaligned values can still have wide accesses.
-
-        Decoding shifts the message instead, so it needs a code for each value, in order.
-        """
-        has_simple_codes = self.rotation < 0 and self.dtype not in (INT4, *MICRO_GROUPS)
-        is_direct = has_simple_codes and (self.compressed or self.dtype == values)
-        return self.unit == ALIGNMENT and (is_direct or not to_decode)
-
-    @property
-    def warps(self) -> int:
-        return min(max(self.groups * self.width, self.tile) // _WARP, 16)
 
 
 class Launch(NamedTuple):
     kind: Kind
-    entries: np.ndarray  # the kernel's table: a row for each segment, as `transcode` reads it
+    entries: np.ndarray  # the kernel's table: a row for each segment
     tiles: int
     groups: int
-    start_multiple: int  # divides where each segment starts in a row
-    source_multiple: int  # likewise in a partitioned tensor, for every part
 
 
 def launches(layout: Layout, encodes: bool) -> list[Launch]:
@@ -103,23 +128,22 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
     """
     table = layout.table
     compressed, rotate = table["group"] > 0, table["rotate"] > 0
-    group = np.where(compressed, table["group"], table["numel"])
+    group = np.where(compressed, table["group"], TILE)
     group = np.where(micro := _MICRO_GROUPS[table["type"]], micro, group)
-    log_width = np.ceil(np.log2(group)).astype(np.int64)
-    width = np.maximum(1 << log_width, 2)
-    wide = ~compressed | (~rotate & (width > (_WIDEST_TILE if encodes else _TILE)))
-    is_aligned = (table["row"] | group | table["extent"] | table["codes_at"]) % ALIGNMENT == 0
+    full_group = np.where(micro, micro, np.maximum(group, table["full_group"]))
+    log_width = np.ceil(np.log2(full_group)).astype(np.int64)
+    width = np.maximum(1 << log_width, _RUN)
+    wide = ~rotate & (width > (_WIDEST_TILE if encodes else TILE))
+    has_short_rows = layout.has_fixed_rows and layout.numel <= _SMALLEST_TILE
     columns = (
         table["type"],
         compressed,
         np.where(rotate, log_width, -1),
         table["stochastic"] * encodes,
-        np.where(wide, _TILE, width),
+        np.where(wide, TILE, width),
         wide,
-        table["row"] < table["numel"],
-        np.where(is_aligned, ALIGNMENT, 1),
         table["height"],
-        np.full(len(table), _tile(layout)),
+        np.full(len(table), _SMALLEST_TILE if has_short_rows else TILE),
     )
     kinds, which = np.unique(np.stack(columns, 1), axis=0, return_inverse=True)
     return [
@@ -128,32 +152,22 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
     ]
 
 
-def _tile(layout: Layout) -> int:
-    fitting = max(1 << (layout.numel - 1).bit_length(), _WARP)
-    return min(fitting, _TILE) if layout.has_many_parts else _TILE
-
-
 def _launch(kind: Kind, slots: np.ndarray, group: np.ndarray) -> Launch:
-    rows = ceil_div(slots["numel"] // slots["row"], kind.height or 1)
-    tiles = groups = rows * ceil_div(slots["row"], group)
+    rows, per_row = slots["numel"] // slots["row"], ceil_div(slots["row"], group)
+    tiles = groups = ceil_div(rows, kind.height or 1) * per_row
     if not kind.height:
         tiles = groups * ceil_div(group, kind.width) if kind.wide else ceil_div(groups, kind.groups)
-    row_bytes = slots["row_bytes"] // ceil_div(kind.unit, kind.constants["PER_BYTE"])
-    # Sizes that count units let the compiler see that they are multiples of one.
-    in_units = (slots["row"], group, slots["extent"], slots["codes_at"])
-    columns = (
-        *(tiles.cumsum() - tiles, slots["numel"], slots["key"]),
-        *(size // kind.unit for size in in_units),
-        *(slots["scales_at"], row_bytes, groups.cumsum() - groups, slots["offset"]),
-        *(slots["start"], slots["source"]),
-    )
-    multiples = _power_of_two_in(slots["start"]), _power_of_two_in(slots["source"] | slots["numel"])
-    return Launch(kind, np.stack(columns, 1), int(tiles.sum()), int(groups.sum()), *multiples)
-
-
-def _power_of_two_in(sizes: np.ndarray) -> int:
-    bits = int(np.bitwise_or.reduce(sizes)) | ALIGNMENT
-    return bits & -bits
+    columns = {
+        "first_tile": tiles.cumsum() - tiles,
+        "group": group,
+        "per_row": per_row,
+        "shortfall": (per_row * group - slots["row"]) * (rows > 1),
+        "shortfall_bytes": per_row * ceil_div(group, codes_in_byte(kind.dtype))
+        - slots["row_bytes"],
+        "first_maximum": groups.cumsum() - groups,
+    }
+    entries = [columns[name] if name in columns else slots[name] for name in table_columns()]
+    return Launch(kind, np.stack(entries, 1), int(tiles.sum()), int(groups.sum()))
 
 
 _captured: set["Tables"] = set()  # a CUDA graph keeps their addresses for good
@@ -163,9 +177,7 @@ class Tables:
     """Arrays that go to a device in one upload, without making the host wait."""
 
     def __init__(self, arrays: list[np.ndarray], device: torch.device) -> None:
-        # Even lengths keep each one aligned, so that all share one compiled kernel.
-        padded = [np.append(array, [0] * (array.size % 2)).astype(np.int64) for array in arrays]
-        self._whole = torch.from_numpy(np.concatenate(padded))
+        self._whole = torch.from_numpy(np.concatenate([array.ravel() for array in arrays]))
         self._streams: set[int] = set()
         if device.type != "cpu":
             if torch.cuda.is_current_stream_capturing():
@@ -174,7 +186,7 @@ class Tables:
             stream = torch.cuda.current_stream(device)
             self._uploaded = stream.record_event()
             self._streams.add(stream.cuda_stream)
-        self.tensors: tuple[Tensor, ...] = self._whole.split([len(array) for array in padded])
+        self.tensors: tuple[Tensor, ...] = self._whole.split([array.size for array in arrays])
 
     def use_on(self, current_stream: int) -> None:
         if torch.cuda.is_current_stream_capturing():

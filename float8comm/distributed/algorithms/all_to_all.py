@@ -23,7 +23,7 @@ from torchao.quantization import PerGroup, PerRow
 from float8comm import codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import Rounding
-from float8comm.codec.segment import TILE, Segment, ceil_div
+from float8comm.codec.segment import TILE, UNBOUNDED, Segment, ceil_div
 from float8comm.distributed.transport.base import Geometry, Signature, Steps
 from float8comm.distributed.transport.launch import Call
 from float8comm.format import NVFP4, WireFormat
@@ -39,6 +39,7 @@ class Runs(NamedTuple):
     rows: tuple[int, ...] | int
     row_numel: int
     last_dim: tuple[int, ...] | int  # 0 if a run is one-dimensional
+    is_matrix: bool = False  # so that its rows are as long in every batch
 
 
 class _Side(NamedTuple):
@@ -68,8 +69,8 @@ def all_to_all(
     Runs of fewer than ``min_run_bytes`` travel uncompressed.
     """
     layout = None
-    if call.transport.tuning.in_lockstep and sent[1:] == received[1:] and not min_run_bytes:
-        layout = _row_layout(format, values.device, sent.row_numel, sent.last_dim)
+    if call.transport.tuning.in_lockstep and sent[1:3] == received[1:3] and not min_run_bytes:
+        layout = _row_layout(format, values.device, *sent[1:])
     if layout is None:
         _exchange_runs(call, format, sent, values, received, out, min_run_bytes)
     else:
@@ -80,7 +81,11 @@ def all_to_all(
 
 @lru_cache(maxsize=256)
 def _row_layout(
-    format: WireFormat, device: torch.device, numel: int, last_dim: tuple[int, ...] | int
+    format: WireFormat,
+    device: torch.device,
+    numel: int,
+    last_dim: tuple[int, ...] | int,
+    is_matrix: bool,
 ) -> Layout | None:
     """Returns ``None`` if such rows travel in flat runs."""
     if isinstance(last_dim, tuple) or numel < _NARROWEST_ROW * (4 if format == NVFP4 else 1):
@@ -90,7 +95,8 @@ def _row_layout(
         isinstance(granularity, PerGroup) and numel % granularity.group_size == 0
     ):
         shape = numel // last_dim, last_dim
-        return Layout.of_row(Segment.of(shape, format, torch.float32, device))
+        segment = Segment.of(shape, format, torch.float32, device)
+        return Layout.of_row(segment, has_fixed_length=is_matrix)
     return None
 
 
@@ -164,7 +170,15 @@ def _plan(
     numels = [
         np.broadcast_to(np.array(r.rows, np.int64) * r.row_numel, size) for r in (sent, received)
     ]
-    groups = [_groups(format, *pair) for pair in zip((sent, received), numels, strict=True)]
+    full_groups = [_full_groups(format, runs) for runs in (sent, received)]
+    groups = [_groups(format, *pair) for pair in zip(full_groups, numels, strict=True)]
+    # This rank may get nothing in the first steps, or only runs that travel in the other way.
+    group = int(np.max(full_groups[0]))
+    coded = Segment.compressed(1, 1, group, like.dtype, like.rotate)._replace(
+        stochastic=like.stochastic
+    )
+    for segment in [coded, Segment.uncompressed(1, dtype)] if min_run_bytes else [coded]:
+        codec.precompile(segment, dtype, device, "encode", "decode")
     steps = [np.maximum(limit // group, 1) * group for group in groups]
     count = max(int(ceil_div(*pair).max()) for pair in zip(numels, steps, strict=True))
 
@@ -172,7 +186,8 @@ def _plan(
         whole, done = numels[which], steps[which] * index
         pieces, starts = (whole - done).clip(0, steps[which]) * taken, whole.cumsum() - whole + done
         scaled = groups[which] * (whole * dtype.itemsize >= min_run_bytes)
-        return *Layout.of_runs(like, dtype, starts, pieces, scaled, int(whole.sum())), pieces
+        runs = starts, pieces, scaled, full_groups[which]
+        return *Layout.of_runs(like, dtype, *runs, int(whole.sum())), pieces
 
     def plan_round(index: int, taken: np.ndarray, is_local: bool = False) -> _Round:
         (encoded, sizes, pieces), (decoded, arriving, _) = (
@@ -196,18 +211,21 @@ def _plan(
     return Signature("all_to_all", numels[0], numels[1], checksum), rounds
 
 
-def _groups(format: WireFormat, runs: Runs, numels: np.ndarray) -> np.ndarray:
+def _full_groups(format: WireFormat, runs: Runs) -> np.ndarray:
+    """Returns the elements to a scale in each run, were it long enough."""
+    granularity = format.granularity
+    if format.scale_dtype != torch.float32:
+        return np.array(TILE)
+    if isinstance(granularity, PerGroup):
+        return np.array(granularity.group_size)
+    last_dim = np.array(runs.last_dim if isinstance(granularity, PerRow) else 0)
+    return np.where(last_dim > 0, last_dim, UNBOUNDED)
+
+
+def _groups(format: WireFormat, full_groups: np.ndarray, numels: np.ndarray) -> np.ndarray:
     """Returns the elements to a scale in each run.
 
     Both ends of a transfer must find the same bytes.
     """
-    granularity = format.granularity
-    if format.scale_dtype != torch.float32:
-        groups = np.full_like(numels, TILE)
-    elif isinstance(granularity, PerGroup):
-        size = granularity.group_size
-        groups = np.full_like(numels, size if format.rotate else min(size, numels.max()))
-    else:
-        last_dim = np.array(runs.last_dim if isinstance(granularity, PerRow) else 0)
-        groups = np.where(last_dim > 0, last_dim, numels)
-    return np.maximum(groups, 1)
+    is_padded = format.rotate or format.scale_dtype != torch.float32
+    return np.minimum(full_groups, np.full_like(numels, UNBOUNDED) if is_padded else numels).clip(1)

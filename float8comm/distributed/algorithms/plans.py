@@ -26,7 +26,6 @@ from float8comm.distributed.algorithms.chunking import (
 )
 from float8comm.distributed.algorithms.cost_model import packing_pays
 from float8comm.distributed.transport.base import Geometry, Signature
-from float8comm.format import E8M0
 
 PLANS_KEPT = 512  # of each kind
 
@@ -90,8 +89,7 @@ class Chunk:
         self.compresses_in_node = geometry.topology.compress_intra_node
         self.rounds_only_sums = self.has_two_levels and not self.compresses_in_node  # of nodes
         self.is_stochastic = any(share.stochastic for share in shares)
-        # Whether decoding turns a value beyond the dtype's range into its largest number.
-        self.saturates = any(share.rotate or share.dtype == E8M0 for share in shares)
+        self.saturates = any(share.saturates for share in shares)
         self.dense = Layout.packed(shares)  # for a tensor with a row for each message
         self.backend_sums_in_node = _backend_sums_in_node(geometry)
         is_contiguous = is_whole_rows or tuple(extents) == (self.dense.numel * geometry.size,)
@@ -158,11 +156,13 @@ class Plan(NamedTuple):
     signature: Signature
     chunks: tuple[Chunk, ...]
     widths: tuple[int, ...]  # of each segment, in one rank's part
+    # A lone tensor's size may change with the batch, and with it whether a reduction packs.
+    may_pack_later: bool
 
 
 def _plan(operation: str, segments: Segments, chunks: Iterable[Chunk]) -> Plan:
     numel, chunks = sum(segment.numel for segment in segments), tuple(chunks)
-    compressed = [segment if segment.group else segment.numel for segment in segments]
+    compressed = [segment.on_wire if segment.group else segment.numel for segment in segments]
     signature = Signature(operation, numel, numel, zlib.crc32(repr(compressed).encode()))
     ends, widths, start = (
         [*accumulate(segment.numel for segment in segments)],
@@ -172,7 +172,8 @@ def _plan(operation: str, segments: Segments, chunks: Iterable[Chunk]) -> Plan:
     for extent, width in (piece for chunk in chunks for piece in chunk.pieces):
         widths[bisect_right(ends, start)] += width
         start += extent
-    return Plan(signature, chunks, tuple(widths))
+    may_pack_later = len(segments) == 1 and any(chunk.backend_sums_in_node for chunk in chunks)
+    return Plan(signature, chunks, tuple(widths), may_pack_later)
 
 
 @lru_cache(maxsize=PLANS_KEPT)

@@ -3,6 +3,7 @@
 from __future__ import annotations  # or each call would evaluate its inner function's
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from float8comm import codec
 from float8comm.codec.layout import Layout
-from float8comm.codec.segment import ALIGNMENT, aligned
+from float8comm.codec.segment import ALIGNMENT, Segment, aligned
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.algorithms.chunking import Segments
 from float8comm.distributed.algorithms.gather import (
@@ -23,6 +24,7 @@ from float8comm.distributed.transport.topology import Topology
 from float8comm.scaling.feedback import Residual
 
 _TERMS, _SUMS, _IN_NODE = range(3)  # the roundings of a reduction, each with its own noise
+_PACKED = Segment.uncompressed(1, torch.float32)
 
 
 def reduce_scatter(
@@ -42,6 +44,8 @@ def reduce_scatter(
             codec.decode(chunk.dense, message, out[:, chunk.span])
 
     plan = plans.for_reduce_scatter(call.transport.geometry, segments)
+    if plan.may_pack_later:
+        codec.precompile(_PACKED, parts.dtype, parts.device, "sum")
     residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
@@ -63,18 +67,31 @@ def all_reduce(
     a bucket's, so the size counts only for ``is_one_tensor``.
     """
     geometry, context = call.transport.geometry, call.context
-    is_small = (
-        is_one_tensor
-        and not geometry.topology.has_two_levels
-        and segments[0].numel * call.size <= geometry.tuning.one_step_numel
-    )
+    goes_by_size = is_one_tensor and call.size > 2 and not geometry.topology.has_two_levels
+    is_small = goes_by_size and segments[0].numel * call.size <= geometry.tuning.one_step_numel
+    if goes_by_size:
+        _precompile_both_ways(segments[0], values.dtype, values.device)
     # A scaling policy needs the rounding of the sum. Residuals are each rank's own affair.
     if (call.size <= 2 or is_small) and context.terms is None:
         _all_reduce_in_one_step(
             call, plans.by_parts("all_reduce", geometry, segments, 1), values, out, factor
         )
     else:
-        _all_reduce_in_two_steps(call, plans.by_partition(geometry, segments), values, out, factor)
+        plan = plans.by_partition(geometry, segments)
+        if plan.may_pack_later:
+            codec.precompile(_PACKED, values.dtype, values.device, "sum")
+        _all_reduce_in_two_steps(call, plan, values, out, factor)
+
+
+@lru_cache(maxsize=plans.PLANS_KEPT)
+def _precompile_both_ways(segment: Segment, dtype: torch.dtype, device: torch.device) -> None:
+    """The next batch may take the other number of steps."""
+    codec.precompile(segment, dtype, device, "encode", "decode", "sum")
+    if dtype == torch.float16 and segment.saturates:  # as in `_encode_sum`
+        codec.precompile(segment, dtype, device, "sum in fp32")
+        codec.precompile(segment, torch.float32, device, "encode")
+    else:
+        codec.precompile(segment, dtype, device, "sum and encode")
 
 
 def _all_reduce_in_one_step(

@@ -213,7 +213,7 @@ class AllToAll(Collective):
             check_same(group, "rows", {"the shape after dimension 0": tuple(row)})
             check_splits(group, *([n * row.numel() for n in side] for side in (sent, received)))
         check_own_run(rank, (sent[rank], *row), (received[rank], *row))
-        form = row.numel(), row[-1] if row else 0
+        form = row.numel(), row[-1] if row else 0, len(row) == 1
         if in_splits is None and out_splits is None:
             runs = Runs(sent[0], *form), Runs(received[0], *form)
         else:

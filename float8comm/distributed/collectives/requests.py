@@ -123,9 +123,10 @@ def _runs(request: Request, outputs: list[Tensor], inputs: list[Tensor]) -> tupl
     elif out.ndim == 1 and row and not any(n % row for n in received):
         received, out_row = [n // row for n in received], row
     last_dim = next((tensor.shape[-1] for tensor in (x, out) if tensor.ndim > 1), 0)
+    form = last_dim, max(x.ndim, out.ndim) == 2
     if _is_even(request, inputs):
-        return Runs(sent[0], row, last_dim), Runs(received[0], out_row, last_dim)
-    return Runs(tuple(sent), row, last_dim), Runs(tuple(received), out_row, last_dim)
+        return Runs(sent[0], row, *form), Runs(received[0], out_row, *form)
+    return Runs(tuple(sent), row, *form), Runs(tuple(received), out_row, *form)
 
 
 def _listed_runs(tensors: Sequence[Tensor]) -> Runs:

@@ -107,7 +107,7 @@ def _transfer(
         return _Transfer(
             chunks or [(slice(None), Layout(Layout.packed([]).table, 0, ALIGNMENT))], None
         )
-    return _Transfer(chunks, zlib.crc32(repr(segment).encode()))
+    return _Transfer(chunks, zlib.crc32(repr(segment.on_wire).encode()))
 
 
 def _encode(
