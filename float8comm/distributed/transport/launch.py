@@ -82,7 +82,8 @@ def launch(
     state, device = state_of(group), outputs[0].device
     if state.due_checks:
         collective, state.due_checks = partial(_after_checks, state.due_checks, collective), []
-    transport = state.transports.get(device) or transport_of(group, device)
+    transports = state.transports
+    transport = transports[device] if device in transports else transport_of(group, device)
     call = Call(transport, TrafficMeter(operation), state.next_seed())
     if not async_op and (state.worker.is_idle or device.type != "cpu"):
         # A call may read what an earlier one writes. A graph cannot wait for a stream outside it.
