@@ -140,7 +140,7 @@ def same_bits(actual, expected):
 
 def moved(tensor, device):
     """A copy with the same strides and alignment."""
-    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    storage = tensor.new_empty(0).set_(tensor.untyped_storage())
     copy = storage.to(device, copy=True)
     return copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 

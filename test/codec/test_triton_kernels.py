@@ -40,7 +40,11 @@ pytestmark = [
 
 @pytest.fixture(autouse=True, scope="module")
 def quick_calls():
-    """The interpreter would patch all of Triton's language again at each call within a kernel."""
+    """The interpreter would patch all of Triton's language again at each call within a kernel.
+
+    It would also check each sum and product for an overflow, and then ignore what it found.
+    """
+    from triton.language.semantic import TritonSemantic
     from triton.runtime.interpreter import InterpretedFunction
 
     first_call, modules = InterpretedFunction.__call__, set()
@@ -53,6 +57,8 @@ def quick_calls():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(InterpretedFunction, "__call__", call)
+        if IS_INTERPRETED:
+            patch.setattr(TritonSemantic, "binary_op_sanitize_overflow_impl", lambda *_: None)
         yield
 
 

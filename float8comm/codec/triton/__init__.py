@@ -155,7 +155,7 @@ def _calls(
         fixed = table, len(launch.entries), launch.tiles, rows, int(layout.rows is not None), maxima
         passes = [variant._replace(writes="maxima"), variant] if maxima else [variant]
         calls += [
-            _Call(launch.tiles, maxima, one.writes == "maxima", (*fixed, one), _options(one))
+            _Call(launch.tiles, maxima, one.writes == "maxima", (*fixed, one), one.options)
             for one in passes
         ]
     return tables, calls
@@ -165,11 +165,3 @@ def _backend() -> str:
     if not isinstance(transcode, triton.JITFunction):
         return "interpreter"
     return "cuda" if torch.version.hip is None else "hip"
-
-
-def _options(variant: plan.Variant) -> dict[str, Any]:
-    # A fused multiply-add would round sums differently from the reference.
-    options: dict[str, Any] = {"num_warps": variant.warps, "enable_fp_fusion": False}
-    if variant.backend == "cuda" and variant.reads == "terms":
-        options["maxnreg"] = 128  # given no limit, the assembler picks a low one and sums spill
-    return options

@@ -1,6 +1,6 @@
 """Divides a layout into launches: one for each kind of segment, however many parts there are."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -67,6 +67,15 @@ class Variant(NamedTuple):
         # Two runs for each of 32 threads spread the cost of finding a tile. A sum has enough to do.
         runs = 32 if self.reads == "terms" and self.backend != "hip" else 64
         return min(self.groups * self.width // (_RUN * runs), 16)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For Triton's compiler."""
+        # A fused multiply-add would round sums differently from the reference. Packing overflows.
+        options: dict[str, Any] = {"enable_fp_fusion": False, "sanitize_overflow": False}
+        if self.backend == "cuda" and self.reads == "terms":
+            options["maxnreg"] = 128  # given no limit, the assembler picks a low one and sums spill
+        return options | {"num_warps": self.warps}
 
 
 def fp8_type(dtype: torch.dtype) -> torch.dtype:

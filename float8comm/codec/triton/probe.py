@@ -30,11 +30,11 @@ def converts_exactly(device: torch.device, dtype: torch.dtype, backend: str) -> 
     """
     if dtype not in hardware.native_dtypes(device):
         return False
-    software = Variant.of_codes(dtype, backend)
+    software = Variant.of_codes(dtype, backend)._replace(groups=_RUNS, width=16)
     mismatches = torch.zeros(1, dtype=torch.int32, device=device)
     try:
         _count_mismatches[3 * 2**16 // (16 * _RUNS),](
-            mismatches, software._replace(native=True), software, _RUNS, enable_fp_fusion=False
+            mismatches, software._replace(native=True), software, **software.options
         )
     except Exception as error:  # Triton's front end, passes and assembler each raise their own
         warnings.warn(f"converting to {dtype} in software: {error}", RuntimeWarning, stacklevel=2)
@@ -43,8 +43,8 @@ def converts_exactly(device: torch.device, dtype: torch.dtype, backend: str) -> 
 
 
 @triton.jit
-def _count_mismatches(mismatches, NATIVE: tl.constexpr, SOFTWARE: tl.constexpr, RUNS: tl.constexpr):
-    run = tl.program_id(0) * RUNS + tl.arange(0, RUNS)[:, None]
+def _count_mismatches(mismatches, NATIVE: tl.constexpr, SOFTWARE: tl.constexpr):
+    run = tl.program_id(0) * SOFTWARE.groups + tl.arange(0, SOFTWARE.groups)[:, None]
     index = 16 * run + tl.arange(0, 16)[None, :]
     # Every tie, and the fp32 numbers on each side, which a detour through fp16 would get wrong.
     x = float_of((index << 16) + (index >> 16) - 1)
