@@ -45,7 +45,8 @@ def load_tile(
     if is_aligned(address, spacing, BITS) if ALIGNED is None else ALIGNED:
         words = _load_aligned(address, at, tile.column < length, BITS // 2)
     else:
-        words = _load_shifted(address, at, ((length - tile.column) * BITS + 7) >> 3, BITS // 2)
+        nbytes = (tl.maximum(length - tile.column, 0) * BITS + 7) >> 3
+        words = _load_shifted(address, at, nbytes, BITS // 2)
     return words
 
 
