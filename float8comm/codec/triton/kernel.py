@@ -105,7 +105,7 @@ def _load_term(codes, scales, is_wanted, tile, ALIGNED: tl.constexpr, V: tl.cons
     elif V.family == "MXFP8":
         scale = microscaling.load_mxfp8_scales(scales, mask, tile)
     elif V.family == "NVFP4":
-        scale = microscaling.load_nvfp4_scales(scales, mask, is_wanted, tile)
+        scale = microscaling.load_nvfp4_scales(scales, mask, is_wanted, tile, V)
     else:
         scale = scaled.load_scales(scales, mask, tile, V)
     return load_tile(codes, is_wanted, tile, tile.spacing, V.code_bits, True, ALIGNED, V), scale

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from float8comm.codec.microscaling import LARGEST_ZERO, SMALLEST_OUTER
-from float8comm.codec.segment import SCALES_IN_TILE
 from float8comm.codec.triton.conversions import (
     bits_of,
     float_of,
@@ -19,10 +17,6 @@ from float8comm.codec.triton.conversions import (
 )
 from float8comm.codec.triton.memory import pointer_to
 from float8comm.codec.triton.tiles import group_maxima
-
-_LARGEST_ZERO = tl.constexpr(LARGEST_ZERO)
-_SMALLEST_OUTER = tl.constexpr(SMALLEST_OUTER)
-_SCALES_IN_TILE = tl.constexpr(SCALES_IN_TILE)
 
 
 @triton.jit
@@ -58,15 +52,15 @@ def mxfp8_encoded(x, scales, tile, V: tl.constexpr):
 
 
 @triton.jit
-def _nvfp4_pointers(scales, tile):
+def _nvfp4_pointers(scales, tile, V: tl.constexpr):
     """Returns where the outer scale is, and where the inner ones are."""
-    first = scales + tile.first_group // _SCALES_IN_TILE * (4 + _SCALES_IN_TILE)
+    first = scales + tile.first_group // V.scales_in_tile * (4 + V.scales_in_tile)
     return pointer_to(first, tl.float32), pointer_to(first + 4, tl.uint8) + tile.index
 
 
 @triton.jit
-def load_nvfp4_scales(scales, mask, is_wanted, tile):
-    outer_at, inner_at = _nvfp4_pointers(scales, tile)
+def load_nvfp4_scales(scales, mask, is_wanted, tile, V: tl.constexpr):
+    outer_at, inner_at = _nvfp4_pointers(scales, tile, V)
     return tl.load(outer_at, is_wanted, other=0), tl.load(inner_at, mask, other=0).to(tl.int32)
 
 
@@ -86,20 +80,20 @@ def nvfp4_encoded(x, scales, tile, V: tl.constexpr):
     largest = tl.max(amax)
     is_finite = largest < 0x7F800000
     outer = quotient(tl.minimum(float_of(largest), V.largest_amax), 6 * 448)
-    outer = float_of(tl.where(is_finite, bits_of(tl.maximum(outer, _SMALLEST_OUTER)), 0x7FC00000))
+    outer = float_of(tl.where(is_finite, bits_of(tl.maximum(outer, V.smallest_outer)), 0x7FC00000))
     inner = float_of(amax) * quotient(1.0, outer) * (1 / 6)
     inner = to_fp8(tl.where(is_finite, tl.clamp(inner, 2.0**-9, 448.0), 0.0), V)
-    outer_at, inner_at = _nvfp4_pointers(scales, tile)
+    outer_at, inner_at = _nvfp4_pointers(scales, tile, V)
     tl.store(outer_at, outer)
     tl.store(inner_at, inner.to(tl.uint8), tile.has_scale)
     inverse = quotient(1.0, from_fp8(inner, V) * outer)
-    sizes = _e2m1_codes(product(float_of(bits_of(x) & 0x7FFFFFFF), inverse, V))
+    sizes = _e2m1_codes(product(float_of(bits_of(x) & 0x7FFFFFFF), inverse, V), V)
     nibbles = sizes | ((bits_of(x) >> 28) & 8)
     return tl.where(is_finite, packed_counts(nibbles, 4), 0)
 
 
 @triton.jit
-def _e2m1_codes(size):
+def _e2m1_codes(size, V: tl.constexpr):
     """Returns the bits of 2**23 plus each code, in which sum the FPU has rounded to even.
 
     The code is the least of three lines, since the steps widen from 0.5 to 1 and then to 2.
@@ -107,4 +101,4 @@ def _e2m1_codes(size):
     ZERO: tl.constexpr = 2.0**23
     code = tl.minimum(tl.fma(size, 2.0, ZERO), size + (ZERO + 2))
     code = tl.minimum(code, tl.minimum(tl.fma(size, 0.5, ZERO + 4), ZERO + 7))
-    return bits_of(tl.maximum(code, tl.where(size > _LARGEST_ZERO, ZERO + 1, ZERO)))
+    return bits_of(tl.maximum(code, tl.where(size > V.largest_zero, ZERO + 1, ZERO)))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from float8comm.codec.layout import TYPES, Layout
-from float8comm.codec.microscaling import LARGEST_AMAX
-from float8comm.codec.segment import TILE, ceil_div, codes_in_byte
+from float8comm.codec.microscaling import LARGEST_AMAX, LARGEST_ZERO, SMALLEST_OUTER
+from float8comm.codec.segment import SCALES_IN_TILE, TILE, ceil_div, codes_in_byte
 from float8comm.codec.triton.tiles import table_columns
 from float8comm.format import E2M1, E8M0, MICRO_GROUPS, largest_code
 
@@ -47,7 +47,6 @@ class Variant(NamedTuple):
     value_type: str = ""  # whether the values are read or written
     sum_type: str = ""
     largest_value: float = 0.0
-    largest_amax: float = LARGEST_AMAX
     rotation: int = -1  # log2 of the format's rotated group
     stochastic: bool = False
     groups: int = 0
@@ -56,6 +55,11 @@ class Variant(NamedTuple):
     height: int = 0  # if not 0, a tile is one block of this many rows
     span: int = 0  # no element lies so far from the start of its tile
     terms_at_once: int = 1
+    # Constants of the formats. As globals, Triton would check them for a change at every launch.
+    largest_amax: float = LARGEST_AMAX
+    largest_zero: float = LARGEST_ZERO
+    smallest_outer: float = SMALLEST_OUTER
+    scales_in_tile: int = SCALES_IN_TILE
 
     @staticmethod
     def of_codes(dtype: torch.dtype, backend: str) -> "Variant":
