@@ -48,7 +48,7 @@ def send_and_receive(x, ranks, format):
 
 
 def all_to_all_of_tokens(x, ranks, format):
-    sent = [len(x) // 2, *[0] * (ranks - 2), len(x) - len(x) // 2]
+    sent = [len(x), *[0] * (ranks - 1)]
     received = [len(x) // 3, *[0] * (ranks - 1)]
     dist8.all_to_all_single(x[: len(x) // 3].clone(), x, received, sent, format=format)
 

@@ -146,7 +146,6 @@ def _calls(
             value_type=plan.type_name(dtype),
             sum_type=plan.type_name(sums) if sums else "",
             largest_value=torch.finfo(dtype).max,
-            terms_at_once=4 if kind.rotation < 0 else 2,
         )
         if kind.dtype == dtype and reads != "terms" and dtype.itemsize == 2:
             # These may be other types' bytes, and a conversion would change any that spell NaN.

@@ -124,6 +124,8 @@ class Kind(NamedTuple):
             wide=bool(self.wide),
             height=self.height,
             span=1 << 30 if self.height else self.groups * self.width,
+            # Rotation is bound by instructions, and the widest tile has no registers to spare.
+            terms_at_once=2 if self.rotation >= 0 or self.width == _WIDEST_TILE else 4,
         )
 
 
