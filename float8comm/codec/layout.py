@@ -62,7 +62,7 @@ class Layout:
         self.density = numel / nbytes if nbytes else 0.0
         self.rows, self.partitioned_numel = rows, partitioned_numel
         self.parts, self.last_row = (0, -1) if rows is None else (len(rows), max(rows))
-        self.table_bytes = table.view(np.int64).reshape(-1, len(SLOT))[:, :-1].tobytes()
+        self.table_bytes = table.view(np.int64).reshape(-1, len(_COLUMNS))[:, :-1].tobytes()
         self.rows_array = np.array(rows or (), np.int64)
         self.rows_bytes = self.rows_array.tobytes()
         self.launches: dict[Any, Any] = {}  # the Triton kernels keep theirs here
@@ -72,12 +72,7 @@ class Layout:
 
     @cached_property
     def slots(self) -> tuple[Slot, ...]:
-        return tuple(
-            Slot(
-                Segment(TYPES[row[0]], *row[1:4], *map(bool, row[4:6]), *row[6:9], last), *row[10:]
-            )
-            for *row, last in self.table.tolist()
-        )
+        return tuple(map(_slot, self.table.tolist()))
 
     @cached_property
     def last_key(self) -> int:
@@ -167,3 +162,8 @@ def _table(slots: Sequence[Slot]) -> np.ndarray:
         if segment.numel
     ]
     return np.array(rows, SLOT)
+
+
+def _slot(row: Sequence[Any]) -> Slot:
+    fields: list[Any] = [TYPES[row[0]], *row[1:4], *map(bool, row[4:6]), *row[6:9], row[-1]]
+    return Slot(Segment(*fields), *row[10:-1])

@@ -149,7 +149,8 @@ def _add_terms(
         loaded = ()
         for step in tl.static_range(AT_ONCE):
             is_wanted = (first + step < terms) & (first + step != own_at)
-            loaded += (_load_term(codes, scales, is_wanted, tile, ALIGNED, V),)
+            term = _load_term(codes, scales, is_wanted, tile, ALIGNED, V)
+            loaded += (term,)  # type: ignore[assignment]
             codes, scales = codes + pitch, scales + pitch
         for step in tl.static_range(AT_ONCE):
             if first + step == own_at:
