@@ -22,6 +22,7 @@ from triton_driver import TARGETS, choosing_on, launching_on
 pytestmark = pytest.mark.one_process
 
 E4M3, BF16, CPU = torch.float8_e4m3fn, torch.bfloat16, torch.device("cpu")
+AMD_CASES = [(name, dtype) for name in ("gfx942", "gfx950") for dtype in FLOATS]
 
 
 def segment(dtype, group=128, row=None, rotate=False, stochastic=False):
@@ -120,7 +121,12 @@ def test_blocks_compile():
 
 @expand(
     [("sm90", BF16)],
-    slow=[("sm90", torch.float32), ("sm90", E4M3), *((t, BF16) for t in TARGETS if t != "sm90")],
+    slow=[
+        ("sm90", torch.float32),
+        ("sm90", E4M3),
+        *AMD_CASES,
+        *((t, BF16) for t in ("sm80", "sm89", "sm100")),
+    ],
 )
 def test_deltas_compile_without_spills(name, dtype):
     values, base = torch.zeros(2, 3 * 4096).to(dtype)
@@ -129,11 +135,10 @@ def test_deltas_compile_without_spills(name, dtype):
         deltas.apply_(message[None], base[None])
         deltas.checksum(base)
     assert [found.grid[0] for found in launches[:4]] == [3] * 4 and len(launches) == 5
-    for found in launches:
-        if name.startswith("sm"):
-            assert re.search(r"STACK:0 .*LOCAL:0 ", found.cuobjdump("-res-usage")), found
-        else:
-            assert ".vgpr_spill_count: 0" in found.kernel.asm["amdgcn"], found
+    assert [bool(found.spills) for found in launches] == [False] * 5
+    # The others touch only the code, and the elements that have changed.
+    reading_all = launches[0], launches[4]
+    assert [max(found.accesses("ld")) for found in reading_all] == [16, 16]
 
 
 @pytest.mark.slow
@@ -158,9 +163,6 @@ def test_sm90_has_wide_loads_and_no_spills(launch_kernels):
         assert not each_launch.spills, each_launch
         assert max(loads) >= 8 and min(loads) >= 4, (loads, each_launch)
         assert_no_fused_multiply_add(each_launch)
-
-
-AMD_CASES = [(name, dtype) for name in ("gfx942", "gfx950") for dtype in FLOATS]
 
 
 def assert_wide_and_unspilled(launches):

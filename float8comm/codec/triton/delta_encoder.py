@@ -16,7 +16,6 @@ from float8comm.codec.segment import ALIGNMENT, ceil_div
 from float8comm.codec.triton.deltas import (
     BLOCK,
     ESCAPE,
-    OPTIONS,
     block_span,
     count_ones,
     evens_and_odds,
@@ -29,6 +28,7 @@ from float8comm.codec.triton.deltas import (
     sums_before,
     words_for,
 )
+from float8comm.codec.triton.plan import compiler_options
 
 # A sparse block's notes, in 16-bit units: a bit for each element, and then its changes' places.
 PLACES_AT = tl.constexpr(delta_reference.BLOCK // 16)
@@ -44,9 +44,8 @@ def encode_delta(values: Tensor, base: Tensor, out: Tensor) -> None:
     slots = new.new_empty((blocks, delta_reference.BLOCK))
     notes = new.new_empty((blocks, NOTES.value), dtype=torch.int16)
     arguments = new, old, slots, notes, words, numel, MANTISSA_BITS[base.dtype]
-    registers = {} if torch.version.hip else {"maxnreg": 128}  # so that an SM holds two blocks
     with torch.cuda.device_of(base):
-        encode_dense[grid](*arguments, num_warps=8, **registers, **OPTIONS)
+        encode_dense[grid](*arguments, **compiler_options(8, 128))  # so an SM holds two blocks
         encode_sparse[grid](*arguments, **one_warp())
         words[:blocks].cumsum_(0)
         join_codes[grid](new, slots, words, numel, **one_warp())

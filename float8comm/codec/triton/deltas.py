@@ -8,6 +8,8 @@ are tuples of tensors, which keeps them in their lane's registers. They cross be
 load and store the elements, where neighbouring lanes must touch neighbouring memory.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -17,12 +19,12 @@ from float8comm.codec import delta_reference
 from float8comm.codec.delta_reference import INTEGERS, MANTISSA_BITS
 from float8comm.codec.segment import ceil_div
 from float8comm.codec.triton.conversions import bits_of, scrambled
+from float8comm.codec.triton.plan import compiler_options
 
 BLOCK = tl.constexpr(delta_reference.BLOCK)
 ESCAPE = tl.constexpr(delta_reference.ESCAPE)
 CHECKSUM_STRIDE = tl.constexpr(delta_reference.CHECKSUM_STRIDE)
 SLOTS = tl.constexpr(16)
-OPTIONS = {"enable_fp_fusion": False}  # there is nothing to fuse, but Triton warns if not told
 
 
 def warp_width() -> int:
@@ -30,8 +32,8 @@ def warp_width() -> int:
     return 64 if torch.version.hip else 32
 
 
-def one_warp() -> dict[str, int]:
-    return {"LANES": warp_width(), "num_warps": 1, **OPTIONS}
+def one_warp() -> dict[str, Any]:
+    return {"LANES": warp_width(), **compiler_options(1)}
 
 
 def apply_deltas(messages: Tensor, bases: Tensor) -> None:
@@ -47,7 +49,8 @@ def checksum(words: Tensor) -> Tensor:
     total = words.new_zeros(1)
     if count := len(words):
         with torch.cuda.device_of(words):
-            add_checksum[(ceil_div(count, delta_reference.BLOCK),)](words, total, count, **OPTIONS)
+            grid = (ceil_div(count, delta_reference.BLOCK),)
+            add_checksum[grid](words, total, count, **compiler_options(4))
     return total
 
 

@@ -74,12 +74,15 @@ class Variant(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """For Triton's compiler."""
-        # A fused multiply-add would round sums differently from the reference. Packing overflows.
-        options: dict[str, Any] = {"enable_fp_fusion": False, "sanitize_overflow": False}
-        if self.backend == "cuda" and self.reads == "terms":
-            options["maxnreg"] = 128  # given no limit, the assembler picks a low one and sums spill
-        return options | {"num_warps": self.warps}
+        # Given no limit, the assembler picks a low one and sums spill.
+        return compiler_options(self.warps, 128 if self.reads == "terms" else None)
+
+
+def compiler_options(warps: int, registers: int | None = None) -> dict[str, Any]:
+    """Returns the options of a launch. Only NVIDIA's assembler takes a limit on registers."""
+    # A fused multiply-add would round sums differently from the reference. Packing overflows.
+    options = {"num_warps": warps, "enable_fp_fusion": False, "sanitize_overflow": False}
+    return options | {"maxnreg": registers} if registers and not torch.version.hip else options
 
 
 def fp8_type(dtype: torch.dtype) -> torch.dtype:
