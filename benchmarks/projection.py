@@ -49,8 +49,8 @@ def on_paper() -> list[Row]:
         step = sum(
             stock_seconds(cluster, name, nbytes) for name in (COLLECTIVES[0], *COLLECTIVES[:2])
         )
-        for recipe, share in DELTA_RECIPES.items():
-            row[f"FSDP2 layer, {recipe}"] = step / delta_step_seconds(cluster, nbytes, share)
+        for recipe in DELTA_RECIPES:
+            row[f"FSDP2 layer, {recipe}"] = step / delta_step_seconds(cluster, nbytes, recipe)
         flat = compressed_seconds(cluster, "all_to_all", nbytes)
         rows.append(
             row | {"flat exchange": stock_seconds(cluster, "reduce_scatter", nbytes) / flat}

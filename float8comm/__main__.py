@@ -116,8 +116,8 @@ def _project(args: argparse.Namespace, measured: dict[str, float]) -> None:
             for seconds in (stock_seconds, compressed_seconds)
         )
         row = {"step": name, "bf16 ms": stock * 1e3, "fp8 ms": ours * 1e3, "speed-up": stock / ours}
-        for recipe, share in DELTA_RECIPES.items() if name == "FSDP2" else ():
-            taken = layers * delta_step_seconds(cluster, 2 * parameters / layers, share)
+        for recipe in DELTA_RECIPES if name == "FSDP2" else ():
+            taken = layers * delta_step_seconds(cluster, 2 * parameters / layers, recipe)
             row |= {f"{recipe} ms": taken * 1e3, f"{recipe} speed-up": stock / taken}
         rows.append(row | {"pays": "yes, if communication is exposed" if stock > ours else "no"})
     _say(

@@ -11,10 +11,32 @@ from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 
 FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
-DELTA_RECIPES = {"lossless": None, "4bit": (1 / 2 + 1 / 16) / 2}  # and their gradients' shares
+NVFP4_SHARE = (1 / 2 + 1 / 16) / 2
+DELTA_RECIPES = "lossless", "4bit"
 DELTA_SHARE = 0.175  # for weights of deviation 0.02 that move by 6e-5, as under Adam at 3e-4
-_DELTA_COST = 6  # of coding a delta, over that of coding FP8; as measured on a CPU
 _PEER_RATE = 40e9  # bytes a second to one peer on another node: NCCL gives its sends two channels
+
+
+class _Costs(NamedTuple):
+    """The time of each kernel, over that of encoding as many elements as FP8."""
+
+    encode_delta: float
+    apply_delta: float
+    checksum: float
+    nvfp4: float  # the mean of encoding it and of adding it to a sum
+
+
+def _on_a_gpu(instructions: float, nbytes: float) -> float:
+    """Returns a kernel's cost, from its PTX instructions and memory traffic for each element.
+
+    An H100 issues about 15 integer instructions while FP8's encoder moves an element's 3 bytes.
+    """
+    return max(instructions / 15, nbytes / 3)
+
+
+# docs/performance.md has the counts. The CPU's costs are measured.
+_GPU_COSTS = _Costs(_on_a_gpu(79, 5), _on_a_gpu(56, 4.4), _on_a_gpu(7, 2), _on_a_gpu(16, 2))
+_CPU_COSTS = _Costs(6, 6, 1, 1)
 
 
 class Cluster(NamedTuple):
@@ -64,7 +86,7 @@ def stock_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
 def compressed_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
     chunks = _chunk_count(cluster, collective, nbytes)
     if collective == "reduce_scatter":
-        return _reduce_scatter_seconds(cluster, nbytes, chunks, FP8_SHARE)
+        return _reduce_scatter_seconds(cluster, nbytes, chunks, FP8_SHARE, 1)
     if collective != "all_reduce":
         return _overlapped(cluster, _phase(cluster, collective, nbytes), chunks, 1)
     packs = packing_pays(cluster.nodes, cluster.ranks_per_node, nbytes / chunks, 1)
@@ -87,24 +109,25 @@ def packing_pays(nodes: int, ranks_per_node: int, nbytes: float, chunks: int) ->
     return _overlapped(cluster, packed, chunks, 1) < _overlapped(cluster, in_place, 1, 1)
 
 
-def _reduce_scatter_seconds(cluster: Cluster, nbytes: float, chunks: int, share: float) -> float:
+def _reduce_scatter_seconds(
+    cluster: Cluster, nbytes: float, chunks: int, share: float, cost: float
+) -> float:
     packs = packing_pays(cluster.nodes, cluster.ranks_per_node, nbytes, chunks)
     if cluster.has_two_levels and not cluster.on_gloo and not packs:
         chunks = 1
-    return _overlapped(cluster, _phase(cluster, "reduce_scatter", nbytes, share, packs), chunks, 1)
+    phase = _phase(cluster, "reduce_scatter", nbytes, share, packs, cost)
+    return _overlapped(cluster, phase, chunks, 1)
 
 
-def delta_step_seconds(cluster: Cluster, nbytes: float, grad_share: float | None) -> float:
-    """Projects a layer's two gathers under weight deltas, and its reduce-scatter.
-
-    A format of ``None`` is exact.
-    """
+def delta_step_seconds(cluster: Cluster, nbytes: float, recipe: str) -> float:
+    """Projects a layer's two gathers and its reduce-scatter, under one of ``DELTA_RECIPES``."""
+    costs = _CPU_COSTS if cluster.on_gloo else _GPU_COSTS
     chunks = _chunk_count(cluster, "all_gather", nbytes)
     sharers = cluster.ranks_per_node if cluster.has_two_levels else 1
     # The sizes, the deltas and the node's gather follow one another. Only the last has chunks.
     deltas = _phase(cluster, "all_gather", nbytes, DELTA_SHARE)
     hops = 2 * deltas.network_latency + deltas.local_latency * (2 if sharers == 1 else 1)
-    coded = _DELTA_COST * (1 / cluster.ranks + 1 / sharers) + 1 / sharers  # and the checksum
+    coded = costs.encode_delta / cluster.ranks + (costs.apply_delta + costs.checksum) / sharers
     update = deltas.network + deltas.local * (sharers == 1) + hops
     update += nbytes * coded / cluster.codec + 14 * cluster.launch
     inside, copying = nbytes * (sharers - 1) / sharers / cluster.local, nbytes / cluster.codec
@@ -113,9 +136,9 @@ def delta_step_seconds(cluster: Cluster, nbytes: float, grad_share: float | None
     else:
         sharing = _Phase(0, 0, copying, 0, 0, 1)
     gathers = update + 2 * _overlapped(cluster, sharing, chunks if sharers > 1 else 1, 1)
-    if grad_share is None:
+    if recipe == "lossless":
         return gathers + stock_seconds(cluster, "reduce_scatter", nbytes)
-    return gathers + _reduce_scatter_seconds(cluster, nbytes, chunks, grad_share)
+    return gathers + _reduce_scatter_seconds(cluster, nbytes, chunks, NVFP4_SHARE, costs.nvfp4)
 
 
 def _overlapped(cluster: Cluster, total: _Phase, chunks: int, steps: int) -> float:
@@ -165,7 +188,12 @@ def _moving(cluster: Cluster, collective: str, nbytes: float) -> tuple[float, fl
 
 
 def _phase(
-    cluster: Cluster, collective: str, nbytes: float, share: float = FP8_SHARE, packs: bool = True
+    cluster: Cluster,
+    collective: str,
+    nbytes: float,
+    share: float = FP8_SHARE,
+    packs: bool = True,
+    cost: float = 1,
 ) -> _Phase:
     nodes, ranks, per_node = cluster.nodes, cluster.ranks, cluster.ranks_per_node
     if collective not in ("all_gather", "reduce_scatter"):
@@ -181,11 +209,11 @@ def _phase(
         coded, launches = 2.0 + 4 / per_node, 6
     elif cluster.has_two_levels:
         # A copy moves 4 bytes for each element, where encoding it moves 3.
-        coded = 4 / 3 * packs + (2 - 1 / nodes) / per_node
+        coded = 4 / 3 * packs + cost * (2 - 1 / nodes) / per_node
         calls_in_node = 1 if packs else nodes
         launches = 3 + packs + calls_in_node
     else:
-        inside, coded, launches = inside * share, 2 - 1 / ranks, 3
+        inside, coded, launches = inside * share, cost * (2 - 1 / ranks), 3
     if collective == "reduce_scatter" and not cluster.on_gloo:
         network = min(network, max(nodes - 1, 1) * per_node * _PEER_RATE)
     # Each level is charged a hop for each peer, which overstates an all-to-all's.
