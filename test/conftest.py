@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# On a GPU, transformers would download kernels and run them. The ranks inherit this.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 
 def pytest_runtest_setup(item):
