@@ -119,6 +119,15 @@ def test_blocks_compile():
         assert_no_fused_multiply_add(each_launch)
 
 
+@parameterized.expand([(name, dtype) for name in ("sm89", "gfx942") for dtype in FLOATS[:2]])
+@pytest.mark.slow
+def test_the_largest_blocks_fit_in_shared_memory(name, dtype):
+    blocked = Segment.blocked(512 * 1024, 1024, (256, 256), TARGETS[name][1][0])
+    with launching_on(name) as launches:
+        launch(blocked, ["encode", "decode"], dtype)
+    assert [found.kernel.metadata.shared <= 1 << 16 for found in launches] == [True] * 2
+
+
 @expand(
     [("sm90", BF16)],
     slow=[

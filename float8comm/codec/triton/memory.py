@@ -54,11 +54,25 @@ def load_tile(
 def store_tile(
     address, words, spacing, BITS: tl.constexpr, OF_CODES: tl.constexpr, V: tl.constexpr
 ):
-    # Triton deals the words out anew, so that neighbouring threads store next to each other. Each
-    # branch finds its own offsets, or every tile would pay for those of both.
-    index, SIZE = tl.arange(0, V.groups)[:, None], 1 if OF_CODES else BITS // 8
     words = words.reshape(V.groups, V.width * BITS // 32)
-    if is_aligned(address, spacing, BITS):
+    _store_groups(address, words, 0, spacing, BITS, OF_CODES, V)
+
+
+@triton.jit
+def _store_groups(
+    address, words, FIRST: tl.constexpr, spacing,
+    BITS: tl.constexpr, OF_CODES: tl.constexpr, V: tl.constexpr,
+):  # fmt: skip
+    # Triton deals the words out anew, so that neighbouring threads store next to each other. That
+    # goes through shared memory, of which MI300 has 64 KiB, so a large block goes in halves.
+    GROUPS: tl.constexpr = words.shape[0]
+    index, SIZE = FIRST + tl.arange(0, GROUPS)[:, None], 1 if OF_CODES else BITS // 8
+    if words.numel > 8192 and GROUPS > 1:
+        upper, lower = words.reshape(2, GROUPS // 2, words.shape[1]).permute(1, 2, 0).split()
+        _store_groups(address, upper, FIRST, spacing, BITS, OF_CODES, V)
+        _store_groups(address, lower, FIRST + GROUPS // 2, spacing, BITS, OF_CODES, V)
+    elif is_aligned(address, spacing, BITS):
+        # Each branch finds its own offsets, or every tile would pay for those of both.
         at, length = group_places(index, spacing, OF_CODES, V)
         columns = tl.arange(0, words.shape[1])[None, :]
         first = _aligned_words(address, at * SIZE, min(BITS // 2, 4))
