@@ -52,7 +52,9 @@ def _row_segment(shape: Sequence[int], block: Sequence[int], dtype: torch.dtype)
     if not any(block):
         return Segment.compressed(numel, numel, UNBOUNDED, dtype)
     if all(size == 1 for size in block[:-1]):
-        return Segment.compressed(numel, shape[-1], block[-1] or shape[-1], dtype)
+        # A single row takes the kernel of several.
+        group = min(block[-1] or UNBOUNDED, shape[-1] if len(shape) > 1 else UNBOUNDED)
+        return Segment.compressed(numel, shape[-1], group, dtype)
     *lead, height, width = block
     # A stack of matrices is one tall matrix, if no block would then straddle two of them.
     is_matrix = all(size == 1 for size in lead) and (

@@ -72,7 +72,7 @@ class Segment(NamedTuple):
     def blocked(numel: int, row: int, block: Sequence[int], dtype: torch.dtype) -> "Segment":
         """Returns the segment of one matrix in blocks, whose rows have ``row`` elements."""
         height, width = block
-        if height == 1 or numel <= row:
+        if height == 1:
             return Segment.compressed(numel, row, width, dtype)
         return Segment(dtype, numel, row, min(width, row), height=height)
 
@@ -92,7 +92,8 @@ class Segment(NamedTuple):
             return Segment.uncompressed(numel, dtype)
         if isinstance(format.granularity, PerBlock):
             block, last = format.granularity.block_size, shape[-1] if shape else 1
-            return Segment.blocked(numel, last, block, wire_dtype(format, device))
+            height = block[0] if numel > last else 1
+            return Segment.blocked(numel, last, (height, block[1]), wire_dtype(format, device))
         row, group = numel, UNBOUNDED
         if isinstance(format.granularity, PerGroup):
             group = format.granularity.group_size

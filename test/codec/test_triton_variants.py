@@ -6,10 +6,10 @@ from host import fake_cluster
 from parameterized import parameterized
 from ranks import in_new_process
 from support import expand
-from torchao.quantization import PerGroup, PerRow, PerTensor
+from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
 import float8comm.distributed as dist8
-from float8comm import MXFP8, NVFP4, WireFormat
+from float8comm import MXFP8, NVFP4, Float8CommTensor, WireFormat
 
 pytest.importorskip("triton")
 
@@ -83,6 +83,33 @@ def late_kernels(ranks, per_node, names, widths, dtype, batches):
                                 late.append((name, width, call.__name__, tokens))
                                 known |= set(keys)
     return late
+
+
+def check_one_token():
+    from triton_driver import choosing_on
+
+    def round_trip(x, granularity):
+        Float8CommTensor.from_hp(x, WireFormat(None, granularity)).dequantize()
+
+    def exchange(x, granularity):
+        with fake_cluster(8, 8):
+            rows = x.new_empty(8, 2 * x.numel())
+            dist8.all_to_all_single(rows.clone(), rows, format=WireFormat(None, granularity))
+
+    for call, granularity in (
+        (round_trip, PerGroup(128)),
+        (round_trip, PerBlock([128, 128])),
+        (exchange, PerGroup(128)),
+    ):
+        with choosing_on("gfx942") as keys:
+            call(torch.empty(71, 64), granularity)
+            known = set(keys)
+            call(torch.empty(1, 64), granularity)
+        assert set(keys) == known and known, (call.__name__, granularity)
+
+
+def test_one_token_takes_the_kernels_of_many():
+    in_new_process(check_one_token)
 
 
 @expand([(8, 8)], slow=[(2, 2), (3, 3), (16, 8), (64, 8), (512, 8)])

@@ -39,7 +39,7 @@ class Runs(NamedTuple):
     rows: tuple[int, ...] | int
     row_numel: int
     last_dim: tuple[int, ...] | int  # 0 if a run is one-dimensional
-    is_matrix: bool = False  # so that its rows are as long in every batch
+    is_matrix: bool = False
 
 
 class _Side(NamedTuple):
@@ -70,7 +70,9 @@ def all_to_all(
     """
     layout = None
     if call.transport.tuning.in_lockstep and sent[1:3] == received[1:3] and not min_run_bytes:
-        layout = _row_layout(format, values.device, *sent[1:])
+        # With even splits, a matrix may also have one row for each rank, as long as the batch.
+        has_fixed_rows = sent.is_matrix and isinstance(sent.rows, tuple)
+        layout = _row_layout(format, values.device, sent.row_numel, sent.last_dim, has_fixed_rows)
     if layout is None:
         _exchange_runs(call, format, sent, values, received, out, min_run_bytes)
     else:
@@ -85,7 +87,7 @@ def _row_layout(
     device: torch.device,
     numel: int,
     last_dim: tuple[int, ...] | int,
-    is_matrix: bool,
+    has_fixed_rows: bool,
 ) -> Layout | None:
     """Returns ``None`` if such rows travel in flat runs."""
     if isinstance(last_dim, tuple) or numel < _NARROWEST_ROW * (4 if format == NVFP4 else 1):
@@ -96,7 +98,7 @@ def _row_layout(
     ):
         shape = numel // last_dim, last_dim
         segment = Segment.of(shape, format, torch.float32, device)
-        return Layout.of_row(segment, has_fixed_length=is_matrix)
+        return Layout.of_row(segment, has_fixed_length=has_fixed_rows)
     return None
 
 
