@@ -22,6 +22,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.off_route]
 on_gpus = on_ranks(2, backend="nccl")
 
 STEPS = 4  # a warm-up, a recording and replays
+ACTIVATIONS = Float8CommConfig(
+    weight_format=None, grad_format=None, activation_format=WireFormat(), activation_min_bytes=0
+)
 
 
 def run(function, step):
@@ -116,6 +119,24 @@ def test_one_graph_serves_inside_and_outside_the_context():
     assert check_steps(function, compiled).bytes_sent == 0
 
 
+class Sum(nn.Module):
+    def forward(self, x):
+        return funcol.all_reduce(x.detach() * 2, "sum", dist.group.WORLD) * 2
+
+
+@on_gpus
+def test_a_reference_model_shares_its_graph_with_a_policy():
+    reference, policy = (nn.Sequential(Sum()) for _ in range(2))
+    quantize_(policy, ACTIVATIONS)
+    torch.compiler.reset()
+    for model in reference, policy:
+        model[0].compile(mode="reduce-overhead", fullgraph=True)
+    for step in range(STEPS):
+        ((exact,), unseen), ((found,), sent) = run(reference, step), run(policy, step)
+        assert_near(found, exact)
+        assert unseen.bytes_sent == 0 < sent.bytes_sent < 0.3 * sent.bytes_uncompressed
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -127,12 +148,11 @@ class Block(nn.Module):
 
 @on_gpus
 def test_activation_format():
-    options = {"activation_format": WireFormat(), "activation_min_bytes": 0}
-    config, models = Float8CommConfig(weight_format=None, grad_format=None, **options), []
+    models = []
     for _ in range(2):
         torch.manual_seed(0)
         models.append(nn.Sequential(Block(), Block()))
-        quantize_(models[-1], config)
+        quantize_(models[-1], ACTIVATIONS)
     torch.compiler.reset()
     for block in models[1]:
         block.compile(mode="reduce-overhead", fullgraph=True)

@@ -57,7 +57,7 @@ class _Engine:
         with self._lock:
             if not self._is_installed:
                 c10d_operators.intercept(self)
-                _compat.run_collectives_between_cuda_graphs(self._has_a_rule)
+                _compat.run_collectives_between_cuda_graphs()
                 self._is_installed = True
 
     @contextmanager
@@ -85,9 +85,6 @@ class _Engine:
         if self._contexts or ordering.unfinished:
             return True
         return self._has_modules and regions.current() is not None
-
-    def _has_a_rule(self) -> bool:
-        return bool(self._contexts) or (self._has_modules and regions.current() is not None)
 
     def plan(self, request: Request) -> list[Start | None]:
         """Returns, for each transfer, what starts it in PyTorch's place, or else ``None``."""
