@@ -18,7 +18,7 @@ class Attention(nn.Module):
         return self.wo(self.attend(self.wq(x), self.wk(x), self.wv(x)))
 
     def attend(self, *inputs: Tensor) -> Tensor:
-        q, k, v = (x.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for x in inputs)
+        q, k, v = (torch.unflatten(x, -1, (-1, HEAD_SIZE)).transpose(1, 2) for x in inputs)
         mixed = F.scaled_dot_product_attention(_rotated(q), _rotated(k), v, is_causal=True)
         return mixed.transpose(1, 2).flatten(2)
 

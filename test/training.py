@@ -11,7 +11,7 @@ from support import error
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from float8comm import Float8CommConfig, quantize_
+from float8comm import Float8CommConfig, WireFormat, hardware, quantize_
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.bfloat16)
 
@@ -20,6 +20,22 @@ def twins(model, config=None):
     """The model, and a copy that has been through ``quantize_``."""
     quantize_(twin := copy.deepcopy(model), config or Float8CommConfig())
     return model, twin
+
+
+def needs_emulation():
+    """Whether this rank has a GPU that lacks FP8 products with a scale for each row.
+
+    It asks PyTorch, since a simulated GPU may lack what its generation has.
+    """
+    codes, scales = torch.ones(16, 16).to(torch.float8_e4m3fn), torch.ones(16, 1)
+    if not codes.is_cuda:
+        return False
+    codes = codes.to(hardware.wire_dtype(WireFormat(), codes.device))
+    try:
+        torch._scaled_mm(codes, codes.t(), scales, scales.t(), out_dtype=torch.bfloat16)
+    except RuntimeError:
+        return True
+    return torch.cuda.get_device_capability() < (9, 0)
 
 
 def shard(model, **options):
@@ -40,7 +56,8 @@ def sharded_by_transformers(**sizes):
         num_attention_heads=2,
     )
     with shared_directory() as path, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LOCAL_RANK", "0")
+        # transformers moves to the GPU of that number.
+        patch.setenv("LOCAL_RANK", str(torch.get_default_device().index or 0))
         transformers.LlamaForCausalLM(config).save_pretrained(path)
         dist.barrier()
         return transformers.LlamaForCausalLM.from_pretrained(

@@ -23,6 +23,7 @@ from torchao.quantization import quantize_ as torchao_quantize_
 from training import (
     BF16,
     assert_same_gradients,
+    needs_emulation,
     shard,
     sharded_by_transformers,
     step,
@@ -222,7 +223,7 @@ def test_dequantizing_one_layer(kind, way):
 @parameterized.expand([(m, r) for m in (False, True) for r in (False, True)])
 @on_ranks(2)
 def test_switching_between_a_forward_and_its_backward(fp8_matmul, reshard):
-    config = Float8CommConfig(grad_format=None, fp8_matmul=fp8_matmul)
+    config = Float8CommConfig(grad_format=None, fp8_matmul=fp8_matmul, emulate=needs_emulation())
     plain, ours = twins(Llama(64, 2), config)
     quantize_(ours, config, lambda module, _: isinstance(module, nn.Linear))  # the root's too
     rounded = copy.deepcopy(ours)

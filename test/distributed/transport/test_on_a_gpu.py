@@ -9,7 +9,7 @@ from ranks import assert_same_on_all_ranks, on_ranks, topology
 from support import assert_equal, assert_near, each, randn, rounded
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.nn.parallel import DistributedDataParallel as DDP
-from training import BF16, assert_same_gradients, shard, step, tokens, twins
+from training import BF16, assert_same_gradients, needs_emulation, shard, step, tokens, twins
 
 import float8comm.distributed as dist8
 from float8comm import AutoScaling, Float8CommConfig, Float8CommTensor, WireFormat, hardware
@@ -103,10 +103,7 @@ def test_a_cuda_graph_replays_on_new_values():
 )
 @on_gpus
 def test_training(options):
-    has_fp8 = bool(hardware.native_dtypes(torch.device("cuda")))
-    config = Float8CommConfig(
-        emulate=not has_fp8 or torch.cuda.get_device_capability() < (9, 0), **options
-    )
+    config = Float8CommConfig(emulate=needs_emulation(), **options)
     for wrap in lambda model: shard(model, mp_policy=BF16), DDP:
         plain, ours = map(wrap, twins(Llama(128, 1).cuda(), config))
         batch, optimizer = tokens().cuda(), torch.optim.SGD(ours.parameters(), 0.0)
