@@ -124,13 +124,18 @@ def _put(slot, positions, fields):
 
 
 @triton.jit
-def _put_in_turn(slot, first_bit, fields, widths):
-    """Puts fields that follow one another. A thread holds two, and puts one at a time."""
-    even, odd = evens_and_odds(fields)
+def _positions(first_bit, widths):
+    """Returns where the even and the odd fields start. A thread holds one of each."""
     even_width, odd_width = evens_and_odds(widths)
     odd_at = first_bit + tl.cumsum(even_width + odd_width, 0) - odd_width
-    _put(slot, odd_at - even_width, even)
-    _put(slot, odd_at, odd)
+    return odd_at - even_width, odd_at
+
+
+@triton.jit
+def _put_pairs(slot, positions, fields):
+    even, odd = evens_and_odds(fields)
+    _put(slot, positions[0], even)
+    _put(slot, positions[1], odd)
 
 
 @triton.jit(do_not_specialize=["numel"])
@@ -161,9 +166,10 @@ def encode_dense(values, base, slots, notes, sizes, numel, MANTISSA: tl.constexp
     words, whole_words = moves_at + words_for(move_bits), words_for(length * BITS)
     tl.store(sizes + block, tl.minimum(words, whole_words))
     if words < whole_words:
+        ones_at, lows_at = _positions(32, spans), _positions(32 * moves_at, widths)
         _start_code(slots + first, changes, level, moves_at, words, 256)
-        _put_in_turn(slots + first, 32, ones, spans)
-        _put_in_turn(slots + first, 32 * moves_at, lows, widths)
+        _put_pairs(slots + first, ones_at, ones)
+        _put_pairs(slots + first, lows_at, lows)
 
 
 @triton.jit
