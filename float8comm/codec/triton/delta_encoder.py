@@ -18,7 +18,6 @@ from float8comm.codec.triton.deltas import (
     ESCAPE,
     block_span,
     count_ones,
-    evens_and_odds,
     exponents_of,
     gap_width_of,
     log2,
@@ -28,6 +27,7 @@ from float8comm.codec.triton.deltas import (
     sums_before,
     words_for,
 )
+from float8comm.codec.triton.memory import even_and_odd
 from float8comm.codec.triton.plan import compiler_options
 
 # A sparse block's notes, in 16-bit units: a bit for each element, and then its changes' places.
@@ -91,8 +91,8 @@ def _rice_codes(moves, exponents, level, is_change, BITS: tl.constexpr):
 
 @triton.jit
 def _paired(fields, widths):
-    low, high = evens_and_odds(fields)
-    low_width, high_width = evens_and_odds(widths)
+    low, high = even_and_odd(fields)
+    low_width, high_width = even_and_odd(widths)
     return low | high << low_width.to(fields.dtype), low_width + high_width
 
 
@@ -126,14 +126,14 @@ def _put(slot, positions, fields):
 @triton.jit
 def _positions(first_bit, widths):
     """Returns where the even and the odd fields start. A thread holds one of each."""
-    even_width, odd_width = evens_and_odds(widths)
+    even_width, odd_width = even_and_odd(widths)
     odd_at = first_bit + tl.cumsum(even_width + odd_width, 0) - odd_width
     return odd_at - even_width, odd_at
 
 
 @triton.jit
 def _put_pairs(slot, positions, fields):
-    even, odd = evens_and_odds(fields)
+    even, odd = even_and_odd(fields)
     _put(slot, positions[0], even)
     _put(slot, positions[1], odd)
 

@@ -19,6 +19,7 @@ from float8comm.codec import delta_reference
 from float8comm.codec.delta_reference import INTEGERS, MANTISSA_BITS
 from float8comm.codec.segment import ceil_div
 from float8comm.codec.triton.conversions import bits_of, scrambled
+from float8comm.codec.triton.memory import even_and_odd
 from float8comm.codec.triton.plan import compiler_options
 
 BLOCK = tl.constexpr(delta_reference.BLOCK)
@@ -93,11 +94,6 @@ def one_for_each_lane(first, COUNT: tl.constexpr):
 
 
 @triton.jit
-def evens_and_odds(x):
-    return x.reshape(x.numel // 2, 2).split()
-
-
-@triton.jit
 def sums_before(x, total):
     """Returns the sum of all that comes before each lane, from ``total``, and the new total."""
     return total + tl.cumsum(x, 0) - x, total + tl.sum(x)
@@ -136,7 +132,7 @@ def _in_slots(x, COUNT: tl.constexpr):
     if COUNT == 1:
         return (x,)
     else:
-        evens, odds = evens_and_odds(x)
+        evens, odds = even_and_odd(x)
         evens, odds, slots = _in_slots(evens, COUNT // 2), _in_slots(odds, COUNT // 2), ()
         for slot in tl.static_range(COUNT // 2):
             slots += evens[slot], odds[slot]

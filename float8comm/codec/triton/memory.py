@@ -27,7 +27,7 @@ def interleaved(even, odd):
 
 @triton.jit
 def even_and_odd(x):
-    return x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    return x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2).split()
 
 
 @triton.jit
