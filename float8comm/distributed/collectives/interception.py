@@ -99,7 +99,8 @@ class _Engine:
                     continue
                 is_eligible = requests.is_eligible(request, transfer, rule.min_bytes)
                 if is_eligible and _may_round(request, rule):
-                    starts[index] = requests.prepare(request, transfer, rule)
+                    by_tokens = request.group not in rules
+                    starts[index] = requests.prepare(request, transfer, rule, by_tokens=by_tokens)
         if ordering.unfinished and not _is_captured(request):
             ordering.wait_for_conflicts(request, {start is not None for start in starts})
         exact = [pair[0] for pair in zip(request.transfers, starts, strict=True) if not pair[1]]

@@ -91,7 +91,8 @@ def _is_even(request: Request, inputs: list[Tensor]) -> bool:
     return not inputs[1:] and request.options[:2] == ([], [])
 
 
-def prepare(request: Request, transfer: Transfer, rule: Rule) -> Start:
+def prepare(request: Request, transfer: Transfer, rule: Rule, *, by_tokens: bool) -> Start:
+    """Returns what starts the call. ``by_tokens`` says that its rows are a model's tokens."""
     # As in PyTorch's own collectives, the writes count for neither autograd nor version checks.
     outputs, inputs = ([tensor.data for tensor in side] for side in transfer)
     how = request.group, request.async_op, rule.format
