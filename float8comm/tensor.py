@@ -11,7 +11,7 @@ from torchao.quantization import Float8Tensor, PerRow
 
 from float8comm import _compat
 from float8comm.codec import deferred, foreign, gathered
-from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, block_of, grid_shape
+from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, block_of, grid_shape, has_groups
 from float8comm.codec.recovery import rounded_once
 from float8comm.dispatch_table import dispatch
 from float8comm.format import (
@@ -51,7 +51,9 @@ class Float8CommTensor(Tensor):
     """
 
     _state: deferred.State  # the codes and scales, or how to get them; read it through _blocks
-    _read_only: bool  # a view whose scales are copies, or cover more than it does
+    _read_only: (
+        bool  # a view whose scales are copies, or cover more than it does; wait() settles it
+    )
     _matmul_mode: MatmulMode
     _last_copies: dict[str, Tensor]  # of codes and scales, once such a view has given them out
 
@@ -109,7 +111,9 @@ class Float8CommTensor(Tensor):
         if dtype not in HIGH_PRECISION_DTYPES:
             raise TypeError(f"dtype={dtype!r} must be torch.float32, bfloat16 or float16")
         blocks = foreign.blocks_from(qdata.detach(), scale.detach(), block_size)
-        return Float8CommTensor(blocks, dtype, _read_only=is_expanded(qdata) or is_expanded(scale))
+        return Float8CommTensor(
+            blocks, dtype, _read_only=_is_expanded(qdata) or _is_expanded(scale)
+        )
 
     @staticmethod
     def from_torchao(t: "Float8Tensor | MXTensor") -> "Float8CommTensor":
@@ -143,7 +147,7 @@ class Float8CommTensor(Tensor):
             ValueError: the last block is short, or a slice has cut MXFP8's blocks. torchao would
                 read either wrongly.
         """
-        blocks = self._blocks.cloned() if self._read_only else self._blocks
+        blocks = self._unshared_blocks()
         if blocks.wire_dtype == E8M0:
             from float8comm.codec import mx_tensors
 
@@ -203,7 +207,8 @@ class Float8CommTensor(Tensor):
 
     def wait(self) -> "Float8CommTensor":
         """Waits for the collective that returned this tensor, as any use of it does."""
-        self._state = deferred.awaited(self._state)
+        self._state, is_read_only = deferred.awaited(self._state)
+        self._read_only |= is_read_only
         return self
 
     @property  # type: ignore[override]
@@ -252,6 +257,11 @@ class Float8CommTensor(Tensor):
     def _blocks(self) -> Blocks:
         state = self._state
         return state if isinstance(state, Blocks) else deferred.current(self.wait()._state)
+
+    def _unshared_blocks(self) -> Blocks:
+        """Returns codes and scales for a writable tensor, which may share no part of a block."""
+        blocks = self._blocks
+        return blocks.cloned() if self._read_only else blocks
 
     def _rounded_alike(self, new: Tensor) -> "Float8CommTensor":
         is_plain = isinstance(new, Tensor) and not isinstance(new, DTensor)
@@ -339,8 +349,7 @@ class Float8CommTensor(Tensor):
         is_parameter = isinstance(self, torch.nn.Parameter)
         return _rebuild, (
             _SAVED_VERSION,
-            # It loads as writable, so it must not share part of a block with its base.
-            *(self._blocks.cloned() if self._read_only else self._blocks),
+            *self._unshared_blocks(),
             self.dtype,
             self.requires_grad,
             is_parameter,
@@ -393,7 +402,7 @@ class _Dequantize(torch.autograd.Function):
         return grad.to(ctx.dtype), None
 
 
-def is_expanded(tensor: Tensor) -> bool:
+def _is_expanded(tensor: Tensor) -> bool:
     return any(
         stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
@@ -421,9 +430,8 @@ def _rebuild(version: int, *saved: Any) -> Tensor:
             f"the saved Float8CommTensor is damaged: its codes ({_describe(qdata)}), scales "
             f"({_describe(scale)}), block size {block} and dtype {dtype} do not fit together"
         )
-    tensor = Float8CommTensor(
-        Blocks(qdata, scale, tuple(block), bool(block_size_may_differ)), dtype
-    )
+    block_size_may_differ = bool(block_size_may_differ) or has_groups(block)
+    tensor = Float8CommTensor(Blocks(qdata, scale, block, block_size_may_differ), dtype)
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)

@@ -118,8 +118,8 @@ OPERATIONS = {
     "index_select": lambda t: t.index_select(1, torch.tensor([3, 0])),
     "expand": lambda t: t[:1].expand(3, -1, -1),
     "empty": lambda t: t[:0].clone(),
-    "copy": lambda t: torch.empty_like(t).copy_(t),
-    "copy of values": lambda t: torch.empty_like(t).copy_(t + 0),
+    "copy": lambda t: t.clone().zero_().copy_(t),
+    "copy of values": lambda t: t.clone().zero_().copy_(t + 0),
     "zero": lambda t: t.clone().zero_(),
     "deepcopy": copy.deepcopy,
     "save": saved_and_loaded,
@@ -139,7 +139,7 @@ def test_mxfp8_beside_other_fp8():
     ours, other = mx(x := randn(4, 64, seed=0)), Float8CommTensor.from_hp(x)
     assert_equal(torch.cat([ours, other]), torch.cat([ours.dequantize(), other.dequantize()]))
     assert_same_bytes(ours.clone().copy_(other), mx(other.dequantize()))
-    assert_equal((ours / 4).dequantize(), ours.dequantize() / 4)
+    assert_equal(ours / 4, ours.dequantize() / 4)
 
 
 @pytest.mark.slow

@@ -115,3 +115,44 @@ def reentrant_checkpoints() -> list[torch.autograd.graph.Node]:
             nodes.append(frame.f_locals["ctx"])
         frame = frame.f_back
     return nodes
+
+
+# PyTorch makes a shard by the same calls that anyone makes a new tensor by, and has no hook for a
+# subclass there. These are modules, and functions in them. An empty name stands for every function.
+_FSDP_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_SHARD_MAKERS = {
+    _FSDP_PARAM: "",
+    "torch.distributed.tensor.placement_types": "",
+    "torch.distributed.tensor._redistribute": "",
+    "torch.distributed.checkpoint._state_dict_stager": "",
+    "torch.distributed.checkpoint.planner_helpers": "",
+    "torch.nn.modules.module": "to_empty",
+}
+_PADDING_DROPPERS = {
+    _FSDP_PARAM: "reset_sharded_param",
+    "torch.distributed.tensor._collective_utils": "unpad_tensor",
+}
+
+
+def _is_called_from(functions: dict[str, str]) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (name := frame.f_code.co_name) != "_call_impl":
+        if functions.get(frame.f_globals.get("__name__", "")) in ("", name):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_making_shards() -> bool:
+    """Returns whether FSDP2, DTensor, a checkpoint or ``to_empty`` has called the operator."""
+    return _is_called_from(_SHARD_MAKERS)
+
+
+def is_sharding_a_parameter() -> bool:
+    """Returns whether ``fully_shard`` is cutting a parameter into shards."""
+    return _is_called_from({_FSDP_PARAM: "_init_sharded_param"})
+
+
+def is_dropping_padding() -> bool:
+    """Returns whether FSDP2 or DTensor is slicing off padding, which nobody will read."""
+    return _is_called_from(_PADDING_DROPPERS)

@@ -3,10 +3,16 @@
 Along dimension ``d``, scale ``i`` covers elements ``[i * block[d], (i + 1) * block[d])``, and the
 last block may be short. An operation that cuts across blocks first divides them into smaller ones
 that repeat their scale.
+
+[Note: one layout for every shard]
+Ranks run one program on shards of different sizes, and must come to the same layout. So ``block``
+follows from the format and the operations. A dimension keeps its block size when it has one
+element or none, although another size would then describe it as well. Where sizes do matter, as
+they do to a join or to a slice through a group, ``block_size_may_differ`` is set on every rank.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -38,6 +44,11 @@ def block_of(granularity: Granularity, ndim: int) -> tuple[int, ...]:
     return (INFER_BLOCK_SIZE,) * ndim
 
 
+def has_groups(block: Sequence[int]) -> bool:
+    """Returns whether a scale covers several elements of a dimension, and not always all."""
+    return max(block, default=0) > 1
+
+
 _E4M3_VARIANTS = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
@@ -45,8 +56,8 @@ class Blocks(NamedTuple):
     qdata: Tensor
     scale: Tensor  # fp32, or the bytes of MXFP8's
     block: tuple[int, ...]
-    # Uneven slices can give ranks different block sizes. This is set by the kind of operation and
-    # not by its arguments, so that all ranks agree on when to compare theirs.
+    # Groups and blocks have this from the start, since one rank alone may slice through them. Rows
+    # and whole tensors get it by the kind of an operation. See [Note: one layout for every shard].
     block_size_may_differ: bool = False
 
     @staticmethod
@@ -54,7 +65,7 @@ class Blocks(NamedTuple):
         # An operator costs more to call than a small tensor does to encode.
         call = _quantize_operator if _compat.is_being_traced(values) else _quantize
         qdata, scale = call(values.detach(), block, dtype)
-        return Blocks(qdata, scale, tuple(block))
+        return Blocks(qdata, scale, tuple(block), has_groups(block))
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         call = _dequantize_operator if _compat.is_being_traced(self.qdata) else _dequantize
@@ -156,13 +167,27 @@ class Blocks(NamedTuple):
         while self.qdata.ndim < len(shape):
             self = self.unsqueezed(0)
         sizes = zip(self.block, self.qdata.shape, shape, strict=True)
-        block = tuple(size if old == new else INFER_BLOCK_SIZE for size, old, new in sizes)
-        return Blocks(self.qdata.expand(shape), self.scale, block, block_size_may_differ=True)
+        block = tuple(b if b == 1 or old == new else INFER_BLOCK_SIZE for b, old, new in sizes)
+        grid = [size if b == 1 else -1 for b, size in zip(block, shape, strict=True)]
+        return self._replace(
+            qdata=self.qdata.expand(shape), scale=self.scale.expand(grid), block=block
+        )
 
     def rearranged(self, view: Callable[[Tensor], Tensor]) -> "Blocks":
-        """Applies any view at all, at the cost of a scale for each element."""
-        qdata, scale = view(self.qdata), view(self.per_element().scale)
-        return Blocks(qdata, scale, (1,) * qdata.ndim, block_size_may_differ=True)
+        """Applies any view at all, at the cost of a scale for each of the view's elements."""
+        qdata, shape = view(self.qdata), self.qdata.shape
+        if not qdata.numel():
+            return Blocks(qdata, self.scale.new_ones(qdata.shape), (1,) * qdata.ndim, True)
+        # Where each element would lie, if the base were contiguous.
+        place = view(torch.empty(shape, device="meta"))
+        position = qdata.new_full((), place.storage_offset(), dtype=torch.int64)
+        for size, stride in zip(place.shape, place.stride(), strict=True):
+            position = position.unsqueeze(-1) + _multiples(stride, size, qdata)
+        index = torch.zeros_like(position)
+        for dim, size in enumerate(shape):
+            along = position // math.prod(shape[dim + 1 :]) % size
+            index = index * self.scale.size(dim) + along // (self.extent(dim) or size)
+        return Blocks(qdata, self.scale.take(index), (1,) * qdata.ndim, block_size_may_differ=True)
 
     def squeezed(self, dims: list[int]) -> "Blocks":
         block = tuple(size for dim, size in enumerate(self.block) if dim not in dims)
@@ -175,8 +200,8 @@ class Blocks(NamedTuple):
         block = self.block[:dim] + self.block[dim + 1 :]
         return Blocks(self.qdata.select(dim, index), scale, block, self.block_size_may_differ)
 
-    def sliced(self, dim: int, start: int, stop: int, step: int = 1) -> "Blocks":
-        """Needs ``0 <= start <= stop <= size``."""
+    def sliced(self, dim: int, start: int, stop: int, step: int = 1, size: int = 0) -> "Blocks":
+        """Needs ``0 <= start <= stop <= length``. ``size`` chooses smaller blocks."""
         along = (slice(None),) * dim
         qdata = self.qdata[(*along, slice(start, stop, step))]
         if self.is_whole(dim):
@@ -184,10 +209,15 @@ class Blocks(NamedTuple):
         if self.block[dim] == 1:
             scale = self.scale[(*along, slice(start, stop, step))]
             return self._replace(qdata=qdata, scale=scale)
-        fine = self.refined(dim, int(start) if step == 1 else 1)
-        size = fine.block[dim]
-        scale = fine.scale[(*along, slice(start // size, ceil_div(stop, size), step))]
-        return Blocks(qdata, scale, fine.block, block_size_may_differ=True)
+        old = self.extent(dim)
+        new = size or (math.gcd(old, int(start)) if step == 1 else 1)
+        if new == old and step == 1:
+            first = start // old
+            scale = self.scale[(*along, slice(first, first + ceil_div(stop - start, old)))]
+        else:
+            starts = start + _multiples(step * new, ceil_div(stop - start, step * new), qdata)
+            scale = self.scale.index_select(dim, starts // old)
+        return Blocks(qdata, scale, _replaced(self.block, dim, new), block_size_may_differ=True)
 
     def is_cut_between_blocks(self, dim: int, start: int, stop: int, step: int = 1) -> bool:
         """Returns whether that slice shares no scale with the rest."""
@@ -196,16 +226,6 @@ class Blocks(NamedTuple):
         return (
             step == 1 and start % size == 0 and (stop % size == 0 or stop == self.qdata.size(dim))
         )
-
-    def piece(self, dim: int, start: int, stop: int, size: int) -> "Blocks":
-        """Returns one result of ``split``, with blocks of ``size``, at a cost like its own size."""
-        if self.is_whole(dim) or self.block[dim] == 1:
-            return self.sliced(dim, start, stop)
-        if start == stop:  # perhaps at the very end, which is no multiple of the size
-            return self.sliced(dim, 0, 0).refined(dim, size)
-        first = start - start % self.extent(dim)
-        near = self.sliced(dim, first, stop).refined(dim, size)
-        return near.sliced(dim, start - first, stop - first)
 
     def split(self, dim: int, sizes: Sequence[int]) -> list["Blocks"]:
         """Pieces that all have the same block size."""
@@ -236,45 +256,69 @@ class Blocks(NamedTuple):
 
     def reshaped(self, shape: Sequence[int]) -> "Blocks":
         """Returns the tensor in a ``shape`` that has no -1."""
-        old, qdata = self.qdata.shape, self.qdata.reshape(shape)
-        if not any(self.block) and self.scale.numel() == 1:
-            block = (INFER_BLOCK_SIZE,) * len(shape)
-            return Blocks(
-                qdata, self.scale.reshape([1] * len(shape)), block, self.block_size_may_differ
-            )
-        # The dimensions that both shapes end with keep their blocks.
-        kept = 0
-        while kept < min(len(old), len(shape)) and old[-1 - kept] == shape[-1 - kept]:
-            kept += 1
-        lead, new_lead = len(old) - kept, shape[: len(shape) - kept]
-        tail_block, tail_grid = self.block[lead:], self.scale.shape[lead:]
-        if all(
-            b == 1 or old[dim] == 1 == self.scale.size(dim)
-            for dim, b in enumerate(self.block[:lead])
-        ):
-            scale = self.scale.reshape(*new_lead, *tail_grid) if shape else self.scale.reshape(())
-            return Blocks(
-                qdata, scale, (1,) * len(new_lead) + tail_block, self.block_size_may_differ
-            )
-        if not qdata.numel():
-            block = (1,) * len(new_lead) + tail_block
-            return Blocks(qdata, self.scale.new_ones((*new_lead, *tail_grid)), block, True)
-        # Among the rest, a scale covers a run of consecutive positions. Fit such runs to the shape.
-        run, contiguous = 1, True
-        for dim in reversed(range(lead)):
-            self = self.refined(dim, int(old[dim]) if contiguous else 1)
-            run *= self.block[dim]
-            contiguous = self.block[dim] == old[dim] and contiguous
-        block_reversed, contiguous = [], True
-        for size in reversed(new_lead):
-            block_reversed.append(math.gcd(run, size) if contiguous else 1)
-            run //= block_reversed[-1]
-            contiguous = block_reversed[-1] == size and contiguous
-        block = tuple(reversed(block_reversed))
-        scale = self.scale.reshape(-1, *tail_grid)
-        scale = scale.repeat_interleave(run, 0) if run > 1 else scale
-        scale = scale.reshape(*grid_shape(new_lead, block), *tail_grid)
-        return Blocks(qdata, scale, block + tail_block, block_size_may_differ=True)
+        qdata, block, grid = self.qdata.reshape(shape), list(self.block), list(self.scale.shape)
+        if not shape or (not any(block) and self.scale.numel() == 1):
+            scale, whole = self.scale.reshape([1] * len(shape)), (INFER_BLOCK_SIZE,) * len(shape)
+            return Blocks(qdata, scale, whole, self.block_size_may_differ)
+        scale, may_differ = self.scale, self.block_size_may_differ
+        for dims, sizes in _regrouped(self.qdata.shape, shape):
+            if set(block[dims]) == {1}:
+                block[dims], grid[dims] = [1] * len(sizes), sizes
+            elif not any(block[dims]) and set(grid[dims]) == {1}:
+                block[dims], grid[dims] = [INFER_BLOCK_SIZE] * len(sizes), [1] * len(sizes)
+            else:
+                scale, runs = self._replace(scale=scale)._in_runs(dims, sizes)
+                block[dims], grid[dims], may_differ = runs, grid_shape(sizes, runs), True
+        # Only a tensor with no elements can have another number of scales.
+        scale = scale.reshape(grid) if scale.numel() == math.prod(grid) else scale.new_ones(grid)
+        return Blocks(qdata, scale, tuple(block), may_differ)
+
+    def _in_runs(self, dims: slice, sizes: Sequence[int]) -> tuple[Tensor, list[int]]:
+        """Returns the scales, in order, and the blocks for reshaping ``dims`` to ``sizes``.
+
+        A scale then covers a run of consecutive elements, or with a run of 0 all of them. The last
+        run may be short, so the size of the first dimension matters on neither side.
+        """
+        first, last, fine = dims.start, dims.stop - 1, self
+        run, dim = 1, last
+        while dim > first and not 0 < self.extent(dim) < self.qdata.size(dim):
+            run, dim = run * int(self.qdata.size(dim)), dim - 1
+        size = self.extent(dim)
+        if dim > first:
+            size = math.gcd(size, int(self.qdata.size(dim)))
+            fine = self.refined_to([*[0] * first, *[1] * (dim - first), size])
+        run, block = run * size, [1] * len(sizes)
+        for dim in reversed(range(len(sizes))):
+            block[dim] = math.gcd(run, int(sizes[dim])) if dim and run else run
+            run //= block[dim] or 1
+            if run and block[dim] != sizes[dim]:
+                break
+        if fine.scale is self.scale and run <= 1:
+            return self.scale, block
+        # Always a copy, so that the view is read-only even where there was one row to repeat for.
+        scale = fine.scale.flatten(first, last).repeat_interleave(run or 1, first)
+        count = math.prod(grid_shape(sizes, block))
+        return scale[(*[slice(None)] * first, slice(count))], block
+
+
+def _regrouped(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, Sequence[int]]]:
+    """Yields the dimensions that a reshape merges or splits, and their new sizes, last first.
+
+    The first dimensions of the two shapes always go together, so that one row is treated as many.
+    """
+    i, j = len(old), len(new)
+    while i:
+        old_stop, new_stop, i, j = i, j, i - 1, j - 1
+        old_count, new_count = old[i], new[j]
+        while i and j and old_count != new_count:
+            if not new_count or 0 < old_count < new_count:
+                i, old_count = i - 1, old_count * old[i - 1]
+            else:
+                j, new_count = j - 1, new_count * new[j - 1]
+        if not (i and j):
+            i = j = 0
+        if old_stop - i > 1 or new_stop - j > 1:
+            yield slice(i, old_stop), new[j:new_stop]
 
 
 def concatenated(pieces: Sequence[Blocks], dim: int) -> Blocks:
@@ -299,6 +343,11 @@ def concatenated(pieces: Sequence[Blocks], dim: int) -> Blocks:
     codes = torch.cat([piece.qdata.view(torch.uint8) for piece in pieces], dim)
     scale = torch.cat([piece.scale for piece in pieces], dim)
     return Blocks(codes.view(first.qdata.dtype), scale, pieces[0].block, block_size_may_differ)
+
+
+def _multiples(step: int, count: int, like: Tensor) -> Tensor:
+    """Is ``arange``, but fake if ``like`` is: the compiler replays views outside its fake mode."""
+    return like.new_full((count,), step, dtype=torch.int64).cumsum(0) - step
 
 
 def _replaced(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:

@@ -10,7 +10,12 @@ from typing import NamedTuple, TypeAlias
 from float8comm import _compat
 from float8comm.codec.blocks import Blocks
 
-Step: TypeAlias = Callable[[Blocks], Blocks]
+
+class Step(NamedTuple):
+    """How a view is taken of its base."""
+
+    apply: Callable[[Blocks], Blocks]
+    has_whole_blocks: Callable[[Blocks], bool]  # or it shares a scale with the rest of the base
 
 
 class Pending:
@@ -58,14 +63,18 @@ def view_of(state: State, step: Step, view: Blocks) -> State:
     return view if is_live else replayed(state, step)
 
 
-def awaited(state: State) -> State:
+def awaited(state: State) -> tuple[State, bool]:
+    """Waits for any collective. Also returns whether a view of its result proves read-only."""
     if isinstance(state, Pending):
-        return state.result()
+        return state.result(), False
+    is_read_only = False
     if isinstance(state, Replayed) and isinstance(state.base, Pending):
         steps, state = state.steps, state.base.result()
         for step in steps:
-            state = view_of(state, step, step(current(state)))
-    return state
+            base = current(state)
+            state = view_of(state, step, step.apply(base))
+            is_read_only |= isinstance(state, Replayed) or not step.has_whole_blocks(base)
+    return state, is_read_only
 
 
 def current(state: State) -> Blocks:
@@ -76,5 +85,5 @@ def current(state: State) -> Blocks:
     blocks = current(state.base)
     with _compat.mode_for(blocks.qdata):
         for step in state.steps:
-            blocks = step(blocks)
+            blocks = step.apply(blocks)
     return blocks

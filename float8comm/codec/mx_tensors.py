@@ -35,7 +35,8 @@ def blocks_of(t: Any) -> Blocks:
             f"the MXTensor's codes of shape {tuple(t.qdata.shape)} and scales of shape "
             f"{tuple(t.scale.shape)} do not fit together"
         )
-    blocks = Blocks(qdata.detach(), scale.detach().view(torch.uint8).reshape(grid), block)
+    scale = scale.detach().view(torch.uint8).reshape(grid)
+    blocks = Blocks(qdata.detach(), scale, block, block_size_may_differ=True)
     return blocks.permuted([*range(t.ndim - 2), -1, -2]) if is_transposed else blocks
 
 

@@ -1,6 +1,5 @@
 """The operators that keep a ``Float8CommTensor`` in FP8 and are not views: copies and joins."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat
+from float8comm._compat.callers import is_making_shards, is_sharding_a_parameter
 from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks, concatenated, grid_shape
 from float8comm.codec.recovery import rounded_once
@@ -40,7 +40,7 @@ def _to_copy(x: Float8CommTensor, dtype: torch.dtype | None = None, **options: A
 
 @handles("aten::_pin_memory")
 def _pin_memory(x: Float8CommTensor, device: Any = None) -> Tensor:
-    blocks = x._blocks.cloned() if x._read_only else x._blocks
+    blocks = x._unshared_blocks()
     pinned = blocks._replace(qdata=blocks.qdata.pin_memory(), scale=blocks.scale.pin_memory())
     return Float8CommTensor(pinned, x.dtype)
 
@@ -58,38 +58,45 @@ def _record_stream(x: Float8CommTensor, stream: torch.Stream) -> None:
     blocks.scale.record_stream(stream)
 
 
-def _zeros(
-    x: Float8CommTensor, shape: Sequence[int], block: tuple[int, ...], options: dict[str, Any]
-) -> Tensor:
+# Shards. These give the subclass to PyTorch's own sharding, and plain tensors to everyone else,
+# whose later writes must not be rounded.
+
+
+@handles("aten::new_zeros", "aten::new_empty")
+def _new_shard(x: Float8CommTensor, shape: Sequence[int], **options: Any) -> Tensor:
     dtype, device = options.get("dtype") or x.dtype, options.get("device") or x.device
-    if dtype not in HIGH_PRECISION_DTYPES:
-        return torch.zeros(shape, dtype=dtype, device=device)
+    if dtype not in HIGH_PRECISION_DTYPES or len(shape) != x.ndim or not is_making_shards():
+        return torch.zeros(shape, **options | {"dtype": dtype, "device": device})
     like = x._blocks
+    block = like.extents()
+    if is_sharding_a_parameter():  # whose shards may end at any row
+        block = (1, *block[1:])
     qdata = like.qdata.new_zeros(shape, device=device)
     scale = like.scale.new_ones(grid_shape(shape, block), device=device)
     return Float8CommTensor(Blocks(qdata, scale, block, like.block_size_may_differ), dtype)
 
 
 @handles("aten::empty_like")
-def _empty_like(x: Float8CommTensor, **options: Any) -> Tensor:
-    return _zeros(x, x.shape, x._blocks.extents(), options)
+def _empty_like(x: Float8CommTensor, memory_format: Any = None, **options: Any) -> Tensor:
+    if is_making_shards():
+        return _new_shard(x, x.shape, **options)
+    options["dtype"] = options.get("dtype") or x.dtype
+    return torch.ops.aten.empty_like(x._blocks.qdata, memory_format=memory_format, **options)
 
 
-@handles("aten::new_empty")
-def _new_empty(x: Float8CommTensor, shape: Sequence[int], **options: Any) -> Tensor:
-    # An asynchronous checkpoint stages a tensor by this very call, and then copies its attributes.
-    is_staging = options.get("device") == torch.device("cpu") and options.get("dtype") is None
-    return _empty_like(x, **options) if is_staging and tuple(shape) == x.shape else NotImplemented
-
-
-@handles("aten::new_zeros")
-def _new_zeros(x: Float8CommTensor, shape: Sequence[int], **options: Any) -> Tensor:
-    if len(shape) != x.ndim or not shape:
+@handles("aten::div.Tensor", "aten::div.Scalar")
+def _div(x: Tensor, divisor: Any) -> Tensor:
+    # DTensor divides by the number of ranks to turn Replicate into Partial.
+    if not isinstance(x, Float8CommTensor) or type(divisor) is not int or not is_making_shards():
         return NotImplemented
-    block = x._blocks.extents()
-    # FSDP2 copies a shard into the first rows of this, so rows must not share a scale. DTensor
-    # makes empty shards with it, which must be blocked like the others.
-    return _zeros(x, shape, (1, *block[1:]) if math.prod(shape) else block, options)
+    if divisor == 1:
+        return _clone(x)
+    # MXFP8's scales become fp32, which can hold the quotient.
+    quotient = x._blocks._replace(qdata=x.qdata.clone(), scale=x.scale.float() / divisor)
+    return Float8CommTensor(quotient, x.dtype)
+
+
+# Writes
 
 
 @handles("aten::copy_")
@@ -114,6 +121,13 @@ def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return to
 
 
+@handles("aten::fill_.Scalar", "aten::fill_.Tensor")
+def _fill(x: Tensor, value: Any) -> Tensor:
+    if not isinstance(x, Float8CommTensor):
+        return NotImplemented
+    return _copy(x, torch.empty((), dtype=x.dtype, device=x.device).fill_(value))
+
+
 @handles("aten::set_.source_Tensor")
 def _set(x: Tensor, source: Tensor) -> Tensor:
     raise NotImplementedError(
@@ -130,24 +144,12 @@ def _zero(x: Float8CommTensor) -> Tensor:
 
 
 def check_writable(x: Float8CommTensor) -> None:
-    if x._read_only:
+    if x.wait()._read_only:
         raise RuntimeError(
             "this view of a Float8CommTensor does not hold its scales alone, so it cannot be "
             "written to; write to the whole tensor, or to whole rows or blocks, or clone the view. "
             "To load a checkpoint that was sharded another way, call dequantize_(model) first"
         )
-
-
-@handles("aten::div.Tensor", "aten::div.Scalar")
-def _div(x: Tensor, divisor: Any) -> Tensor:
-    # DTensor divides by the number of ranks to turn Replicate into Partial.
-    if not isinstance(x, Float8CommTensor) or type(divisor) is not int or divisor < 1:
-        return NotImplemented
-    if divisor == 1:
-        return _clone(x)
-    # MXFP8's scales become fp32, which can hold the quotient.
-    quotient = x._blocks._replace(qdata=x.qdata.clone(), scale=x.scale.float() / divisor)
-    return Float8CommTensor(quotient, x.dtype)
 
 
 # Joins
@@ -192,7 +194,8 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     if blocks.is_whole(dim):
         blocks = blocks._replace(scale=blocks.scale.clone(memory_format=torch.contiguous_format))
     else:
-        blocks = blocks.refined(dim % x.ndim, 1)
-        blocks = blocks._replace(scale=blocks.scale.index_select(dim, index))
+        scale = blocks.scale.index_select(dim, index // blocks.extent(dim))
+        block = tuple(1 if d == dim % x.ndim else size for d, size in enumerate(blocks.block))
+        blocks = blocks._replace(scale=scale, block=block)
     codes = blocks.qdata.view(torch.uint8).index_select(dim, index)
     return Float8CommTensor(blocks._replace(qdata=codes.view(blocks.qdata.dtype)), x.dtype)

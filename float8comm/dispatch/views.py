@@ -9,34 +9,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from float8comm._compat.callers import is_dropping_padding
 from float8comm.codec import deferred
 from float8comm.codec.blocks import Blocks
 from float8comm.dispatch_table import handles
-from float8comm.tensor import Float8CommTensor, is_expanded
+from float8comm.tensor import Float8CommTensor
 
 
 def _view(
     x: Float8CommTensor,
-    step: deferred.Step,
+    apply: Callable[[Blocks], Blocks],
     of_plain: Callable[[Tensor], Tensor],
     has_whole_blocks: Callable[[Blocks], bool] = lambda _: True,
-) -> Tensor:
+) -> Float8CommTensor:
     """Makes a view.
 
     A view of a collective's result does not wait for it: ``of_plain`` gives the shape.
     """
+    step = deferred.Step(apply, has_whole_blocks)
     with torch.inference_mode(x.is_inference()):
         if deferred.is_pending(x._state):
             like = of_plain(torch.empty_strided(x.shape, x.stride(), device="meta"))
             state = deferred.replayed(x._state, step)
-            return Float8CommTensor(state, x.dtype, _like=like, _device=x.device, _read_only=True)
+            return Float8CommTensor(
+                state, x.dtype, _like=like, _device=x.device, _read_only=x._read_only
+            )
         blocks = x._blocks
-        return _wrap(x, step, step(blocks), has_whole_blocks(blocks))
+        return _wrap(x, blocks, step, apply(blocks))
 
 
-def _wrap(x: Float8CommTensor, step: deferred.Step, view: Blocks, has_whole_blocks: bool) -> Tensor:
+def _wrap(
+    x: Float8CommTensor, blocks: Blocks, step: deferred.Step, view: Blocks
+) -> Float8CommTensor:
     state = deferred.view_of(x._state, step, view)
-    holds_scales_alone = has_whole_blocks and state is view and not is_expanded(view.scale)
+    holds_scales_alone = state is view and step.has_whole_blocks(blocks)
     return Float8CommTensor(
         state,
         x.dtype,
@@ -81,7 +87,7 @@ def _squeeze(x: Float8CommTensor, dims: int | Sequence[int] | None = None) -> Te
 
 
 @handles("aten::permute")
-def _permute(x: Float8CommTensor, dims: list[int]) -> Tensor:
+def _permute(x: Float8CommTensor, dims: list[int]) -> Float8CommTensor:
     return _view(x, lambda blocks: blocks.permuted(dims), lambda plain: plain.permute(dims))
 
 
@@ -111,11 +117,13 @@ def _slice(
     last = max(_clamped(size if stop is None else stop, size), first)
     if step == 1 and first == 0 and last == size:
         return _alias(x)
+    # Only some ranks have padding to drop, and their shards must be as writable as the others.
+    is_whole_shard = first == 0 and is_dropping_padding()
     return _view(
         x,
         lambda blocks: blocks.sliced(dim, first, last, step),
         lambda plain: torch.ops.aten.slice(plain, dim, first, last, step),
-        lambda blocks: blocks.is_cut_between_blocks(dim, first, last, step),
+        lambda blocks: is_whole_shard or blocks.is_cut_between_blocks(dim, first, last, step),
     )
 
 
@@ -156,9 +164,12 @@ def _split_with_sizes(x: Float8CommTensor, sizes: Sequence[int], dim: int = 0) -
         for piece, size, stop in zip(
             blocks.split(dim, sizes), sizes, accumulate(sizes), strict=True
         ):
-            start = stop - size
-            step = partial(Blocks.piece, dim=dim, start=start, stop=stop, size=piece.block[dim])
-            views.append(_wrap(x, step, piece, blocks.is_cut_between_blocks(dim, start, stop)))
+            cut = {"dim": dim, "start": stop - size, "stop": stop}
+            step = deferred.Step(
+                partial(Blocks.sliced, **cut, size=piece.block[dim]),
+                partial(Blocks.is_cut_between_blocks, **cut),
+            )
+            views.append(_wrap(x, blocks, step, piece))
     return views
 
 
@@ -199,11 +210,12 @@ def _as_strided(
     start = 0 if offset is None else offset - int(x.storage_offset())
     last = start + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
     order = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
-    if start < 0 or (last >= x.numel() and 0 not in size) or not _permute(x, order).is_contiguous():
+    in_memory = _permute(x, order)
+    if start < 0 or (last >= x.numel() and 0 not in size) or not in_memory.is_contiguous():
         return NotImplemented  # it may reach elements whose scales x does not have
 
     def view(plain: Tensor) -> Tensor:
-        memory = plain.permute(order).contiguous()
+        memory = plain.contiguous()
         return memory.as_strided(size, stride, memory.storage_offset() + start)
 
-    return _scattered(x, view)
+    return _scattered(in_memory, view)

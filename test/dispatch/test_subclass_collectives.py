@@ -112,7 +112,7 @@ def test_in_place_and_plain_calls():
     for spread in lambda x: ops.broadcast_(x, 1, name), lambda x: dist.broadcast(x, 1):
         spread(x := own.clone())
         assert_equal(values(x), every[1])
-    out = torch.empty_like(torch.cat([own, own]))
+    out = torch.cat([own, own]).zero_()
     ops.all_gather_into_tensor_out(own, 2, name, out=out)
     assert_equal(values(out), torch.cat(every))
     for whole in inputs(512)[1], inputs(3, 64)[1], inputs(4, 8, granularity=PerTensor())[1]:
@@ -299,7 +299,7 @@ def test_broadcast_and_scatter_between_the_subclass_and_plain_tensors():
             dist.broadcast(x, root)
         assert_equal(x + 0, every[root])
         assert sent.traffic.bytes_sent == (x.nbytes if rank == root == 0 else 0)
-    out = (every[0] if rank == 1 else own).new_zeros(2, 64)
+    out = (every[0] if rank == 1 else own)[:2].clone().zero_()
     dist.scatter(out, list(own.chunk(3)) if rank == 0 else None)
     assert_equal(out + 0, every[0].chunk(3)[rank])
     shard = distribute_tensor(inputs(6, 60)[1], init_device_mesh(DEVICE, (3,)), [Shard(1)])

@@ -115,7 +115,10 @@ def writing_operators():
 def test_every_other_operator_that_writes_raises():
     x, count = from_hp(torch.ones(4, 4)), 0
     for op in writing_operators():
-        if op.name() in ("aten::copy_", "aten::zero_", "aten::record_stream"):
+        if (
+            op.name() in ("aten::copy_", "aten::zero_", "aten::record_stream")
+            or "::fill_." in op.name()
+        ):
             continue
         args, kwargs = [], {}
         for argument in op._schema.arguments:
@@ -270,7 +273,6 @@ def test_a_copy_shares_no_memory_with_its_source(granularity):
         lambda t: torch.stack([t]),
         lambda t: nn.functional.pad(t, (0, 0)),
         lambda t: nn.functional.pad(t, (0, 1)),
-        lambda t: t.div(1),
     ):
         source = from_hp(randn(4, 32, seed=0), WireFormat(None, granularity))
         expected = source.dequantize()
