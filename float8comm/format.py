@@ -100,6 +100,27 @@ def _check_microscaled(format: WireFormat) -> None:
 MXFP8 = WireFormat(torch.float8_e4m3fn, PerGroup(32), scale_dtype=E8M0)
 NVFP4 = WireFormat(E2M1, PerGroup(16), scale_dtype=torch.float8_e4m3fn)
 _MICROSCALED = {"MXFP8": MXFP8, "NVFP4": NVFP4}
+_BY_TOKENS = " by tokens"
+
+
+@dataclass(frozen=True)
+class TokenFormat(WireFormat):
+    """A format for activations, in which each row starts its own scale groups.
+
+    A scale that tokens shared would let a later one change an earlier one, and a model can learn to
+    read that.
+    """
+
+    flat_width: int = 0  # if not 0, a one-dimensional tensor counts as rows of this width
+
+    __hash__ = WireFormat.__hash__
+
+
+@cache
+def for_tokens(format: WireFormat, flat_width: int = 0) -> WireFormat:
+    if isinstance(format.granularity, PerTensor):
+        return format
+    return TokenFormat(**vars(format), flat_width=flat_width)
 
 
 def check_model(model: object) -> None:
@@ -188,8 +209,16 @@ def name_of(format: WireFormat | None) -> str:
     return f"{format.dtype} {per} {format.rounding} {format.rotate}"
 
 
+def by_tokens(name: str) -> str:
+    """Returns the name of a named format's ``TokenFormat``."""
+    return name and name + _BY_TOKENS
+
+
 @cache
 def format_named(name: str) -> WireFormat | None:
+    if name.endswith(_BY_TOKENS):
+        format = format_named(name.removesuffix(_BY_TOKENS))
+        return format and for_tokens(format)
     if not name or name in _MICROSCALED:
         return _MICROSCALED.get(name)
     dtype, per, rounding, rotate = name.split()

@@ -9,6 +9,7 @@ from float8comm.codec import reference
 from float8comm.codec.layout import SKIP, Layout
 from float8comm.codec.rounding import AmaxState, Rounding
 from float8comm.codec.segment import Segment, codes_in_byte
+from float8comm.format import MXFP8, NVFP4, for_tokens
 
 CODE_TYPES = [*FP8, torch.int8, torch.int4]
 MICRO_TYPES = [torch.float8_e8m0fnu, torch.float4_e2m1fn_x2]  # MXFP8 and NVFP4
@@ -55,6 +56,10 @@ def cases(draw, segments=segments):
     return layout, values, draw(st.integers(0, 2)), draw(st.integers(0, 2**32 - 1)), limit
 
 
+def token_segment(shape, format):
+    return Segment.of(shape, for_tokens(format), torch.float32, torch.device("cpu"))
+
+
 @st.composite
 def micro_cases(draw):
     """The arguments of ``check``, for MXFP8 and NVFP4."""
@@ -62,7 +67,10 @@ def micro_cases(draw):
 
     def micro(_):
         kinds = st.tuples(numels, st.sampled_from(MICRO_TYPES))
-        return kinds.map(lambda kind: Segment.compressed(kind[0], kind[0], 0, kind[1]))
+        flat = kinds.map(lambda kind: Segment.compressed(kind[0], kind[0], 0, kind[1]))
+        widths = st.integers(9, 300) | st.sampled_from([32, 64, 80, 512, 576])
+        shapes = st.tuples(st.sampled_from([1, 2, 3, 33]), widths)
+        return flat | st.builds(token_segment, shapes, st.sampled_from([MXFP8, NVFP4]))
 
     layout, values, *rest = draw(cases(micro))
     # Groups that differ widely in size reach the small scales.

@@ -46,10 +46,6 @@ class Stage:
         infos = enumerate(self._stage.args_recv_info[0])
         return [(i, info.source) for i, info in infos if getattr(info, "source", None) is not None]
 
-    def received(self, chunk: int) -> list[Tensor]:
-        infos = self._stage.args_recv_info[chunk]
-        return [infos[position].buffer for position, _ in self.sources()]
-
     def gradients_sent(self, chunk: int) -> list[int]:
         stage = self._stage
         if not stage.has_backward or stage.is_first:

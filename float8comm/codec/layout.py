@@ -117,28 +117,32 @@ class Layout:
         dtype: torch.dtype,
         starts: np.ndarray,
         numels: np.ndarray,
+        widths: np.ndarray,
         groups: np.ndarray,
         full_groups: np.ndarray,
         numel: int,
     ) -> tuple["Layout", np.ndarray]:
         """Lays out a segment for each run of the values, in the type and rounding of ``like``.
 
-        A run whose group is 0 stays uncompressed, in ``dtype``. Also returns the bytes of each.
+        A run whose group is 0 stays uncompressed, in ``dtype``. One whose width is not 0 has rows
+        of that width, which no group crosses. Also returns the bytes of each.
         """
         is_coded, divisors = groups > 0, np.maximum(groups, 1)
-        per_byte, scale_counts = codes_in_byte(like.dtype), ceil_div(numels, divisors) * is_coded
-        whole, rest = (scale_counts, 0 * numels) if like.rotate else np.divmod(numels, divisors)
-        code_bytes = whole * ceil_div(groups, per_byte) + ceil_div(rest, per_byte)
-        code_bytes = np.where(is_coded, code_bytes, numels * dtype.itemsize)
-        sizes = aligned(code_bytes) + aligned(
-            scale_bytes_of(like.dtype, numels, scale_counts) * is_coded
-        )
+        row = np.where(widths % divisors > 0, widths, numels)
+        rows, per_row = numels // np.maximum(row, 1), ceil_div(row, divisors)
+        whole, rest = (per_row, 0 * row) if like.rotate else np.divmod(row, divisors)
+        per_byte = codes_in_byte(like.dtype)
+        row_bytes = whole * ceil_div(groups, per_byte) + ceil_div(rest, per_byte)
+        row_bytes = np.where(is_coded, row_bytes, row * dtype.itemsize)
+        code_bytes = rows * row_bytes
+        scale_bytes = scale_bytes_of(like.dtype, numels, groups, rows * per_row) * is_coded
+        sizes = aligned(code_bytes) + aligned(scale_bytes)
         table = np.zeros(len(numels), SLOT)
         table["type"] = np.where(is_coded, TYPE_IDS[like.dtype], TYPE_IDS[dtype])
         table["rotate"], table["stochastic"] = is_coded * like.rotate, is_coded * like.stochastic
         table["offset"], table["full_group"] = starts, is_coded * full_groups
-        table["numel"] = table["row"] = numels
-        table["group"], table["row_bytes"], table["start"] = groups, code_bytes, starts
+        table["numel"], table["row"] = numels, row
+        table["group"], table["row_bytes"], table["start"] = groups, row_bytes, starts
         table["codes_at"] = sizes.cumsum() - sizes
         table["scales_at"] = table["codes_at"] + aligned(code_bytes)
         return Layout(table[numels > 0], numel, int(sizes.sum())), sizes

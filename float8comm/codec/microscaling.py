@@ -18,14 +18,16 @@ But a code is 0 only up to 3/16, where the nearest would be up to 1/4. Adam divi
 its own size, so losing one costs it more than overstating one.
 
 What is not finite makes its group's scale NaN, or in NVFP4 its tile's, and those codes zero.
+
+In a segment of tokens each row starts a group, and the segment's smaller groups are NVFP4's tiles.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from float8comm.codec.segment import SCALES_IN_TILE, TILE, Segment, ceil_div
-from float8comm.format import E8M0, MICRO_GROUPS
+from float8comm.codec.segment import Segment, ceil_div
+from float8comm.format import E2M1, E8M0, MICRO_GROUPS
 
 # Two steps below fp32's largest number, so that M * (amax / M) cannot round up to infinity.
 LARGEST_AMAX = float.fromhex("0x1.fffffap127")
@@ -66,32 +68,39 @@ def top_exponent(dtype: torch.dtype) -> int:
 
 def encoded(segment: Segment, values: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the bytes of the codes and of the scales, for each row of values."""
-    groups = _padded(values.float(), TILE).unflatten(2, (-1, MICRO_GROUPS[segment.dtype]))
+    tiles = _padded(values.float().reshape(-1, segment.row), segment.group)
+    groups = tiles.unflatten(2, (-1, MICRO_GROUPS[segment.dtype]))
     amax = groups.abs().amax(-1, keepdim=True)
     if segment.dtype == E8M0:
         scales = exponents_for(amax)
         codes = mx_codes(groups, scales).view(torch.uint8)
     else:
         codes, scales = _nvfp4(groups, amax)
-    return codes.flatten(1)[:, : segment.code_bytes], scales.flatten(1)[:, : segment.scale_bytes]
+    rows = segment.numel // segment.row
+    codes = codes.flatten(1)[:, : segment.row_bytes].reshape(-1, segment.code_bytes)
+    scales = scales.flatten(1)[:, : segment.scale_bytes // rows].reshape(-1, segment.scale_bytes)
+    return codes, scales
 
 
 def decoded(
     segment: Segment, codes: Tensor, scales: Tensor, factor: float, dtype: torch.dtype
 ) -> Tensor:
     """Returns ``factor`` times the values, in fp32."""
+    codes = codes.reshape(-1, segment.row_bytes)
+    scales = scales.reshape(-1, segment.scale_bytes // (segment.numel // segment.row))
     if segment.dtype == E8M0:
         groups = _padded(codes, MICRO_GROUPS[E8M0]).view(_E4M3)
         values = mx_values(groups, scales[..., None], dtype) * factor
     else:
-        tiles, pairs = _padded(scales, 4 + SCALES_IN_TILE), _padded(codes, TILE // 2).int()
+        tiles = _padded(scales, 4 + segment.group // MICRO_GROUPS[E2M1])
+        pairs = _padded(codes, segment.group // 2).int()
         outer = tiles[..., :4].clone(memory_format=torch.contiguous_format).view(torch.float32)
         scale = tiles[..., 4:].view(_E4M3).float() * outer * factor
         nibbles = torch.stack([pairs & 15, pairs >> 4], -1).view(*scale.shape, -1)
         exponent, mantissa = nibbles >> 1 & 3, nibbles & 1
         magnitude = torch.where(exponent > 0, (2 + mantissa) << exponent, 2 * mantissa) / 4
         values = torch.where(nibbles > 7, -magnitude, magnitude) * scale[..., None]
-    return values.flatten(1)[:, : segment.numel]
+    return values.flatten(1)[:, : segment.row].reshape(-1, segment.numel)
 
 
 def _nvfp4(groups: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:

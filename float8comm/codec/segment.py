@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torchao.quantization import PerBlock, PerGroup, PerRow
 
-from float8comm.format import E2M1, E8M0, INT4, MICRO_GROUPS, WireFormat
+from float8comm.format import E2M1, E8M0, INT4, MICRO_GROUPS, TokenFormat, WireFormat
 from float8comm.hardware import wire_dtype
 
 ALIGNMENT = 16  # bytes: the widest load a GPU thread makes
 # MXFP8 and NVFP4 are coded in tiles of this many elements, which a segment takes for its groups.
+# A segment of tokens has rows instead, and smaller groups: MXFP8's own, or NVFP4's outer ones.
 TILE = 2048
 SCALES_IN_TILE = TILE // MICRO_GROUPS[E2M1]
+_TOKEN_OUTER_GROUPS = 64, 256  # the least keeps fp32 scales aligned, and the most suits any width
 
 UNBOUNDED = 1 << 60  # a group that takes all of a tensor, however long
 
@@ -29,11 +31,12 @@ def codes_in_byte(dtype: torch.dtype) -> int:
     return 2 if dtype in (INT4, E2M1) else 1
 
 
-def scale_bytes_of(dtype: torch.dtype, numel: _Size, groups: _Size) -> _Size:
-    """Returns the bytes of a segment's scales, given its elements and its groups or tiles."""
+def scale_bytes_of(dtype: torch.dtype, numel: _Size, group: _Size, groups: _Size) -> _Size:
+    """Returns the bytes of the scales. A short group has all of its own; a short tile does not."""
     if dtype not in MICRO_GROUPS:
         return 4 * groups
-    return ceil_div(numel, MICRO_GROUPS[dtype]) + (4 * groups if dtype == E2M1 else 0)
+    padding = (groups * group - numel) * (group < TILE)
+    return ceil_div(numel + padding, MICRO_GROUPS[dtype]) + (4 * groups if dtype == E2M1 else 0)
 
 
 class Segment(NamedTuple):
@@ -77,6 +80,25 @@ class Segment(NamedTuple):
         return Segment(dtype, numel, row, min(width, row), height=height)
 
     @staticmethod
+    def of_token(
+        width: int, format: WireFormat, dtype: torch.dtype, device: torch.device
+    ) -> "Segment":
+        """Returns the segment for one row of activations, uncompressed if that is no larger."""
+        code_type, is_stochastic = wire_dtype(format, device), format.rounding == "stochastic"
+        group = _fitted(getattr(format.granularity, "group_size", width), width, format.rotate)
+        if code_type == E8M0:
+            group = MICRO_GROUPS[E8M0]
+        elif code_type == E2M1:
+            group = int(np.clip(1 << (width - 1).bit_length(), *_TOKEN_OUTER_GROUPS))
+        # A rotated group is padded, which may cost more than the scales of smaller ones would.
+        groups = [group >> halvings for halvings in range(4 if format.rotate else 1)]
+        choices = [Segment.uncompressed(width, dtype)]
+        choices += [
+            Segment(code_type, width, width, g, format.rotate, is_stochastic) for g in groups if g
+        ]
+        return min(choices, key=lambda token: token.code_bytes + token.scale_bytes)
+
+    @staticmethod
     def of(
         shape: Sequence[int],
         format: WireFormat | None,
@@ -90,6 +112,11 @@ class Segment(NamedTuple):
         numel = math.prod(shape)
         if format is None:
             return Segment.uncompressed(numel, dtype)
+        if isinstance(format, TokenFormat) and (
+            width := shape[-1] if len(shape) > 1 else format.flat_width
+        ):
+            token = Segment.of_token(width, format, dtype, device)
+            return token._replace(row=numel if numel % width else width).resized(numel)
         if isinstance(format.granularity, PerBlock):
             block, last = format.granularity.block_size, shape[-1] if shape else 1
             height = block[0] if numel > last else 1
@@ -126,7 +153,7 @@ class Segment(NamedTuple):
 
     @property
     def scale_bytes(self) -> int:
-        return scale_bytes_of(self.dtype, self.numel, self.scale_count)
+        return scale_bytes_of(self.dtype, self.numel, self.group, self.scale_count)
 
     @property
     def row_bytes(self) -> int:
@@ -162,7 +189,7 @@ class Segment(NamedTuple):
         """The multiple in which ranks take shares of the segment. A share starts its own tiles."""
         if not self.group:
             return ALIGNMENT
-        return 128 if self.dtype in MICRO_GROUPS else self.split_multiple
+        return 128 if self.dtype in MICRO_GROUPS and self.group == TILE else self.split_multiple
 
     def resized(self, numel: int, start: int = 0) -> "Segment":
         """Returns a piece that starts at a multiple of ``split_multiple``."""
@@ -170,6 +197,9 @@ class Segment(NamedTuple):
             return Segment.uncompressed(numel, self.dtype)
         if self.height:
             return self._replace(numel=numel)
+        if self.dtype in MICRO_GROUPS:  # whose groups keep their size, however short the piece
+            row = min(self.row, numel) if self.row % self.group else numel
+            return self._replace(numel=numel, row=row)
         piece = Segment.compressed(numel, min(self.row, numel), self.group, self.dtype, self.rotate)
         full_group = self.full_group or piece.full_group
         offset = self.offset + start if self.stochastic else 0

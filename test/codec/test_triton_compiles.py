@@ -4,11 +4,11 @@ import re
 
 import pytest
 import torch
-from kernel_cases import CODE_TYPES, MICRO_TYPES
+from kernel_cases import CODE_TYPES, MICRO_TYPES, token_segment
 from parameterized import parameterized
 from support import FLOATS, each, expand
 
-from float8comm import codec
+from float8comm import MXFP8, NVFP4, codec
 from float8comm.codec import deltas
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import DEFAULT_ROUNDING, AmaxState, Rounding
@@ -98,6 +98,8 @@ def test_mxfp8_and_nvfp4_compile(name):
         for dtype in MICRO_TYPES:
             operations = ["sum and encode"] if name == "sm90" else None
             launch(Segment.compressed(8192, 8192, 0, dtype), operations)
+        for format in () if name == "sm90" else (MXFP8, NVFP4):
+            launch(token_segment((4, 576), format))
     for found in launches:
         assert found.kernel.asm["cubin" if name.startswith("sm") else "hsaco"]
         if name.startswith("sm"):

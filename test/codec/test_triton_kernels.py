@@ -18,10 +18,12 @@ from kernel_cases import (
     check_every_value_and_code,
     check_other_types_bytes,
     micro_cases,
+    token_segment,
 )
 from parameterized import parameterized
 from support import assert_equal, each, expand, for_examples, randn
 
+from float8comm import MXFP8, NVFP4
 from float8comm.codec import deltas, reference
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
@@ -95,6 +97,12 @@ def test_blocks(examples):
 @counts(6, 60, on_gpu=12)
 def test_mxfp8_and_nvfp4(examples):
     for_examples(examples, lambda case: check(kernels, *case, device=DEVICE), micro_cases())
+
+
+@expand([(NVFP4, 80), (MXFP8, 80)], slow=list(product([MXFP8, NVFP4], [32, 33, 64, 576, 2880])))
+def test_mxfp8_and_nvfp4_by_tokens(format, width):
+    layout = Layout.packed([token_segment((2100 // width + 2, width), format)])
+    check(kernels, layout, randn(3, layout.numel, seed=0, dtype=torch.bfloat16), device=DEVICE)
 
 
 @counts(20, 150, on_gpu=60)

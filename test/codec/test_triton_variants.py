@@ -10,6 +10,7 @@ from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
 import float8comm.distributed as dist8
 from float8comm import MXFP8, NVFP4, Float8CommTensor, WireFormat
+from float8comm.format import for_tokens
 
 pytest.importorskip("triton")
 
@@ -24,6 +25,7 @@ FORMATS = {
     "MXFP8": MXFP8,
     "NVFP4": NVFP4,
 }
+FORMATS |= {f"{name} by tokens": for_tokens(FORMATS[name]) for name in FORMATS if name != "tensor"}
 
 
 def all_reduce(x, ranks, format):
@@ -116,6 +118,12 @@ def test_one_token_takes_the_kernels_of_many():
 def test_no_batch_compiles_a_kernel(ranks, per_node):
     arguments = ranks, per_node, ["e4m3", "rotated"], [896, 100], torch.bfloat16
     assert in_new_process(late_kernels, *arguments, [64, 71, 1, 0, 2]) == []
+
+
+@expand([(8, 8)], slow=[(3, 3), (64, 8)])
+def test_no_batch_of_tokens_compiles_a_kernel(ranks, per_node):
+    arguments = ranks, per_node, ["e4m3 by tokens", "NVFP4 by tokens"], [80, 576], torch.bfloat16
+    assert in_new_process(late_kernels, *arguments, [64, 71, 1, 0]) == []
 
 
 @parameterized.expand(

@@ -36,7 +36,7 @@ static inline int threads_for(int most, int64_t elements) { return (int)min64(mo
     if (first < last) __VA_ARGS__                                              \
   }
 
-/* SLOT in codec/layout.py. `group` is 0 for an uncompressed segment, and a tile for MXFP8 and NVFP4. */
+/* SLOT in codec/layout.py. `group` is 0 for an uncompressed segment, and divides a tile for MXFP8 and NVFP4. */
 typedef struct {
   int64_t type, numel, row, group, rotate, stochastic, key, offset, height, row_bytes;
   int64_t start;               /* first element, among the values */

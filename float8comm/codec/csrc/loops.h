@@ -251,7 +251,7 @@ TARGET static void cast(const char *values, int type, int64_t count, float scale
 TARGET static void encode(const Segment *segment, const char *values, int type, char *codes,
                           char *scales, int64_t first, int64_t last, Rounding *rounding) {
   if (segment->type >= MXFP8) {
-#define WITH_VALUES(T) encode_micro(C, segment->numel, values, T, codes, scales, first, last)
+#define WITH_VALUES(T) encode_micro(C, segment, values, T, codes, scales, first, last)
     if (segment->type == MXFP8) WITH_CODES(MXFP8) else WITH_CODES(NVFP4)
 #undef WITH_VALUES
   } else if (segment->rotate) {
@@ -276,9 +276,9 @@ INLINE void decode_to(const Segment *segment, const char *codes, const char *sca
     FOR_VALUE_TYPE(segment->type, CALL)
 #undef CALL
   } else if (segment->type == MXFP8) {
-    decode_micro(MXFP8, codes, scales, first, last, factor, out, out_type, value_type);
+    decode_micro(MXFP8, segment, codes, scales, first, last, factor, out, out_type, value_type);
   } else if (segment->type == NVFP4) {
-    decode_micro(NVFP4, codes, scales, first, last, factor, out, out_type, value_type);
+    decode_micro(NVFP4, segment, codes, scales, first, last, factor, out, out_type, value_type);
   } else if (segment->rotate) {
 #define CALL(T) decode_rotated(segment, T, codes, scales, first, last, factor, out, out_type, value_type)
     FOR_CODE_TYPE(segment->type, CALL)

@@ -8,7 +8,7 @@ INLINE int micro_group(int format) { return format == MXFP8 ? 32 : 16; }
 INLINE int micro_codes(int format) { return format == MXFP8 ? E4M3 : NVFP4; }
 INLINE int outer_bytes(int format) { return format == MXFP8 ? 0 : 4; }
 
-/* The bytes of the scales of so many elements, from the start of a tile to no further than its end. */
+/* The bytes of the scales of so many elements, from the start of a segment's group to no further than its end. */
 INLINE int64_t scale_bytes(int format, int64_t count) {
   return outer_bytes(format) + (count + micro_group(format) - 1) / micro_group(format);
 }
@@ -48,16 +48,25 @@ INLINE void mx_scales(uint32_t *maxima, char *scales) {
   }
 }
 
-INLINE void nvfp4_scales(uint32_t *maxima, char *scales) {
-  const uint32_t largest = amax_of((char *)maxima, F32, MICRO_TILE / 16);
-  float outer = largest ? scale_of(largest, 6 * 448.f) : 0;
-  outer = outer < SMALLEST_OUTER ? SMALLEST_OUTER : outer;
-  STORE(scales, outer);
-  const float inverse = 1.f / outer;
+/* Each `span` elements have an outer scale. */
+INLINE void nvfp4_scales(uint32_t *maxima, char *scales, int span) {
+  const int count = span / 16;
+  float outers[MICRO_TILE / 16];
+  char inners[MICRO_TILE / 16];
+  for (int first = 0; first < MICRO_TILE / 16; first += count) {
+    const uint32_t largest = amax_of((char *)(maxima + first), F32, count);
+    const float outer = largest ? scale_of(largest, 6 * 448.f) : 0;
+    for (int at = first; at < first + count; at++) outers[at] = outer < SMALLEST_OUTER ? SMALLEST_OUTER : outer;
+  }
   for (int at = 0; at < MICRO_TILE / 16; at += LANES) {
-    const vf inner = max_f32(min_f32(LOAD(vf, maxima + at) * inverse * (1.f / 6), (vf){} + 448.f), (vf){} + 0x1p-9f);
-    store_codes(scales + 4 + at, E4M3, outer == outer ? inner : (vf){});
-    STORE(maxima + at, 1.f / (load(scales + 4 + at, E4M3) * load_divisor(E4M3) * outer));
+    const vf outer = LOAD(vf, outers + at), ratio = LOAD(vf, maxima + at) * (1.f / outer) * (1.f / 6);
+    const vf inner = max_f32(min_f32(ratio, (vf){} + 448.f), (vf){} + 0x1p-9f);
+    store_codes(inners + at, E4M3, (vf)SELECT(outer == outer, inner, (vf){}));
+    STORE(maxima + at, 1.f / (load(inners + at, E4M3) * load_divisor(E4M3) * outer));
+  }
+  for (int first = 0; first < MICRO_TILE / 16; first += count, scales += 4 + count) {
+    STORE(scales, outers[first]);
+    memcpy(scales + 4, inners + first, count);
   }
 }
 
@@ -88,12 +97,12 @@ INLINE int bf16_from_mx(const char *codes, int exponent, char *out) {
   return !lanes_set((vi)is_special != 0);
 }
 
-INLINE void encode_tile(const int format, const char *values, const int type, char *codes, char *scales) {
+INLINE void encode_tile(const int format, const char *values, const int type, char *codes, char *scales, int span) {
   const int group = micro_group(format), code_type = micro_codes(format), size = type_size(type);
   uint32_t maxima[MICRO_TILE / 16];
   for (int at = 0; at < MICRO_TILE; at += LANES * group)
     STORE(maxima + at / group, group_maxima(values + at * size, type, group));
-  format == MXFP8 ? mx_scales(maxima, scales) : nvfp4_scales(maxima, scales);
+  format == MXFP8 ? mx_scales(maxima, scales) : nvfp4_scales(maxima, scales, span);
   for (int index = 0; index < MICRO_TILE / group; index++) {
     const float inverse = LOAD(float, maxima + index);
     char *const to = codes + bytes_of(code_type, index * group);
@@ -114,19 +123,31 @@ INLINE void encode_tile(const int format, const char *values, const int type, ch
   }
 }
 
-/* Tiles [first, last). `values` starts at the first; the rest is the segment's. */
-INLINE void encode_micro(const int format, int64_t numel, const char *values, const int type, char *codes,
+/* The segment's groups [first, last), as many at a time as fill a tile. `values` starts at the first. */
+INLINE void encode_micro(const int format, const Segment *segment, const char *values, const int type, char *codes,
                          char *scales, int64_t first, int64_t last) {
-  _Alignas(64) char padded[4 * MICRO_TILE], own_codes[MICRO_TILE], own_scales[4 + MICRO_TILE / 16];
-  for (int64_t tile = first; tile < last; tile++, values += MICRO_TILE * type_size(type)) {
-    const int64_t count = min64(MICRO_TILE, numel - tile * MICRO_TILE), is_short = count < MICRO_TILE;
-    char *const to = codes + bytes_of(micro_codes(format), tile * MICRO_TILE);
-    char *const scales_to = scales + tile * scale_bytes(format, MICRO_TILE);
-    if (is_short) memcpy(memset(padded, 0, MICRO_TILE * type_size(type)), values, count * type_size(type));
-    encode_tile(format, is_short ? padded : values, type, is_short ? own_codes : to, is_short ? own_scales : scales_to);
-    if (!is_short) continue;
-    memcpy(to, own_codes, bytes_of(micro_codes(format), count));
-    memcpy(scales_to, own_scales, scale_bytes(format, count));
+  _Alignas(64) char padded[4 * MICRO_TILE], own_codes[MICRO_TILE], own_scales[MICRO_TILE / 8];
+  const int code_type = micro_codes(format), size = type_size(type), span = segment->group;
+  for (int64_t index = first; index < last; index += MICRO_TILE / span) {
+    const int groups = min64(MICRO_TILE / span, last - index);
+    const Cursor start = cursor_at(segment, code_type, index);
+    const int64_t count = cursor_at(segment, code_type, index + groups).at - start.at;
+    const int has_gaps = count < MICRO_TILE;
+    char *const scales_to = scales + index * scale_bytes(format, span);
+#define FOR_EACH_GROUP                                                       \
+  for (Cursor group = start; has_gaps && group.index < index + groups; \
+       group = next_of(segment, code_type, 0, group))
+    if (has_gaps) memset(padded, 0, MICRO_TILE * size);
+    FOR_EACH_GROUP
+      memcpy(padded + (group.index - index) * span * size, values + (group.at - start.at) * size, group.count * size);
+    encode_tile(format, has_gaps ? padded : values, type, has_gaps ? own_codes : codes + start.codes_at,
+                has_gaps ? own_scales : scales_to, span);
+    FOR_EACH_GROUP
+      memcpy(codes + group.codes_at, own_codes + bytes_of(code_type, (group.index - index) * span),
+             bytes_of(code_type, group.count));
+#undef FOR_EACH_GROUP
+    if (has_gaps) memcpy(scales_to, own_scales, groups * scale_bytes(format, span == MICRO_TILE ? count : span));
+    values += count * size;
   }
 }
 
@@ -157,26 +178,46 @@ INLINE void decode_mx_group(const char *codes, int exponent, int64_t count, floa
     store(out + at * type_size(out_type), out_type, load(codes + at, E4M3) * scale * factor, 0);
 }
 
-/* Elements [first, last), where `first` starts a group. */
-INLINE void decode_micro(const int format, const char *codes, const char *scales, int64_t first, int64_t last,
-                         float factor, char *out, const int out_type, int value_type) {
+/* Elements [first, last) of one of the segment's groups, where `first` is the first to have its scale. */
+INLINE void decode_micro_span(const int format, const char *codes, const char *scales, int64_t first, int64_t last,
+                              float factor, char *out, const int out_type, int value_type) {
   const int64_t size = type_size(out_type);
-  for (; format == MXFP8 && first < last; first += 32, out += 32 * size)
-    decode_mx_group(codes + first, (uint8_t)scales[first / 32], min64(32, last - first), factor, out, out_type,
-                    value_type);
-  while (format == NVFP4 && first < last) {
-    const char *const own = scales + first / MICRO_TILE * scale_bytes(NVFP4, MICRO_TILE);
-    const int64_t count = min64(MICRO_TILE - first % MICRO_TILE, last - first), groups = (count + 15) / 16;
-    float products[MICRO_TILE / 16];
-    for (int at = 0; at < groups; at += LANES) {
-      const vf inner = load_padded(own + 4 + first % MICRO_TILE / 16, E4M3, at, groups) * load_divisor(E4M3);
-      STORE(products + at, inner * LOAD(float, own) * factor);
+  if (format == MXFP8) {
+    for (; first < last; first += 32, out += 32 * size)
+      decode_mx_group(codes + first, (uint8_t)scales[first / 32], min64(32, last - first), factor, out, out_type,
+                      value_type);
+    return;
+  }
+  const int64_t count = last - first, groups = (count + 15) / 16;
+  float products[MICRO_TILE / 16];
+  for (int at = 0; at < groups; at += LANES) {
+    const vf inner = load_padded(scales + 4 + first / 16, E4M3, at, groups) * load_divisor(E4M3);
+    STORE(products + at, inner * LOAD(float, scales) * factor);
+  }
+  for (int index = 0; index < count / 16; index++)
+    convert_span(codes + first / 2 + 8 * index, NVFP4, 16, products[index], out + 16 * index * size, out_type);
+  if (count % 16)
+    convert_span(codes + last / 16 * 8, NVFP4, count % 16, products[groups - 1], out + count / 16 * 16 * size,
+                 out_type);
+}
+
+/* Elements [first, last) of the segment. */
+INLINE void decode_micro(const int format, const Segment *shared, const char *codes, const char *scales,
+                         int64_t first, int64_t last, float factor, char *out, const int out_type, int value_type) {
+  const Segment segment = *shared;
+  const int code_type = micro_codes(format);
+  for (Cursor group = cursor_holding(&segment, code_type, first); first < last;
+       group = next_of(&segment, code_type, 0, group)) {
+    const char *const own_codes = codes + group.codes_at;
+    const char *const own_scales = scales + group.index * scale_bytes(format, segment.group);
+    const int64_t from = first - group.at, to = min64(group.count, last - group.at);
+    if (__builtin_expect(from % micro_group(format), 0)) { /* among rows, a range may start anywhere */
+      float values[MICRO_TILE];
+      decode_micro_span(format, own_codes, own_scales, 0, to, factor, (char *)values, F32, value_type);
+      convert_span((char *)(values + from), F32, to - from, 1.f, out, out_type);
+    } else {
+      decode_micro_span(format, own_codes, own_scales, from, to, factor, out, out_type, value_type);
     }
-    for (int index = 0; index < count / 16; index++)
-      convert_span(codes + first / 2 + 8 * index, NVFP4, 16, products[index], out + 16 * index * size, out_type);
-    if (count % 16)
-      convert_span(codes + (first + count) / 16 * 8, NVFP4, count % 16, products[groups - 1],
-                   out + count / 16 * 16 * size, out_type);
-    first += count, out += count * size;
+    first += to - from, out += (to - from) * type_size(out_type);
   }
 }

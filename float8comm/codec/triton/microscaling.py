@@ -16,7 +16,7 @@ from float8comm.codec.triton.conversions import (
     unpacked,
 )
 from float8comm.codec.triton.memory import pointer_to
-from float8comm.codec.triton.tiles import group_maxima
+from float8comm.codec.triton.tiles import group_maxima, has_group, run_maxima
 
 
 @triton.jit
@@ -54,14 +54,21 @@ def mxfp8_encoded(x, scales, tile, V: tl.constexpr):
 @triton.jit
 def _nvfp4_pointers(scales, tile, V: tl.constexpr):
     """Returns where the outer scale is, and where the inner ones are."""
-    first = scales + tile.first_group // V.scales_in_tile * (4 + V.scales_in_tile)
-    return pointer_to(first, tl.float32), pointer_to(first + 4, tl.uint8) + tile.index
+    if V.has_rows:  # the tile's groups are outer ones, and each run is an inner one
+        PITCH: tl.constexpr = 4 + V.width // 16
+        first = scales + tile.first_group * PITCH
+        outer_at = pointer_to(first, tl.float32) + tile.index * (PITCH // 4)
+        return outer_at, pointer_to(first + 4, tl.uint8) + (tile.index * PITCH + tile.column // 16)
+    else:
+        first = scales + tile.first_group // V.scales_in_tile * (4 + V.scales_in_tile)
+        return pointer_to(first, tl.float32), pointer_to(first + 4, tl.uint8) + tile.index
 
 
 @triton.jit
 def load_nvfp4_scales(scales, mask, is_wanted, tile, V: tl.constexpr):
     outer_at, inner_at = _nvfp4_pointers(scales, tile, V)
-    return tl.load(outer_at, is_wanted, other=0), tl.load(inner_at, mask, other=0).to(tl.int32)
+    outer = tl.load(outer_at, mask if V.has_rows else is_wanted, other=0)
+    return outer, tl.load(inner_at, mask, other=0).to(tl.int32)
 
 
 @triton.jit
@@ -76,16 +83,16 @@ def nvfp4_decoded(words, scales, factor, V: tl.constexpr):
 @triton.jit
 def nvfp4_encoded(x, scales, tile, V: tl.constexpr):
     """Stores the scales of a tile whose missing elements are zero, and returns its codes."""
-    amax = group_maxima(x, V)
-    largest = tl.max(amax)
+    amax = run_maxima(x)
+    largest = group_maxima(x, V) if V.has_rows else tl.max(amax)
     is_finite = largest < 0x7F800000
     outer = quotient(tl.minimum(float_of(largest), V.largest_amax), 6 * 448)
     outer = float_of(tl.where(is_finite, bits_of(tl.maximum(outer, V.smallest_outer)), 0x7FC00000))
     inner = float_of(amax) * quotient(1.0, outer) * (1 / 6)
     inner = to_fp8(tl.where(is_finite, tl.clamp(inner, 2.0**-9, 448.0), 0.0), V)
     outer_at, inner_at = _nvfp4_pointers(scales, tile, V)
-    tl.store(outer_at, outer)
-    tl.store(inner_at, inner.to(tl.uint8), tile.has_scale)
+    tl.store(outer_at, outer, tile.has_scale if V.has_rows else None)
+    tl.store(inner_at, inner.to(tl.uint8), has_group(tile, True, V))
     inverse = quotient(1.0, from_fp8(inner, V) * outer)
     sizes = _e2m1_codes(product(float_of(bits_of(x) & 0x7FFFFFFF), inverse, V), V)
     nibbles = sizes | ((bits_of(x) >> 28) & 8)

@@ -41,6 +41,7 @@ class Variant(NamedTuple):
     native: bool = False  # whether the hardware converts its FP8 numbers
     has_fp8: bool = False  # whether the GPU is of a generation that has FP8
     family: str = "scaled"  # or "MXFP8", "NVFP4" or "exact"
+    has_rows: bool = False  # whether a row may end in a short group
     exact: str = ""  # the type of an uncompressed segment
     reads: str = ""  # "values", "message" or "terms"
     writes: str = ""  # "values", "sums", "message" or "maxima"
@@ -95,6 +96,7 @@ class Kind(NamedTuple):
 
     type_id: int
     compressed: bool
+    has_rows: bool
     rotation: int
     stochastic: bool
     width: int
@@ -120,6 +122,7 @@ class Kind(NamedTuple):
             variant = Variant(backend, 8 * self.dtype.itemsize, 0, 0, 0.0)
             variant = variant._replace(family="exact", exact=type_name(self.dtype))
         return variant._replace(
+            has_rows=bool(self.has_rows),
             rotation=self.rotation,
             stochastic=bool(self.stochastic),
             groups=self.groups,
@@ -147,7 +150,8 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
     table = layout.table
     compressed, rotate = table["group"] > 0, table["rotate"] > 0
     group = np.where(compressed, table["group"], TILE)
-    group = np.where(micro := _MICRO_GROUPS[table["type"]], micro, group)
+    micro = _MICRO_GROUPS[table["type"]] * (group == TILE)  # a segment of tokens keeps its groups
+    group = np.where(micro, micro, group)
     full_group = np.where(micro, micro, np.maximum(group, table["full_group"]))
     log_width = np.ceil(np.log2(full_group)).astype(np.int64)
     width = np.maximum(1 << log_width, _RUN)
@@ -156,6 +160,7 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
     columns = (
         table["type"],
         compressed,
+        compressed & (micro == 0),
         np.where(rotate, log_width, -1),
         table["stochastic"] * encodes,
         np.where(wide, TILE, width),

@@ -75,10 +75,8 @@ def _entry_of(table, entries, number):
 def tile_of(table, entries, number, V: tl.constexpr):
     entry = _entry_of(table, entries, number)
     number -= field(entry, "first_tile").to(tl.int32)
-    # MXFP8, NVFP4 and uncompressed segments have groups of one size, and no rows.
-    HAS_ROWS: tl.constexpr = V.family == "scaled"
-    whole = field(entry, "group") if HAS_ROWS else tl.full((), V.width, tl.int64)
-    shortfall = field(entry, "shortfall") if HAS_ROWS else tl.zeros((), tl.int64)
+    whole = field(entry, "group") if V.family == "scaled" else tl.full((), V.width, tl.int64)
+    shortfall = field(entry, "shortfall") if V.has_rows else tl.zeros((), tl.int64)
     if V.wide:
         tiles_in_group = tl.cdiv(whole, V.width).to(tl.int32)
         first_group = (number // tiles_in_group).to(tl.int64)
@@ -141,7 +139,7 @@ def group_places(index, spacing, OF_CODES: tl.constexpr, V: tl.constexpr):
     at, code_at = index * spacing.pitch, index * _code_bytes(spacing.pitch, V)
     if V.height:
         length = tl.where(index < V.height, spacing.group, 0)
-    elif V.family == "scaled":
+    elif V.has_rows:
         place = (index + spacing.phase) * spacing.inverse
         later_rows = place >> 20
         at -= later_rows * spacing.shortfall
@@ -176,12 +174,15 @@ def _code_bytes(count, V: tl.constexpr):
 
 
 @triton.jit
-def group_maxima(x, V: tl.constexpr):
-    """Returns for each run the bits of its group's largest magnitude.
+def run_maxima(x):
+    """Returns each run's largest magnitude as bits, which order NaN above Inf above all else."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
 
-    As integers, NaN is above Inf, which is above all else.
-    """
-    of_runs = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
+
+@triton.jit
+def group_maxima(x, V: tl.constexpr):
+    """Returns for each run the bits of its group's largest magnitude."""
+    of_runs = run_maxima(x)
     if V.height:
         return tl.max(of_runs) + tl.zeros_like(of_runs)
     else:

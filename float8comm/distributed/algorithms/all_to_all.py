@@ -26,7 +26,7 @@ from float8comm.codec.rounding import Rounding
 from float8comm.codec.segment import TILE, UNBOUNDED, Segment, ceil_div
 from float8comm.distributed.transport.base import Geometry, Signature, Steps
 from float8comm.distributed.transport.launch import Call
-from float8comm.format import NVFP4, WireFormat
+from float8comm.format import NVFP4, TokenFormat, WireFormat
 from float8comm.hardware import wire_dtype
 
 _NARROWEST_ROW = 128  # elements; NVFP4 needs more, to spread the cost of a row's fp32 scale
@@ -72,7 +72,7 @@ def all_to_all(
     if call.transport.tuning.in_lockstep and sent[1:3] == received[1:3] and not min_run_bytes:
         # With even splits, a matrix may also have one row for each rank, as long as the batch.
         has_fixed_rows = sent.is_matrix and isinstance(sent.rows, tuple)
-        layout = _row_layout(format, values.device, sent.row_numel, sent.last_dim, has_fixed_rows)
+        layout = _row_layout(format, values.device, values.dtype, *sent[1:3], has_fixed_rows)
     if layout is None:
         _exchange_runs(call, format, sent, values, received, out, min_run_bytes)
     else:
@@ -85,6 +85,7 @@ def all_to_all(
 def _row_layout(
     format: WireFormat,
     device: torch.device,
+    dtype: torch.dtype,
     numel: int,
     last_dim: tuple[int, ...] | int,
     has_fixed_rows: bool,
@@ -93,11 +94,13 @@ def _row_layout(
     if isinstance(last_dim, tuple) or numel < _NARROWEST_ROW * (4 if format == NVFP4 else 1):
         return None
     granularity = format.granularity
-    if isinstance(granularity, PerRow) or (
-        isinstance(granularity, PerGroup) and numel % granularity.group_size == 0
+    if (
+        isinstance(granularity, PerRow)
+        or isinstance(format, TokenFormat)
+        or (isinstance(granularity, PerGroup) and numel % granularity.group_size == 0)
     ):
         shape = numel // last_dim, last_dim
-        segment = Segment.of(shape, format, torch.float32, device)
+        segment = Segment.of(shape, format, dtype, device)
         return Layout.of_row(segment, has_fixed_length=has_fixed_rows)
     return None
 
@@ -172,23 +175,27 @@ def _plan(
     numels = [
         np.broadcast_to(np.array(r.rows, np.int64) * r.row_numel, size) for r in (sent, received)
     ]
-    full_groups = [_full_groups(format, runs) for runs in (sent, received)]
+    widths, full_groups = zip(
+        _rows_and_groups(format, dtype, device, sent, numels[0]),
+        _rows_and_groups(format, dtype, device, received, numels[1]),
+        strict=True,
+    )
     groups = [_groups(format, *pair) for pair in zip(full_groups, numels, strict=True)]
     # This rank may get nothing in the first steps, or only runs that travel in the other way.
-    group = int(np.max(full_groups[0]))
-    coded = Segment.compressed(1, 1, group, like.dtype, like.rotate)._replace(
-        stochastic=like.stochastic
-    )
-    for segment in [coded, Segment.uncompressed(1, dtype)] if min_run_bytes else [coded]:
-        codec.precompile(segment, dtype, device, "encode", "decode")
-    steps = [np.maximum(limit // group, 1) * group for group in groups]
+    if group := int(np.max(full_groups[0])):
+        coded = like._replace(numel=1, row=1, group=group)
+        codec.precompile(coded, dtype, device, "encode", "decode")
+    if min_run_bytes or not group:
+        codec.precompile(Segment.uncompressed(1, dtype), dtype, device, "encode", "decode")
+    units = [np.where(w > 0, w, g.clip(1)) for w, g in zip(widths, groups, strict=True)]
+    steps = [np.maximum(limit // unit, 1) * unit for unit in units]
     count = max(int(ceil_div(*pair).max()) for pair in zip(numels, steps, strict=True))
 
     def side(which: int, index: int, taken: np.ndarray) -> tuple[Layout, np.ndarray, np.ndarray]:
         whole, done = numels[which], steps[which] * index
         pieces, starts = (whole - done).clip(0, steps[which]) * taken, whole.cumsum() - whole + done
         scaled = groups[which] * (whole * dtype.itemsize >= min_run_bytes)
-        runs = starts, pieces, scaled, full_groups[which]
+        runs = starts, pieces, widths[which], scaled, full_groups[which]
         return *Layout.of_runs(like, dtype, *runs, int(whole.sum())), pieces
 
     def plan_round(index: int, taken: np.ndarray, is_local: bool = False) -> _Round:
@@ -209,8 +216,24 @@ def _plan(
         rounds = [
             r for i in range(count) for r in (plan_round(i, ~is_own), plan_round(i, is_own, True))
         ]
-    checksum = zlib.crc32(repr((like, format.granularity)).encode())
+    # Tokens' bytes depend on their width. In a list, each pair of ranks may have its own.
+    width = (
+        sent.last_dim if isinstance(format, TokenFormat) and isinstance(sent.last_dim, int) else 0
+    )
+    checksum = zlib.crc32(repr((like, format.granularity, width)).encode())
     return Signature("all_to_all", numels[0], numels[1], checksum), rounds
+
+
+def _rows_and_groups(
+    format: WireFormat, dtype: torch.dtype, device: torch.device, runs: Runs, numels: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the width of each run's tokens, or 0 if it has none, and its full group."""
+    if not isinstance(format, TokenFormat) or not (last_dim := runs.last_dim or format.flat_width):
+        return np.array(0), _full_groups(format, runs)
+    distinct, which = np.unique(np.maximum(last_dim, 1), return_inverse=True)
+    groups = [Segment.of_token(width, format, dtype, device).group for width in distinct.tolist()]
+    widths = distinct[which]
+    return widths * (numels % widths == 0), np.array(groups)[which]
 
 
 def _full_groups(format: WireFormat, runs: Runs) -> np.ndarray:
@@ -230,4 +253,4 @@ def _groups(format: WireFormat, full_groups: np.ndarray, numels: np.ndarray) -> 
     Both ends of a transfer must find the same bytes.
     """
     is_padded = format.rotate or format.scale_dtype != torch.float32
-    return np.minimum(full_groups, np.full_like(numels, UNBOUNDED) if is_padded else numels).clip(1)
+    return np.minimum(full_groups, np.full_like(numels, UNBOUNDED) if is_padded else numels.clip(1))

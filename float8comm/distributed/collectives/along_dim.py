@@ -1,6 +1,7 @@
 """The collectives along any dimension, with uneven shards, below autograd.
 
-Groups and formats go by name. A ``Float8CommTensor`` travels as the bytes it holds.
+Groups and formats go by name. A ``Float8CommTensor`` travels as the bytes it holds. Any other
+tensor's rows are tokens, which share no scale.
 """
 
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from torch import Tensor
 from float8comm import _compat
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.collectives import operators
+from float8comm.format import by_tokens
 from float8comm.tensor import Float8CommTensor
 
 
@@ -28,7 +30,7 @@ def all_gather(x: Tensor, dim: int, size: int, group: str, format: str) -> Tenso
     if isinstance(x, Float8CommTensor):
         joined = _compat.functional_ops.all_gather_into_tensor(x, ranks, group)
     else:
-        joined = operators.all_gather(x, group, format)
+        joined = operators.all_gather(x, group, by_tokens(format))
     return _trimmed(_unstacked(joined, dim, ranks), dim, size)
 
 
@@ -38,14 +40,14 @@ def reduce_scatter(x: Tensor, dim: int, op: str, group: str, format: str) -> Ten
     if isinstance(parts, Float8CommTensor):
         part = _compat.functional_ops.reduce_scatter_tensor(parts, op, ranks, group)
     else:
-        part = operators.reduce_scatter(parts, op, group, format)
+        part = operators.reduce_scatter(parts, op, group, by_tokens(format))
     return _trimmed(part, dim, own)
 
 
 def all_reduce(x: Tensor, op: str, group: str, format: str) -> Tensor:
     if isinstance(x, Float8CommTensor):
         return _compat.functional_ops.all_reduce(x, op, group)
-    return operators.all_reduce(x, op, group, format)
+    return operators.all_reduce(x, op, group, by_tokens(format))
 
 
 def all_to_all(
@@ -53,7 +55,7 @@ def all_to_all(
 ) -> Tensor:
     if isinstance(x, Float8CommTensor):
         return _compat.functional_ops.all_to_all_single(x, received, sent, group)
-    return operators.all_to_all(x, received, sent, group, format)
+    return operators.all_to_all(x, received, sent, group, by_tokens(format))
 
 
 def reshard(x: Tensor, dim: int, size: int, new_dim: int, group: str, format: str) -> Tensor:

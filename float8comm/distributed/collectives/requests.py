@@ -11,15 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from float8comm import hardware
 from float8comm._compat.c10d_operators import Request, Start, Transfer
 from float8comm.distributed.algorithms import Runs
 from float8comm.distributed.collectives import staging
-from float8comm.distributed.collectives.arguments import check_own_run, split_sizes
-from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat
+from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT, check_own_run, split_sizes
+from float8comm.format import HIGH_PRECISION_DTYPES, MXFP8, WireFormat, for_tokens
 from float8comm.tracking import all_reduce_bytes
 
 # Of the last dimension. Narrower rows are a router's weights or a loss's statistics.
 NARROWEST_ROW = 64
+_FLAT_WIDTH = 32  # divides the size of nearly any attention head
 _OPS = {op.value: op for op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)}
 
 
@@ -95,7 +97,8 @@ def prepare(request: Request, transfer: Transfer, rule: Rule, *, by_tokens: bool
     """Returns what starts the call. ``by_tokens`` says that its rows are a model's tokens."""
     # As in PyTorch's own collectives, the writes count for neither autograd nor version checks.
     outputs, inputs = ([tensor.data for tensor in side] for side in transfer)
-    how = request.group, request.async_op, rule.format
+    format = _token_format(rule.format, request.kind, transfer) if by_tokens else rule.format
+    how = request.group, request.async_op, format
     if request.kind == "all_gather":
         return partial(staging.all_gather, outputs, inputs[0], *how)
     if request.kind == "all_to_all":
@@ -106,6 +109,20 @@ def prepare(request: Request, transfer: Transfer, rule: Rule, *, by_tokens: bool
     if request.kind == "reduce_scatter":
         return partial(staging.reduce_scatter, outputs[0], inputs, op, *how)
     return partial(staging.all_reduce, outputs[0], None, op, *how)
+
+
+def _token_format(format: WireFormat, kind: str, transfer: Transfer) -> WireFormat:
+    """Returns the format that keeps tokens apart, even where a flat tensor hides their rows."""
+    outputs, inputs = transfer
+    if kind == "all_to_all" and inputs[1:]:  # each pair of ranks may have its own width
+        return for_tokens(format)
+    parts = {"all_gather": inputs, "all_to_all": inputs + outputs}.get(kind, outputs)
+    if next((part.size(-1) for part in parts if part.ndim > 1), _FLAT_WIDTH) != _FLAT_WIDTH:
+        return for_tokens(format)
+    # MXFP8 has a scale for each 32 elements, in the bytes that the default format takes for 128.
+    device = inputs[0].device
+    is_default = hardware.resolved(format, device) == hardware.resolved(DEFAULT_FORMAT, device)
+    return for_tokens(MXFP8 if is_default else format, _FLAT_WIDTH)
 
 
 def _runs(request: Request, outputs: list[Tensor], inputs: list[Tensor]) -> tuple[Runs, Runs]:

@@ -1,15 +1,14 @@
 """How two pipeline stages agree on which of their tensors are compressed, and in what format.
 
-Only the sender can tell which tensors carry a gradient, and a receiver that guessed wrong would
-hang. So the sender decides, at its first micro-batch, and tells the receiver through the store.
+Only the sender can see whether a tensor is a mask, and a receiver that guessed wrong would hang. So
+the sender decides, at its first micro-batch, and tells the receiver through the store.
 """
 
 import json
-import warnings
+import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,10 +16,13 @@ from float8comm import _compat, hardware
 from float8comm.format import (
     HIGH_PRECISION_DTYPES,
     WireFormat,
+    by_tokens,
     check_format,
     format_named,
     name_of,
 )
+
+logger = logging.getLogger("float8comm")
 
 
 class Options(NamedTuple):
@@ -51,7 +53,6 @@ class Route(NamedTuple):
 
     format: WireFormat | None
     grad_format: WireFormat | None
-    carries_gradient: bool
 
 
 class Edges:
@@ -79,12 +80,13 @@ class Edges:
         stage = self._stage
         if stage.trains not in self._outgoing:
             outputs, destinations = stage.outputs(chunk), stage.destinations()
-            inert = self._inert_inputs(chunk)
-            carries = [stage.trains and _carries_gradient(x, inert) for x in outputs]
+            floating = sorted(
+                {i for i, _ in destinations if outputs[i].dtype in HIGH_PRECISION_DTYPES}
+            )
             for to in dict.fromkeys(to for _, to in destinations):
                 positions = [position for position, other in destinations if other == to]
                 try:
-                    answer: Any = self._decide(to, positions, outputs, carries)
+                    answer: Any = self._decide(to, positions, outputs, floating)
                 except ValueError as error:
                     answer = str(error)  # for both ends to raise
                 self._store_set(f"routes/{stage.trains}/{stage.index}/{to}", answer)
@@ -112,8 +114,8 @@ class Edges:
         return [routes[position].grad_format for position in self._stage.gradients_received(chunk)]
 
     def _decide(
-        self, to: int, positions: list[int], outputs: Sequence[Tensor], carries: list[bool]
-    ) -> list[tuple[Any, ...]]:
+        self, to: int, positions: list[int], outputs: Sequence[Tensor], floating: list[int]
+    ) -> list[tuple[str, str]]:
         grad_format, inputs = self._store_get(f"receiver options/{to}", to)
         index, chosen = self._stage.index, self._options.outputs
         _check_range(f"outputs={chosen} of stage {index}", chosen, len(outputs))
@@ -126,25 +128,26 @@ class Edges:
                     "make them agree, or pass only one"
                 )
             chosen = list(wanted)
-        floating = [i for i in positions if outputs[i].dtype in HIGH_PRECISION_DTYPES]
         if chosen is None:
-            chosen = _choose({i: outputs[i] for i in floating}, carries, index)
+            chosen = [
+                i for i in floating[:1] if not _is_mask(outputs[i], has_others=len(floating) > 1)
+            ]
+            exact = [i for i in floating if i in positions and i not in chosen]
+            if exact and (self._options.format or grad_format):
+                logger.warning(
+                    "outputs %s of stage %d travel exact, since by default a stage compresses only "
+                    "its first floating-point output, and not if that looks like a mask; to "
+                    "choose, pass outputs=[...]",
+                    exact,
+                    index,
+                )
         for i in set(chosen) & set(positions) - set(floating):
             raise ValueError(
                 f"output {i} of stage {index} has dtype {outputs[i].dtype}, which cannot be "
                 "compressed; leave it out of inputs and outputs"
             )
         formats = name_of(self._options.format), grad_format
-        return [(*(formats if i in chosen else ("", "")), carries[i]) for i in positions]
-
-    def _inert_inputs(self, chunk: int) -> list[Tensor]:
-        """Returns the inputs that carry no gradient.
-
-        PyTorch 2.11 has every input require a gradient, masks included.
-        """
-        routes = self._incoming.get(self._stage.trains, [])
-        pairs = zip(self._stage.received(chunk), routes, strict=False)
-        return [buffer for buffer, route in pairs if not route.carries_gradient]
+        return [formats if i in chosen else ("", "") for i in positions]
 
     def _routes(self, edges: list[tuple[int, int]]) -> list[Route]:
         answers = {}
@@ -153,8 +156,10 @@ class Edges:
             if isinstance(answer, str):
                 raise ValueError(answer)
             answers[source, to] = iter(answer)
-        named = [next(answers[edge]) for edge in edges]
-        return [Route(format_named(f), format_named(g), carries) for f, g, carries in named]
+        return [
+            Route(*(format_named(by_tokens(name)) for name in next(answers[edge])))
+            for edge in edges
+        ]
 
     def _store_set(self, key: str, value: Any) -> None:
         self._store.set(f"{self._prefix}/{key}", json.dumps(value))
@@ -174,60 +179,15 @@ def _check_range(name: str, positions: list[int] | None, count: int) -> None:
         raise ValueError(f"{name} is out of range: there are {count} tensors")
 
 
-def _carries_gradient(x: Tensor, inert: list[Tensor]) -> bool:
-    if not x.requires_grad or not inert:
-        return x.requires_grad
-    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(x).node]
-    seen = set()
-    while nodes:
-        node = nodes.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable") and not any(node.variable is leaf for leaf in inert):
-            return True
-        nodes.extend(parent for parent, _ in node.next_functions)
-    return False
-
-
-def _choose(outputs: dict[int, Tensor], carries: list[bool], stage: int) -> list[int]:
-    """Returns the positions of the activations among a stage's floating-point outputs.
-
-    A mask with a learned bias may have nothing masked at first, so its shape counts against it too.
-    """
-    unmasked = {i: x for i, x in outputs.items() if not _is_masked(x, carries[i])}
-    like_scores = {
-        i
-        for i, x in unmasked.items()
-        if any(_has_shape_of_scores(x, other) for j, other in unmasked.items() if j != i)
-    }
-    trained = [i for i in unmasked if carries[i]]
-    if chosen := [i for i in trained if i not in like_scores]:
-        return chosen
-    if len(trained) > 1:
-        warnings.warn(
-            f"outputs {trained} of stage {stage} travel exact, since each has the shape of an "
-            "attention mask; to compress those that are not masks, pass outputs=[...]",
-            stacklevel=2,
-        )
-        return []
-    return [i for i, x in unmasked.items() if not (i in like_scores and x.ndim == 4)][:1]
-
-
-def _is_masked(x: Tensor, carries_gradient: bool) -> bool:
-    """Returns whether a tensor has the values of an attention mask.
+def _is_mask(x: Tensor, *, has_others: bool) -> bool:
+    """Returns whether an output looks like an attention mask. This reads from the device, once.
 
     Older models mask with -10,000. Activations can have a few such values, and a mask has many or
-    far lower ones. This read from the device happens once, not every step.
+    far lower ones. With a learned bias it may have none at first, but the shape of the scores.
     """
-    x = _compat.local_tensor(x).detach()
-    if carries_gradient:
-        return bool((x < -6e4).any() | ((x < -9000).sum() > x.numel() / 1000))
-    return bool((x < -9000).any() | (x == 0).all())
-
-
-def _has_shape_of_scores(x: Tensor, hidden: Tensor) -> bool:
-    """Returns whether ``x`` could be added to the attention scores of these hidden states."""
-    fits = (hidden.ndim == 3 and x.ndim >= 2) or (hidden.ndim == 2 and x.ndim >= 3)
-    lengths = hidden.shape[:-1]
-    return fits and x.size(-1) in lengths and x.size(-2) in (1, *lengths)
+    if has_others and x.ndim == 4 and x.size(-2) in (1, x.size(-1)):
+        return True
+    values = _compat.local_tensor(x).detach()
+    if x.requires_grad:
+        return bool((values < -6e4).any() | ((values < -9000).sum() > values.numel() / 1000))
+    return bool((values < -9000).any() | (values == 0).all())

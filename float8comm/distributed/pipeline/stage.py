@@ -93,8 +93,8 @@ class Float8CommPipelineStage(_CompressedStage, PipelineStage):
         grad_format: for the gradients of compressed activations that this stage sends back.
         inputs: the positions of the inputs to receive compressed.
         outputs: the positions of the outputs to send compressed. Either end of a transfer may
-            choose. If neither does, the tensors that carry a gradient are compressed; in
-            evaluation, the first floating-point tensor that is not a mask. The rest arrive exact.
+            choose. If neither does, the first floating-point output is compressed, unless it is a
+            mask. The rest arrive exact.
 
     Raises:
         TypeError: a format is not a ``WireFormat``, or a parameter is fp64 or complex.

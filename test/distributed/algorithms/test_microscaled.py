@@ -106,6 +106,7 @@ def test_data_parallelism(format, most, error):
 @expand(FORMATS[1:], slow=FORMATS[:1])
 @on_ranks(2)
 def test_activations(format, most, error):
+    most += 0.005 * (format == NVFP4)  # tokens have an fp32 scale for each 256
     x, plain, ours = randn(64, 256, seed=0).bfloat16(), parallel_block(False), parallel_block(False)
     ours.load_state_dict(plain.state_dict())
     quantize_(ours, Float8CommConfig(activation_format=format, activation_min_bytes=0))

@@ -383,7 +383,7 @@ def test_ulysses(flattens):
     config = Float8CommConfig(activation_format=WireFormat())  # each run has 1 MiB
     quantize_(model := nn.Sequential(Ulysses(flattens)), config)
     expected, found = run(Ulysses(flattens)), run(model)
-    assert_near(found[0], expected[0]), assert_near(found[1], expected[1], 0.08)
+    assert_near(found[0], expected[0]), assert_near(found[1], expected[1], 0.09)
     assert_between(found[2] / expected[2], 0.5, 0.54)
 
 

@@ -1,5 +1,5 @@
 import copy
-from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ from training import assert_same_gradients
 
 from float8comm import WireFormat
 from float8comm.distributed import Float8CommPipelineStage
+from float8comm.distributed.pipeline import edges
 
 pytestmark = pytest.mark.route(part="model-parallel")
 
@@ -112,38 +113,38 @@ def test_a_model_split_by_the_tracer():
 
 
 class Mixed(nn.Module):
-    """Passes on a mask, two activations of odd widths, and perhaps integers and booleans."""
+    """Passes on two activations of odd widths, a mask, and perhaps integers and booleans."""
 
     def __init__(self, index, with_integers):
         super().__init__()
         self.index, self.with_integers, self.seen = index, with_integers, None
-        self.wide, self.narrow = nn.Linear(130, 130), nn.Linear(3, 3)
+        self.wide, self.narrow = nn.Linear(130, 130), nn.Linear(33, 33)
 
     def forward(self, *inputs):
         if self.index == 0:
             inputs = self.sent(*inputs)
         self.seen = [x.detach().clone() for x in inputs]
-        mask, wide, narrow, *rest = inputs
+        wide, narrow, mask, *rest = inputs
         wide, narrow = self.wide(wide), self.narrow(narrow)
         if self.index == 2:
             return (wide + mask).softmax(-1) + narrow.sum(-1, keepdim=True)
-        return mask * 1, wide, narrow, *rest
+        return wide, narrow, mask * 1, *rest
 
     def sent(self, x):
         mask = torch.zeros_like(x)
         mask[:, 3], mask[:, 4], mask[:, 5] = -torch.inf, torch.finfo(x.dtype).min, 0
         extras = [(x * 1e6).long(), x > 0] if self.with_integers else []
-        return mask, x, x[:, :3].contiguous(), *extras
+        return x, x[:, :33].contiguous(), mask, *extras
 
 
 @on_ranks(3)
-def test_only_tensors_that_carry_a_gradient_are_compressed():
+def test_only_the_first_output_is_compressed_unless_others_are_named():
     rank, x = dist.get_rank(), randn(64, 130, seed=0)
     for trains, options, compressed in [
-        (True, {}, 133),
+        (True, {}, 130),
         (False, {}, 130),
-        (True, {"outputs": [2]}, 3),
-        (False, {"inputs": [1, 2]}, 133),
+        (True, {"outputs": [1]}, 33),
+        (False, {"inputs": [0, 1]}, 163),
     ]:
         module = Mixed(rank, with_integers=not (IS_OLD and trains))
         stage = Float8CommPipelineStage(module, rank, 3, torch.device(DEVICE), **options)
@@ -151,7 +152,7 @@ def test_only_tensors_that_carry_a_gradient_are_compressed():
         with measured() as sent:
             run(schedule, rank == 0, rank == 2 and trains, x, x)
         for position, expected in enumerate(module.sent(x)):
-            if position not in (1, 2):
+            if position > 1:
                 assert_equal(module.seen[position], expected)
         for name, row in sent.traffic.operations.items():
             saved = row.bytes_uncompressed - row.bytes_sent
@@ -180,64 +181,57 @@ class Passing(nn.Module):
 
 
 @on_ranks(2)
-def test_masks_are_never_the_first_tensor_in_evaluation():
+def test_a_first_output_that_is_a_mask_travels_exact():
     rank, hidden = dist.get_rank(), randn(4, 128, seed=0)
     mask = torch.full((4, 128), -torch.inf).triu(1)
-    for inputs in (hidden.long(), mask), (mask + hidden, hidden):
+    for inputs, compressed, exact in [
+        ((hidden.long(), mask), None, [1]),
+        ((mask + hidden, hidden), None, [0, 1]),
+        ((0 * hidden, hidden), None, [0, 1]),
+        ((hidden.long(), hidden, mask), 1, [2]),
+        ((hidden, hidden.long()), 0, None),
+    ]:
         stage = Float8CommPipelineStage(module := Passing(), rank, 2, torch.device(DEVICE))
-        with torch.no_grad():
-            pipelining.ScheduleGPipe(stage, 1).step(*inputs[: 2 * (rank == 0)])
-        expected = [rounded_flat(x) if x is hidden and rank else x for x in inputs]
+        with torch.no_grad(), mock.patch.object(edges.logger, "warning") as log:
+            pipelining.ScheduleGPipe(stage, 1).step(*inputs * (rank == 0))
+        expected = [
+            rounded_flat(x) if rank and i == compressed else x for i, x in enumerate(inputs)
+        ]
         assert_equal(module.seen, expected)
+        assert [call.args[1] for call in log.call_args_list] == [exact] * bool(exact and not rank)
 
 
 class Biased(nn.Module):
     """The first stage passes on a mask with a learned bias, and the second attends under it."""
 
-    def __init__(self, index, kind):
+    def __init__(self, index, shape, order):
         super().__init__()
-        self.index, self.kind, self.linear = index, kind, nn.Linear(16, 16)
-        self.bias = nn.Parameter(randn(16, 16, seed=5))
+        self.index, self.order, self.linear = index, order, nn.Linear(64, 64)
+        self.bias = nn.Parameter(randn(*shape, seed=5))
 
-    def forward(self, first, second=None):
+    def forward(self, *inputs):
         if self.index:
-            scores = self.linear(second) @ second.mT + first.view(-1, 16, 16)
-            return scores.softmax(-1) @ second
-        mask = torch.full((len(first), 16, 16), -torch.inf).triu(1)
-        if self.kind != "causal":  # only the second micro-batch has padding
-            mask = mask.masked_fill(first[:, :1, :1] < 5, 0)
-            mask = mask if self.kind == "square" else mask[:, None]
-        hidden = self.linear(first)
-        return mask + self.bias, hidden
+            hidden, mask = inputs[:: self.order]
+            scores = self.linear(hidden) @ hidden.mT / 64 + mask.view(len(mask), -1, 64)
+            return scores.softmax(-1) @ hidden
+        (x,) = inputs
+        mask = self.bias.repeat(len(x), *[1] * self.bias.ndim)
+        mask[x[:, 0, 0] > 5, ..., -8:] = -torch.inf
+        return (self.linear(x), mask)[:: self.order]
 
 
-@parameterized.expand(each("causal", "padding"))
+@parameterized.expand([((64,), 1), ((64, 64), 1), ((1, 64, 64), -1), ((1, 1, 64), -1)])
 @on_ranks(2)
-def test_a_mask_with_a_learned_bias_travels_exact(kind):
-    rank, x, losses = dist.get_rank(), randn(8, 16, 16, seed=0), []
+def test_a_learned_bias_that_only_the_second_micro_batch_masks(shape, order):
+    rank, x, losses = dist.get_rank(), randn(8, 64, 64, seed=0), []
     x[:, 0, 0] = torch.tensor([0] * 4 + [6] * 4)
-    modules = [Biased(index, kind) for index in range(2)]
+    modules = [Biased(index, shape, order) for index in range(2)]
     expected = F.mse_loss(modules[1](*modules[0](x)), x).detach()
     stage = Float8CommPipelineStage(modules[rank], rank, 2, torch.device(DEVICE))
     schedule = pipelining.ScheduleGPipe(stage, 2, F.mse_loss)
     with measured() as sent:
         schedule.step(target=x, losses=losses) if rank else schedule.step(x)
-    assert_between(sent.traffic.bytes_sent / x.nbytes, 1.25, 1.27)
+    hidden_bytes = x.nbytes * 68 // 256 if order == 1 else x.nbytes
+    assert sent.traffic.bytes_sent == hidden_bytes + 8 * modules[0].bias.nbytes
     if rank:
         assert_near(sum(losses) / 2, expected, 0.03)
-
-
-@on_ranks(2)
-def test_a_mask_that_looks_like_the_hidden_states_travels_exact():
-    rank, x, losses = dist.get_rank(), randn(8, 16, 16, seed=0), []
-    x[:, 0, 0] = torch.tensor([0] * 4 + [6] * 4)
-    modules = [Biased(index, "square") for index in range(2)]
-    expected = F.mse_loss(modules[1](*modules[0](x)), x).detach()
-    stage = Float8CommPipelineStage(modules[rank], rank, 2, torch.device(DEVICE))
-    schedule = pipelining.ScheduleGPipe(stage, 2, F.mse_loss)
-    warned = pytest.warns(UserWarning, match=r"outputs \[0, 1\] of stage 0")
-    with measured() as sent, nullcontext() if rank else warned:
-        schedule.step(target=x, losses=losses) if rank else schedule.step(x)
-    assert sent.traffic.bytes_sent == 2 * x.nbytes
-    if rank:
-        assert_near(sum(losses) / 2, expected, 1e-5)
