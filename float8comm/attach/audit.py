@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, switch
+from float8comm.attach.frameworks import traffic_out_of_reach
 from float8comm.config import rounds_parameters
 from float8comm.distributed.collectives.interception import compressed_group_names
 from float8comm.distributed.collectives.requests import Rule
@@ -55,7 +56,9 @@ class Audit:
         self._remove_hooks()  # the last forward had no backward
         trained = [p for m in self.modules for p in m.parameters(recurse=False) if p.requires_grad]
         configs = module_config.configs_in(self._comm_configs())
-        if not any(map(rounds_parameters, configs)):
+        if problem := traffic_out_of_reach(self.modules):
+            self.finish(problem)
+        elif not any(map(rounds_parameters, configs)):
             has_deltas = any(config.weight_deltas for config in configs)
             is_wasted = has_deltas and not any(map(_compat.is_managed_by_fsdp, self.modules))
             self.finish(_DELTAS_ALONE if is_wasted else None)
