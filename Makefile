@@ -32,10 +32,11 @@ PART_SECONDS ?= $(if $(UNDER),0,480)
 IN_PLACE := PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH}
 # Python compiles what the tests import, once. That is far quicker than pip compiling everything.
 PIP_INSTALL = $(PYTHON) -m pip install --quiet --no-compile -r requirements/$(TORCH).txt
+NO_DEPS := $(wildcard requirements/$(TORCH)-no-deps.txt)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-nodes test test-gloo test-kernels-and-route test-matrix test-slow test-frameworks \
-	lint gpu-check gpu-check-short has-gpu accuracy bench
+	test-engines lint gpu-check gpu-check-short has-gpu accuracy bench
 
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
@@ -66,15 +67,16 @@ download-%:
 
 # All that `make test` and `make test-matrix` leave out.
 test-slow: $(DEV)
-	$(PYTHON) -m pytest test/slow --ignore test/slow/frameworks
+	$(PYTHON) -m pytest test/slow --ignore test/slow/frameworks --ignore test/slow/engines
 	$(MAKE) test MARKS=slow
 	RANKS_BACKEND=strict $(PYTHON) -m pytest -m same_on_any_route $(call files_with,route)
 	for torch in oldest newest; do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch MARKS= LEFT_OUT= \
 		ON_STRICT=route || exit; done
 	$(MAKE) test-frameworks TORCH=frameworks VENV=.venv-frameworks
+	$(MAKE) test-engines TORCH=engines VENV=.venv-engines
 
-test-frameworks: $(DEV)
-	$(PYTHON) -m pytest test/slow/frameworks
+test-frameworks test-engines: test-%: $(DEV)
+	$(PYTHON) -m pytest test/slow/$*
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .
@@ -132,9 +134,10 @@ bench: $(DEV)
 		fine_tuning convergence; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 
-$(VENV)/.torch: requirements/$(TORCH).txt
+$(VENV)/.torch: requirements/$(TORCH).txt $(NO_DEPS)
 	python3 -m venv $(VENV)
 	$(PIP_INSTALL)
+	$(if $(NO_DEPS),$(PIP_INSTALL) --no-deps -r $(NO_DEPS))
 	touch $@
 
 $(VENV)/.base: $(VENV)/.torch pyproject.toml $(KERNELS)

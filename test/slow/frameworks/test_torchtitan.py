@@ -17,6 +17,8 @@ from float8comm import AutoScaling, Float8CommConfig, WireFormat, _compat
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("torchtitan"), reason="needs requirements/frameworks.txt"
 )
+# What all eight ranks send in four steps if only the head and the loss keep exact activations.
+BYTES_IN_3D = 36_851_204
 
 
 def uneven_all_to_all(outputs, inputs, group=None, async_op=False):
@@ -49,6 +51,8 @@ def _train(folder, layout, config, load_step):
     with measured() as sent:
         trainer.train()
     trainer.close()
+    dist.all_reduce(all_ranks := torch.tensor(sent.wire))
+    sent.wire_of_all_ranks = all_ranks.item()
     weights = [_compat.local_tensor(p).detach() for p in trainer.engine.model_parts[0].parameters()]
     losses = [metrics["loss_metrics/global_avg_loss"] for metrics in logged]
     assert config is None or all(0.2 < m["float8comm/bytes_share"] < 0.8 for m in logged)
@@ -85,6 +89,8 @@ def test_each_layout_is_compressed(tmp_path, layout, size, operations):
         # In the last stage of a pipeline, the head is a third.
         limit = 0.76 if (layout, name) == ("3d", "fsdp all_gather") else 0.65
         assert row.bytes_sent < limit * row.bytes_uncompressed, name
+    if layout == "3d":
+        assert sent.wire_of_all_ranks <= 1.03 * BYTES_IN_3D
     if layout == "tp":  # in each step: two blocks' halves both ways, and the embedding's gradient
         assert sent.traffic.operations["all_gather"].calls == 4 * (
             2 * 4 + 1
