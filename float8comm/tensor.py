@@ -28,7 +28,7 @@ from float8comm.hardware import wire_dtype
 if TYPE_CHECKING:  # it is a prototype of torchao's, so only a conversion imports it
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
 
-_SAVED_VERSION = 1
+_SAVED_VERSION = 2  # 1 has FP8 codes, where 2 has their bytes and, at the end, their dtype
 _DEFAULT_FORMAT = WireFormat(granularity=PerRow())
 
 
@@ -346,13 +346,18 @@ class Float8CommTensor(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return _rebuild, (
+        return _rebuild, self._saved_form(self._unshared_blocks())
+
+    def _saved_form(self, blocks: Blocks) -> tuple[Any, ...]:
+        qdata, *rest = blocks
+        return (
             _SAVED_VERSION,
-            *self._unshared_blocks(),
+            qdata.view(torch.uint8),  # pickle, unlike torch.load, cannot open an FP8 tensor
+            *rest,
             self.dtype,
             self.requires_grad,
-            is_parameter,
+            isinstance(self, torch.nn.Parameter),
+            qdata.dtype,
         )
 
     def __copy__(self) -> Tensor:
@@ -363,8 +368,7 @@ class Float8CommTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
             raise RuntimeError("only a leaf of the autograd graph can be deep-copied; detach it")
-        blocks, is_parameter = self._blocks.cloned(), isinstance(self, torch.nn.Parameter)
-        return _rebuild(_SAVED_VERSION, *blocks, self.dtype, self.requires_grad, is_parameter)
+        return _rebuild(*self._saved_form(self._blocks.cloned()))
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Any]:
         """Gives FSDP2 the codes and scales, in a model that has not been through ``quantize_``."""
@@ -410,12 +414,14 @@ def _is_expanded(tensor: Tensor) -> bool:
 
 def _rebuild(version: int, *saved: Any) -> Tensor:
     """Rebuilds a saved tensor. Saved files name this function, so it keeps its name and place."""
-    if version != _SAVED_VERSION:
+    if version not in (1, _SAVED_VERSION):
         raise ValueError(
             f"this Float8CommTensor was saved in format {version!r}, and this float8comm reads "
-            f"format {_SAVED_VERSION}; upgrade float8comm"
+            f"formats up to {_SAVED_VERSION}; upgrade float8comm"
         )
-    qdata, scale, block, block_size_may_differ, dtype, requires_grad, is_parameter = saved
+    qdata, scale, block, block_size_may_differ, dtype, requires_grad, is_parameter = saved[:7]
+    if version > 1 and getattr(qdata, "dtype", None) == torch.uint8 and saved[7] in FP8_DTYPES:
+        qdata = qdata.view(saved[7])
     if not (
         isinstance(qdata, Tensor)
         and isinstance(scale, Tensor)

@@ -42,11 +42,15 @@ CONFIG = Float8CommConfig(
 )
 
 
-@parameterized.expand(each("tensors-1.pt", "tensors-blocks.pt"))
+@parameterized.expand(each("tensors-1.pt", "tensors-blocks.pt", "tensors-edges.pt", "tensors-2.pt"))
 def test_tensors(name):
     for tensor, values in torch.load(SAMPLES / name, weights_only=True):
         assert isinstance(tensor, Float8CommTensor)
         assert_equal(tensor.dequantize().detach(), values)
+        assert_equal(
+            tensor.reshape(1, tensor.numel()).dequantize().detach(),
+            values.reshape(1, tensor.numel()),
+        )
 
 
 def test_a_config_of_version_1():
@@ -209,7 +213,7 @@ def test_state(name):
 
 @parameterized.expand(
     each(
-        {0: 2},
+        {0: 3},
         {1: torch.zeros(4, 32)},
         {1: torch.zeros(5, 32, dtype=torch.float8_e4m3fn)},
         {2: torch.ones(3, 1)},
@@ -219,6 +223,7 @@ def test_state(name):
         {3: (1, -1)},
         {3: None},
         {5: torch.int64},
+        {8: torch.int8},
     )
 )
 def test_an_inconsistent_tensor_gets_an_error(damage):

@@ -1,5 +1,6 @@
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ from support import (
 )
 from torchao.quantization import Float8Tensor
 
-from float8comm import Float8CommTensor, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
+from float8comm import MXFP8, Float8CommTensor, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
 
 pytestmark = pytest.mark.one_process
 
@@ -159,6 +160,16 @@ def test_save_and_load(granularity):
         torch.save(saved, file := io.BytesIO())
         loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         assert isinstance(loaded, torch.nn.Parameter) == isinstance(saved, torch.nn.Parameter)
+        assert_equal(loaded.dequantize(), saved.dequantize())
+
+
+@parameterized.expand(each(MXFP8, *(WireFormat(dtype, PerGroup(16)) for dtype in FP8)))
+def test_pickling(format):
+    t = from_hp(randn(4, 40, seed=10), format)
+    for saved in t, t.T[3:], t[0, 0], t[:0], torch.nn.Parameter(t):
+        loaded = pickle.loads(pickle.dumps(saved))
+        assert isinstance(loaded, torch.nn.Parameter) == isinstance(saved, torch.nn.Parameter)
+        assert (loaded.qdata.dtype, loaded.scale.dtype) == (saved.qdata.dtype, saved.scale.dtype)
         assert_equal(loaded.dequantize(), saved.dequantize())
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
@@ -78,6 +79,9 @@ def is_being_traced(tensor: Tensor) -> bool:
 def mode_for(tensor: Tensor) -> AbstractContextManager:
     """Returns a context in which operators can run on this tensor.
 
-    The compiler inspects real tensors in a mode that refuses operators on them.
+    The compiler inspects real tensors in a mode that refuses operators on them, and a graph's
+    outputs after it has left the mode that they need.
     """
+    if isinstance(tensor, FunctionalTensor):
+        return FunctionalTensorMode()  # which does nothing inside another
     return nullcontext() if has_own_dispatch(tensor) else unset_fake_temporarily()

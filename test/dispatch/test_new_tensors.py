@@ -52,6 +52,13 @@ def test_random_functions_give_stocks_result(function):
 
 
 @on_ranks(2)
+def test_gathering_objects():
+    every, found = [from_hp(randn(rank + 1, 64, seed=rank)) for rank in range(2)], [None, None]
+    dist.all_gather_object(found, every[dist.get_rank()])
+    assert_equal([t.dequantize() for t in found], [t.dequantize() for t in every])
+
+
+@on_ranks(2)
 def test_a_dtensors_new_tensors_are_plain_too():
     mesh = init_device_mesh(DEVICE, (2,))
     sharded = DTensor.from_local(from_hp(randn(4, 64, seed=0)), mesh, [Shard(0)])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from parameterized import parameterized
 from ranks import in_new_process
-from support import FLOATS, FP8, GRANULARITIES, assert_equal, each, randn, rounded
+from support import FLOATS, FP8, GRANULARITIES, assert_equal, each, expand, randn, rounded
 from torch import nn
 
 from float8comm import Float8CommTensor, PerBlock, PerGroup, WireFormat
@@ -200,6 +200,27 @@ def test_compiled_code_sees_its_own_writes():
     piece, diagonal = torch.compile(overwrite, backend="aot_eager", fullgraph=True)(base, new)
     assert_equal(base.dequantize(), expected := rounded(new, GROUPS))
     assert_equal((piece, diagonal), (expected[:, 5:30], expected.diagonal()))
+
+
+@expand(each("aot_eager"), slow=each("inductor"))
+def test_compiled_code_returns_views_through_groups(backend):
+    def views(x):
+        inner = x.clone()
+        return x[:, 8:24], *x.chunk(4, 1), x.diagonal(), x[:, ::2], inner, inner.unfold(1, 4, 2)
+
+    base = from_hp(randn(4, 48, seed=7), GROUPS)
+    found = torch.compile(views, backend=backend, fullgraph=True)(base)
+    assert_equal([view.dequantize() for view in found], views(base.dequantize()))
+    with pytest.raises(RuntimeError, match="cannot be written to"):
+        found[0].zero_()
+
+
+def test_assigning_a_number():
+    t = from_hp(randn(6, 32, seed=0))
+    plain = t.dequantize()
+    for x in t, plain:
+        x[2:4], x[0], x[5:] = 0, -3.5, torch.tensor(7)
+    assert_equal(t.dequantize(), plain)
 
 
 def test_whole_blocks_can_be_written():
