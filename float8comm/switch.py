@@ -1,10 +1,28 @@
 """Turns compression off for a while."""
 
-from collections import deque
+from array import array
+from bisect import bisect_right, insort
 from collections.abc import Iterator
 from contextlib import ContextDecorator, contextmanager
 
 from float8comm import _compat
+
+
+class _Ranges:
+    """A union of ranges. None can be forgotten, since a graph may live for any time."""
+
+    def __init__(self) -> None:
+        self._starts, self._stops = array("Q"), array("Q")
+
+    def __bool__(self) -> bool:
+        return bool(self._starts)
+
+    def __contains__(self, number: int) -> bool:
+        return bisect_right(self._starts, number) > bisect_right(self._stops, number)
+
+    def add(self, numbers: range) -> None:
+        insort(self._starts, numbers.start)
+        insort(self._stops, numbers.stop)
 
 
 class _Switch:
@@ -14,7 +32,7 @@ class _Switch:
         self.is_off = False
         self.off_since = 0
         # Autograd numbers its nodes as it makes them. These were made while the switch was off.
-        self.exact_nodes: deque[range] = deque(maxlen=256)
+        self.exact_nodes = _Ranges()
         self.is_entered_in_backward = False  # by a function that checkpointing repeats
         self.outer_backward: int | None = None
         self.outer_was_off = False  # for the node that it ran last
@@ -39,7 +57,7 @@ class _Disabled(ContextDecorator):
         state.is_off, state.is_entered_in_backward = self._states_before.pop()
         is_outermost = not state.is_off and not _compat.is_in_backward()
         if is_outermost and (made := range(state.off_since, _compat.next_node_number())):
-            state.exact_nodes.append(made)
+            state.exact_nodes.add(made)
 
 
 def disabled() -> _Disabled:
@@ -66,7 +84,7 @@ def was_off_in_forward() -> bool:
     number = _compat.running_node_number()
     if state.outer_backward == _compat.backward_id() and number is not None:
         is_recent = state.is_off and number >= state.off_since
-        state.outer_was_off = is_recent or any(number in made for made in state.exact_nodes)
+        state.outer_was_off = is_recent or number in state.exact_nodes
     return state.outer_was_off
 
 

@@ -262,6 +262,20 @@ def test_switching_between_a_forward_and_its_backward(fp8_matmul, reshard):
         torch.testing.assert_close(found.grad.to_local(), (a.grad + b.grad).to_local())
 
 
+@on_ranks(2)
+def test_a_backward_remembers_its_forward_after_many_more_switches():
+    plain, ours = map(shard, twins(Llama(32, 1), Float8CommConfig(grad_format=None)))
+    step(plain)
+    with disabled():
+        loss = next_token_loss(ours(tokens()), tokens())
+    for _ in range(300):
+        with disabled():
+            loss.neg()
+        loss.neg()
+    loss.backward()
+    assert_same_gradients(ours, plain, 0)
+
+
 @parameterized.expand(each("outside", "on another thread", "inside the checkpoint"))
 @on_ranks(2)
 def test_checkpoints_around_several_sharded_blocks(where):
