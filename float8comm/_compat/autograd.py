@@ -1,9 +1,11 @@
 """The autograd engine, the profiler, and the modes that a call may run in."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from operator import attrgetter
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +30,21 @@ def running_node_number() -> int | None:
 
 def is_in_backward() -> bool:
     return backward_id() != -1
+
+
+def is_called_from(module: str, *functions: str) -> bool:
+    """Returns whether such a function of that module is on the stack, since a backward began."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def is_repeating_forward() -> bool:
+    """Returns whether PyTorch's checkpointing, reentrant or not, is running a forward again."""
+    return is_called_from("torch.utils.checkpoint", "backward", "unpack_hook")
 
 
 def may_need_backward() -> bool:

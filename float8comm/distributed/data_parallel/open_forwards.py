@@ -1,7 +1,7 @@
 """Decides whether a backward may take its weights from the copy that weight deltas keep.
 
 [Note: which gathers update the copy]
-Every gather outside a backward does, so a forward sees the masters, whatever has written to them.
+Every gather for a new forward does, so that it sees the masters, whatever has written to them.
 A backward may take the copy as it is if that still holds what its own forward saw. Every rank must
 decide alike, or some would wait for an exchange that the others skip. Autograd's numbers, grad mode
 and a graph's lifetime can differ by rank, so each rank counts FSDP2's forwards and backwards, and

@@ -75,7 +75,7 @@ class DeltaAllGather(WeightComm):
                 "turn them off, or capture only the model's blocks"
             )
         # See [Note: which gathers update the copy].
-        may_reuse = _compat.is_in_backward() and self._forwards.saw_the_copy
+        may_reuse = self._forwards.saw_the_copy and self._serves_a_backward()
         element, counts = self._element(input_tensor), self._forwards.counts()
         is_in_pass = self._group.is_in_forward or self._group.is_in_backward
         defers = is_in_pass and not uses_gloo(group, input_tensor.device)
@@ -96,6 +96,12 @@ class DeltaAllGather(WeightComm):
             return None
 
         return launch("fsdp all_gather", group, gather, [], [output_tensor], async_op)
+
+    def _serves_a_backward(self) -> bool:
+        """Tells a backward's own gathers from those of a new forward in a gradient's hook."""
+        return _compat.is_in_backward() and (
+            self._group.is_in_backward or _compat.is_repeating_forward()
+        )
 
     def _finish(self, call: Call, copy: NodeCopy, proposal: Proposal, output: Tensor) -> None:
         # FSDP2 gathers in place, so this rank's row of the output still holds its input.

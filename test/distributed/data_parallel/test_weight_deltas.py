@@ -4,6 +4,7 @@ import random
 import threading
 import warnings
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -589,6 +590,26 @@ def test_a_forward_during_or_after_a_backward_sees_the_masters():
         x.backward()
         yield from seen
 
+    def after_a_forward_with_no_backward(model, backward=torch.Tensor.backward):
+        seen, x = [], torch.ones(1, requires_grad=True)
+        x.register_hook(lambda _: seen.append(loss_of(model).detach()))
+        loss_of(model)
+        with other_weights(model):
+            backward(x)
+        yield from seen
+
+    def in_another_models_checkpoint(model):
+        def backward(x):
+            checkpoint(x.mul, torch.ones(1, requires_grad=True), use_reentrant=True).backward()
+
+        yield from after_a_forward_with_no_backward(model, backward)
+
+    def in_a_checkpoint_of_its_own(model):
+        with mock.patch.object(
+            model, "forward", partial(checkpoint, model.layers, use_reentrant=False)
+        ):
+            yield from after_a_forward_with_no_backward(model)
+
     def with_a_leftover_prefetch(model):
         model.set_is_last_backward(False)
         model.scale.requires_grad_(False), model.layers[0].requires_grad_(False)
@@ -598,7 +619,8 @@ def test_a_forward_during_or_after_a_backward_sees_the_masters():
         loss.backward()
         yield loss_of(model)
 
-    for run in program, with_a_leftover_prefetch:
+    in_hooks = program, after_a_forward_with_no_backward, in_a_checkpoint_of_its_own
+    for run in *in_hooks, in_another_models_checkpoint, with_a_leftover_prefetch:
         assert_same_results(run, pair(reshard_after_forward=True))
 
 
