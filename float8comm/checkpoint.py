@@ -81,6 +81,8 @@ class CommState:
         residuals = []
         for compression, names in self._named_states():
             compression.end_pass()
+            if compression.scales:
+                compression.scales.restart_loaded()
             counts = {"steps": compression.steps, "passes": compression.passes}
             counts["loss_scale"] = compression.loss_scale  # type: ignore[assignment]
             # Under the first parameter's name, which no other pipeline stage has.
@@ -129,6 +131,7 @@ class CommState:
                     for field, value in compression.scales.state_of(key).items():
                         value.copy_(state["scaling"][compression.name][name][field])
                 compression.scales.start_step()
+                compression.scales.loads.is_watching = False  # its weights may load before or after
             if compression.feedback:
                 compression.feedback.load(residuals.get((compression.name, names[0]), ()), names)
 

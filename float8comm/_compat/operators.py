@@ -44,6 +44,11 @@ def name_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
     return {a.name: value for a, value in zip(op._schema.arguments, args, strict=False)} | kwargs
 
 
+def foreach_amax(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Returns the largest magnitude in each. None may be empty."""
+    return torch._foreach_norm(list(tensors), torch.inf)
+
+
 def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if destinations:
         torch._foreach_copy_(list(destinations), list(sources))

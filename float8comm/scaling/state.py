@@ -9,12 +9,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from float8comm import hardware
+from float8comm import _compat, hardware
 from float8comm.codec.rounding import LIMITED_GROUP, AmaxState, Rounding, seed_from
 from float8comm.codec.segment import Segment
 from float8comm.format import WireFormat
 from float8comm.scaling.errors import rounding_error
 from float8comm.scaling.feedback import ErrorFeedback, Residual
+from float8comm.scaling.loads import LoadDetector
 from float8comm.scaling.policies import Policy
 from float8comm.scaling.running_sums import RunningSums
 from float8comm.scaling.scales import PolicyScales
@@ -23,6 +24,8 @@ from float8comm.tracking import TrafficMeter
 Owner = tuple[nn.Module, str]  # a module, and a parameter's name in it
 
 _PASSES_BEFORE_WARNING = 1000
+# A weight's own scale must follow any element. For its gradient's, these tell a load well enough.
+_SAMPLE_FOR_GRADIENTS = 4096
 
 
 class CommSpec(NamedTuple):
@@ -77,7 +80,12 @@ class CompressionState:
         self.key_of = {param.owner: key for key, param in enumerate(params)}
         _, _, specs, ranks, numels, *_ = zip(*params, strict=True) if params else [()] * 5
         policies = [spec.scaling for spec in specs]
-        self.scales = PolicyScales(policies, ranks, numels, device) if any(policies) else None
+        self.scales: PolicyScales | None = None
+        if any(policies):
+            scaled = {key: p.parameter for key, p in enumerate(params) if p.spec.scaling}
+            sample = None if name == "weights" else _SAMPLE_FOR_GRADIENTS
+            loads = LoadDetector(scaled, device, sample)
+            self.scales = PolicyScales(policies, ranks, numels, device, loads)
         has_feedback = any(spec.error_feedback for spec in specs)
         self.running_sums = RunningSums(params, device) if is_ddp else None
         self.feedback = ErrorFeedback(device, params, self.running_sums) if has_feedback else None
@@ -87,6 +95,7 @@ class CompressionState:
         self.steps = self.passes = 0  # of the optimiser, and of backward
         self._passes_in_step, self._is_used = 0, False
         self._reduced: set[int] = set()
+        self._gathered: set[int] = set()  # the groups that this forward has gathered, by id
         self.loss_scale = 0.0  # unknown
         self.checked_groups: WeakSet[object] = WeakSet()  # whose ranks have compared configs
         self.updater: Any = None  # kept alive here
@@ -103,6 +112,26 @@ class CompressionState:
             shape, format, dtype, self.device, groups_cross_rows=groups_cross_rows, key=key
         )
         return segment.with_groups_up_to(LIMITED_GROUP) if scaling else segment
+
+    def before_gather(self, group: object) -> None:
+        """Looks for a load at each forward's first gather, which is when a group comes round."""
+        if self.scales is None or _compat.is_in_backward():
+            return
+        if not self._gathered or id(group) in self._gathered:
+            self._gathered.clear()
+            self._look_for_loads()
+        self._gathered.add(id(group))
+
+    def before_step(self) -> None:
+        """Looks for a load that no pass has seen, which would be taken for the optimiser's work."""
+        if self.scales is not None and not self._reduced:
+            self.scales.restart_loaded()
+
+    def _look_for_loads(self) -> None:
+        self._use()
+        if self.scales is not None:
+            self.scales.restart_loaded()
+            self.scales.loads.start_watching()
 
     def gathering(self) -> CollectiveContext:
         """Returns a gather's context.
@@ -131,6 +160,8 @@ class CompressionState:
         keys, segments, _ = contents
         if not self._reduced.isdisjoint(keys):
             self.end_pass()
+        if not self._reduced:
+            self._look_for_loads()
         self._reduced.update(keys)
         self._use()
         context = CollectiveContext((self._seed, self.passes))
@@ -215,6 +246,7 @@ class CompressionState:
         self.end_pass()
         passes, self._passes_in_step, self._is_used = self._passes_in_step, 0, False
         self.steps += 1
+        self._gathered.clear()
         for part in filter(None, (self._residuals, self.running_sums)):
             part.end_step()  # type: ignore[attr-defined]
         return None if self.scales is None else self.scales.observations(passes)

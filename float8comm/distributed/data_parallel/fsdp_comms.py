@@ -89,6 +89,7 @@ class AllGather(WeightComm):
         if (form := (input_tensor.dtype, input_tensor.nbytes)) not in self._plans:
             self._plans[form] = self._plan(input_tensor)
         stages, input_ratio = self._plans[form]
+        self.compression.before_gather(self._group.stock)
 
         def gather(call: Call) -> None:
             call.context, call.meter.input_ratio = self.compression.gathering(), input_ratio

@@ -50,8 +50,15 @@ class ScaleUpdater:
         owners = (param.owner for compression in self._live for param in compression.params)
         return any(id(getattr(module, name, None)) in stepped for module, name in owners)
 
+    def before_step(self) -> None:
+        for compression in self._live:
+            compression.before_step()
+
     @_compat.outside_modes()
     def step(self) -> None:
+        for compression in self._live:
+            if compression.scales:
+                compression.scales.loads.accept()
         if switch.state.is_off:
             return
         own = {c: observed for c in self._live if (observed := c.end_step()) is not None}
@@ -106,16 +113,21 @@ class _OptimizerWatcher:
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._wrapped.update(_inner_optimizers(optimizer))
+        if not _compat.is_in_backward():  # where each parameter may have an optimiser
+            for updater in self._driven_by(optimizer):
+                updater.before_step()
 
     def after_step(self, optimizer: Optimizer) -> None:
-        # Only the outermost counts: ZeRO's inner optimiser has other parameters on each rank.
         self._wrapped.difference_update(_inner_optimizers(optimizer))
+        for updater in self._driven_by(optimizer):
+            updater.step()
+
+    def _driven_by(self, optimizer: Optimizer) -> list[ScaleUpdater]:
+        # Only the outermost counts: ZeRO's inner optimiser has other parameters on each rank.
         if id(optimizer) in self._wrapped:
-            return
+            return []
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for updater in list(self._updaters.values()):
-            if updater.is_driven_by(stepped):
-                updater.step()
+        return [updater for updater in self._updaters.values() if updater.is_driven_by(stepped)]
 
 
 def _inner_optimizers(optimizer: Optimizer) -> list[int]:
