@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from float8comm.distributed.data_parallel import ddp, fsdp, module_config
+from float8comm.distributed.data_parallel.gradients import check_is_wrapped
 from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.format import check_model
 from float8comm.scaling.state import CompressionState
@@ -31,7 +32,7 @@ class CommState:
         model: already wrapped by ``fully_shard`` or DDP.
 
     Raises:
-        ValueError: the model is not data parallel.
+        ValueError: the model is under neither.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -190,9 +191,5 @@ class CommState:
 
 
 def _compression_states(model: nn.Module) -> list[CompressionState]:
-    if not ddp.replicas_under(model) and not fsdp.groups_under(model):
-        raise ValueError(
-            f"this {type(model).__name__} is not data parallel; "
-            "pass CommState the model after fully_shard or DistributedDataParallel"
-        )
+    check_is_wrapped(model, "CommState")
     return fsdp.compression_states(model) + ddp.compression_states(model)

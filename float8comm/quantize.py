@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,10 +21,15 @@ from float8comm.config import (
     sends_weights_compressed,
     weight_spec,
 )
-from float8comm.distributed.data_parallel import ddp, fsdp, module_config, selection
+from float8comm.distributed.data_parallel import (
+    ddp,
+    foreign_weights,
+    fsdp,
+    module_config,
+    selection,
+)
 from float8comm.distributed.data_parallel.ddp_parameters import check_has_its_parameters
-from float8comm.format import HIGH_PRECISION_DTYPES, check_compressible, check_model
-from float8comm.tensor import Float8CommTensor
+from float8comm.format import check_model
 
 logger = logging.getLogger("float8comm")
 
@@ -45,7 +50,8 @@ def quantize_(
     With an ``activation_format``, so do its activations under tensor, sequence, context and expert
     parallelism. Call it before or after wrapping the model. It changes only what travels:
     parameters and checkpoints stay exact, unless the config has ``store_frozen``. A later call
-    overrides an earlier one, from the next forward.
+    replaces all earlier ones, from the next forward. With a ``filter_fn`` or an ``FqnToConfig`` it
+    adds to them, and the weights that it does not choose keep their formats.
 
     Args:
         model: changed in place, and left as it was if there is an error.
@@ -53,14 +59,14 @@ def quantize_(
             ``FqnToConfig`` of configs.
         filter_fn: given a module and its name, whether to take its weights. By default: linear
             layers, convolutions and stacked experts, but not embeddings, weights tied to them,
-            output heads, routers or LoRA adapters; with ``weight_deltas``, every parameter. The
-            gradients of all parameters are compressed.
+            output heads, routers, LoRA adapters or fake-quantized layers; with ``weight_deltas``,
+            every parameter. A weight that is quantized already, fp64 or complex is never rounded.
+            All dense gradients in fp32, bf16 or fp16 are compressed.
 
     Raises:
-        TypeError: an argument has the wrong type, or a chosen weight is not fp32, bf16 or fp16.
+        TypeError: an argument has the wrong type.
         ValueError: the recipe is unknown, ``store_frozen`` comes after ``fully_shard``, a weight
-            cannot be stored or has an all-gather of its own, or the wrapper has another custom comm
-            or hook.
+            cannot be stored, or the wrapper has another custom comm or hook.
         UnsupportedHardwareError: a sharded or stored weight's device has no FP8, and ``emulate`` is
             off. If the model is sharded later, its first forward raises this.
     """
@@ -73,29 +79,25 @@ def quantize_(
     else:
         if config is None:
             raise TypeError("config=None is not a config; pass Float8CommConfig(...)")
-        gradients = config_or_default(config)
-        choices = [_Choice(*weight, gradients) for weight in _choose(model, filter_fn, gradients)]
+        gradients = _own_config(config)
+        choices = _choose(model, filter_fn, gradients)
+    replaces_earlier = gradients is not None and filter_fn is None
     paths = {module: path for path, module in model.named_modules()}
-    ignored = {
-        f"{paths[m]}.{name}".lstrip(".") for m in paths for name in _compat.ddp_ignored_names(m)
-    }
     named = {f"{paths[choice.module]}.{choice.name}".lstrip("."): choice for choice in choices}
-    named = {n: c for n, c in named.items() if n not in ignored or _is_compressible(c)}
     configs = {choice.module: choice.config for choice in named.values()}
     if gradients is not None:
         configs = dict.fromkeys(filter(_has_parameters, paths), gradients)
 
     checks = _Checks(fsdp.Shardings())
     for module, own in configs.items():
-        checks.check_gradients(module, paths[module], own)
+        checks.check_gradients(module, own)
     for name, choice in named.items():
         checks.check_weight(choice, name)
-    checks.check_together(named.values())
-    compressed = {module for module, own in configs.items() if own.grad_format}
+    checks.check_together(named.values(), replaced=configs if replaces_earlier else ())
     for replica in ddp.replicas_under(model, start=False):
         check_has_its_parameters(replica)
-        if compressed:
-            ddp.check_can_compress(replica, compressed)
+        if any(own.grad_format for own in configs.values()):
+            ddp.check_can_compress(replica)
 
     if not named and (
         gradients is None
@@ -109,7 +111,7 @@ def quantize_(
     attachment = Attachment()
     attachment.add(module_config.unwrapped(model))
     for module in configs if gradients is not None else ():
-        attachment.configure(module, configs[module])
+        attachment.configure(module, configs[module], forgets_weights=replaces_earlier)
     for choice in named.values():
         _apply(attachment, choice)
     for module, prefix in module_config.prefixes(model):
@@ -159,8 +161,14 @@ def _handle(
 ) -> nn.Module:
     attachment, shardings = Attachment.for_torchao(config)
     checks, config = _Checks(shardings), config_or_default(config)
-    choices, label = _choices_in(module, config, parameter_name), type(module).__name__
-    checks.check_gradients(module, label, config)
+    if not config.store_frozen and _compat.is_loading_pretrained():
+        raise ValueError(
+            "from_pretrained freezes each layer that it gives a TorchAoConfig, so this model could "
+            "not train; load it with no quantization_config, and then call float8comm.quantize_"
+        )
+    # torchao does not say whether its default has picked the module.
+    choices = _choices_in(module, config, parameter_name, is_named=parameter_name is not None)
+    checks.check_gradients(module, config)
     for choice in choices:
         checks.check_weight(choice, f"{type(choice.module).__name__}.{choice.name}")
     for choice in choices:
@@ -170,17 +178,36 @@ def _handle(
     return module
 
 
+def _own_config(config: object) -> Float8CommConfig:
+    if isinstance(config, AOBaseConfig) and not isinstance(config, Float8CommConfig):
+        raise TypeError(
+            f"{type(config).__name__} is one of torchao's configs; pass it to "
+            "torchao.quantization.quantize_, which also takes an FqnToConfig that holds both kinds"
+        )
+    return config_or_default(config)
+
+
 def _choose(
     model: nn.Module, filter_fn: Callable[[nn.Module, str], bool] | None, config: Float8CommConfig
-) -> list[tuple[nn.Module, str]]:
-    if filter_fn is not None:
-        return selection.filtered_weights(model, filter_fn)
-    default = selection.every_weight if config.weight_deltas else selection.default_weights
-    return list(default(model))
+) -> list[_Choice]:
+    if filter_fn is None:
+        default = selection.every_weight if config.weight_deltas else selection.default_weights
+        return [_choice(*weight, config, is_named=False) for weight in default(model)]
+    picked = {module for path, module in model.named_modules() if filter_fn(module, path)}
+    weights = selection.filtered_weights(model, lambda module, _: module in picked)
+    return [_choice(module, name, config, is_named=module in picked) for module, name in weights]
+
+
+def _choice(module: nn.Module, name: str, config: Float8CommConfig, *, is_named: bool) -> _Choice:
+    """``is_named`` says that the user asked for this very layer."""
+    is_spared = not is_named and foreign_weights.is_fake_quantized(module)
+    if is_spared or not foreign_weights.can_round(module, _parameter(module, name)):
+        config = foreign_weights.without_rounding(config)
+    return _Choice(module, name, config)
 
 
 def _choices_in(
-    module: nn.Module, config: Float8CommConfig, parameter_name: str | None
+    module: nn.Module, config: Float8CommConfig, parameter_name: str | None, *, is_named: bool
 ) -> list[_Choice]:
     if config.activation_format:
         raise ValueError(
@@ -188,8 +215,11 @@ def _choices_in(
             "config itself to float8comm.quantize_"
         )
     if parameter_name is not None:
-        return [_Choice(module, parameter_name, config)]
-    return [_Choice(*weight, config) for weight in selection.own_weights(module)]
+        return [_choice(module, parameter_name, config, is_named=is_named)]
+    return [
+        _choice(owner, name, config, is_named=is_named and owner is module)
+        for owner, name in selection.own_weights(module)
+    ]
 
 
 @dataclass
@@ -204,7 +234,7 @@ class _Recorder(AOBaseConfig):
 def _record(
     module: nn.Module, recorder: _Recorder, *, parameter_name: str | None = None
 ) -> nn.Module:
-    recorder.choices.extend(_choices_in(module, recorder.config, parameter_name))
+    recorder.choices.extend(_choices_in(module, recorder.config, parameter_name, is_named=True))
     return module
 
 
@@ -213,7 +243,7 @@ def _choose_by_name(model: nn.Module, config: FqnToConfig, filter_fn: object) ->
         raise ValueError("FqnToConfig chooses the weights itself; pass no filter_fn with it")
     choices: list[_Choice] = []
     recorders = OrderedDict(
-        (name, None if entry is None else _Recorder(config_or_default(entry), choices))
+        (name, None if entry is None else _Recorder(_own_config(entry), choices))
         for name, entry in config.fqn_to_config.items()
     )
     torchao.quantization.quantize_(model, FqnToConfig(recorders), filter_fn=None)
@@ -233,14 +263,6 @@ class _Checks:
                 fsdp.check_weight(*sharded, config)
             return
         weight = _parameter(module, own_name)
-        check_compressible(name, weight)
-        local = _compat.local_tensor(weight)
-        if hasattr(local, "fsdp_pre_all_gather") and not isinstance(local, Float8CommTensor):
-            raise ValueError(
-                f"{name} is a {type(local).__name__}, which has an all-gather of its own; turn "
-                "that off (in torchao, enable_fsdp_float8_all_gather=False), or pass "
-                "weight_format=None to compress only the gradients"
-            )
         sharded = self.shardings.group_of((module, own_name))
         if config.store_frozen and sharded and _is_to_be_stored(weight, config):
             raise ValueError(
@@ -255,19 +277,19 @@ class _Checks:
         if _is_to_be_stored(weight, config):
             stored_weights.check_replaceable(name, weight)
 
-    def check_together(self, choices: Iterable[_Choice]) -> None:
+    def check_together(self, choices: Iterable[_Choice], replaced: Container[nn.Module]) -> None:
         new = {(module, name): config for module, name, config in choices}
         for group in {found[0] for found in map(self.shardings.group_of, new) if found}:
             owners = [parameter.owners for parameter in group.parameters]
+            owners = [o for o in owners if o[0] in new or o[0][0] not in replaced]
             fsdp.check_together([new.get(o[0]) or module_config.weight_config(o) for o in owners])
 
-    def check_gradients(self, module: nn.Module, path: str, config: Float8CommConfig) -> None:
+    def check_gradients(self, module: nn.Module, config: Float8CommConfig) -> None:
         if _compat.is_managed_by_fsdp(module) and self.shardings.root_of(module) is None:
             raise ValueError(fsdp.FIRST_FSDP)
         for name, _ in module.named_parameters(recurse=False):
-            if sharded := self.shardings.group_of((module, name)):
-                label, format = f"{path}.{name}".lstrip("."), config.grad_format
-                fsdp.check_gradient(*sharded, label, format, format)
+            if config.grad_format and (sharded := self.shardings.group_of((module, name))):
+                fsdp.check_gradients(sharded[0])
 
 
 def _apply(attachment: Attachment, choice: _Choice) -> None:
@@ -280,10 +302,6 @@ def _apply(attachment: Attachment, choice: _Choice) -> None:
 def _parameter(module: nn.Module, name: str) -> nn.Parameter:
     """Returns a parameter without reading its attribute, which under SimpleFSDP would gather it."""
     return dict(module.named_parameters(recurse=False, remove_duplicate=False))[name]
-
-
-def _is_compressible(choice: _Choice) -> bool:
-    return _parameter(choice.module, choice.name).dtype in HIGH_PRECISION_DTYPES
 
 
 def _has_parameters(module: nn.Module) -> bool:

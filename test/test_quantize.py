@@ -115,9 +115,10 @@ def test_config_serialisation(config):
 
 
 def test_bad_input_leaves_the_model_alone():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4).double())
-    with pytest.raises(TypeError, match=r"1\.weight has dtype torch\.float64"):
-        quantize_(model, Float8CommConfig())
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    by_name = {"0": Float8CommConfig(), "1": Float8CommConfig(activation_format=WireFormat())}
+    with pytest.raises(ValueError, match="activation_format applies to a whole model"):
+        quantize_(model, FqnToConfig(by_name))
     with pytest.raises(TypeError, match="not a config"):
         quantize_(model, Float8CommConfig)
     assert not module_config.comm_configs_under(model) and not model._forward_pre_hooks

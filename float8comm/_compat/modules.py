@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from float8comm._compat.autograd import is_called_from
+
 # Under these names, torch.compile and activation checkpointing keep what they wrap.
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -32,6 +34,11 @@ def copy_with(
     for name, child in children_of(module):
         twin._modules[name] = copy_with(child, convert, sharing)
     return twin
+
+
+def is_loading_pretrained() -> bool:
+    """Returns whether transformers' ``from_pretrained`` is applying a ``TorchAoConfig``."""
+    return is_called_from("transformers.integrations.torchao", "convert")
 
 
 def add_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -45,6 +45,10 @@ def make_wrapper(cls: type[Any], like: Tensor, dtype: torch.dtype, device: torch
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Returns whether it is a fake tensor or wrapper subclass, whose memory cannot be addressed."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    return has_own_dispatch(tensor) and not isinstance(tensor, FakeTensor)
 
 
 def shares_memory(a: Tensor, b: Tensor) -> bool:

@@ -18,10 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat, stored_weights
 from float8comm._compat import module_calls
-from float8comm.attach import activations
+from float8comm.attach import activations, reference_models
 from float8comm.attach.audit import Audit
 from float8comm.config import Float8CommConfig, weight_spec
-from float8comm.distributed.data_parallel import ddp, fsdp, module_config
+from float8comm.distributed.data_parallel import ddp, foreign_weights, fsdp, module_config
 from float8comm.format import describe
 
 _OWNER = "_float8comm_watch"  # released pickles hold this name
@@ -36,6 +36,7 @@ class Attachment:
         self.modules: WeakSet[nn.Module] = WeakSet()
         self.audit = Audit(self.modules)
         self.torchao_call: tuple[Float8CommConfig, fsdp.Shardings] | None = None  # until a forward
+        self.has_run_unsharded = False
         self._holds = fsdp.watch.hold(), ddp.watch.hold(), _hold_module_hooks()
         Attachment.live.add(self)
 
@@ -60,11 +61,16 @@ class Attachment:
 
         Every module watches for the first step, since the root may be a mere container.
         """
-        if earlier := vars(module).get(_OWNER):
-            earlier.modules.discard(module)
+        if (earlier := vars(module).get(_OWNER)) not in (None, self):
+            earlier.release(module)
         self.modules.add(module)
         vars(module).update({_OWNER: self, "__prepare_scriptable__": _refuse_script})
         module_calls.add_forward_pre_hook(module, _OWNER, _before_forward)
+
+    def release(self, module: nn.Module) -> None:
+        self.modules.discard(module)
+        if not self.modules:
+            self.audit.finish()
 
     def configure(
         self,
@@ -72,11 +78,14 @@ class Attachment:
         config: Float8CommConfig | None = None,
         weights: Mapping[str, Float8CommConfig] | None = None,
         prefix: str | None = None,
+        *,
+        forgets_weights: bool = False,
     ) -> None:
         """Adds the module, and sets those fields of its ``ModuleCommConfig`` that are given."""
         self.add(module)
         own = module_config.renew_comm_config(module)
-        own.config, own.weights = config or own.config, {**own.weights, **(weights or {})}
+        earlier = {} if forgets_weights else own.weights
+        own.config, own.weights = config or own.config, {**earlier, **(weights or {})}
         own.prefix = own.prefix if prefix is None else prefix
         if own.weights:
             vars(module).setdefault("extra_repr", _compat.WeakMethod(_extra_repr, module))
@@ -87,9 +96,7 @@ def detach(model: nn.Module) -> None:
     is_part = activations.is_part_of_marked_model(model)
     for module in model.modules():
         if owner := vars(module).get(_OWNER):
-            owner.modules.discard(module)
-            if not owner.modules:
-                owner.audit.finish()
+            owner.release(module)
         _strip(module)
     if is_part:
         activations.mark_dequantized(model)
@@ -129,6 +136,8 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
         kept = [key for key, p in new.named_parameters(recurse=False) if p is theirs.get(key)]
         if own and kept and not module_config.comm_config_of(new):
             weights = {key: own.weights[key] for key in kept if key in own.weights}
+            if foreign_weights.is_fake_quantized(new):
+                weights = {k: foreign_weights.without_rounding(c) for k, c in weights.items()}
             vars(old)[_OWNER].configure(new, own.config, weights, own.prefix)
 
 
@@ -193,6 +202,9 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         _before_traced_forward()
     elif not _compat.is_in_backward():  # a repeated forward must be what the first was
         owner = vars(module).get(_OWNER)
+        if owner and not owner.has_run_unsharded and reference_models.runs_unsharded(module):
+            owner.has_run_unsharded = True
+            reference_models.warn_if_policy_is_rounded(module)
         if owner is None or owner.audit.is_done:
             if owner is None or _compat.is_managed_by_fsdp(module):  # others may yet be exported
                 module_calls.remove_forward_pre_hook(module, _before_forward)

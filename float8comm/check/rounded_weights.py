@@ -16,7 +16,7 @@ from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment, ceil_div
 from float8comm.config import Float8CommConfig, gradient_spec, weight_spec
 from float8comm.distributed.collectives.arguments import parameter_rows
-from float8comm.distributed.data_parallel import fp8_weights, selection
+from float8comm.distributed.data_parallel import foreign_weights, fp8_weights, selection
 from float8comm.distributed.data_parallel.fsdp_comms import weight_segment
 from float8comm.format import check_compressible
 from float8comm.hardware import can_multiply, wire_dtype
@@ -36,7 +36,11 @@ class Rounder:
         self._config, self._keys, self._modules = config, {}, {}
         weights = () if config.weight_deltas else selection.default_weights(model)
         chosen = {
-            id(module.get_parameter(name)) for module, name in weights if config.weight_format
+            id(weight)
+            for module, name in weights
+            if foreign_weights.can_round(module, weight := module.get_parameter(name))
+            and config.weight_format
+            and not foreign_weights.is_fake_quantized(module)
         }
         self.chosen, owners = set(), []
         for key, (name, parameter) in enumerate(model.named_parameters()):

@@ -398,7 +398,7 @@ def test_state_that_does_not_fit_is_refused():
         state.load_state_dict(other.state_dict())
     with pytest.raises(ValueError, match="upgrade"):
         state.load_state_dict(state.state_dict() | {"version": 99})
-    with pytest.raises(ValueError, match="not data parallel"):
+    with pytest.raises(ValueError, match="already under PyTorch's fully_shard"):
         CommState(Probe())
     for wrong in {}, None, {"version": 2}, {"comm": state.state_dict()}:
         with pytest.raises(ValueError, match="not a CommState's state"):

@@ -213,7 +213,8 @@ def is_spared(group: dist.ProcessGroup, device: torch.device) -> bool:
 def _warn_of_data_parallelism() -> None:
     warnings.warn(
         "compress_collectives leaves FSDP's and DDP's traffic exact, since their flat buffers mix "
-        "parameters of very different sizes; call quantize_ on the model to compress it",
+        "parameters of very different sizes; under fully_shard or DDP, call quantize_ on the model "
+        "to compress it, and under the first FSDP, change to fully_shard first",
         stacklevel=2,
     )
 

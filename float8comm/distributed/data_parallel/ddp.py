@@ -2,7 +2,6 @@
 
 import sys
 import time
-from collections.abc import Container
 from typing import Any
 from weakref import ref
 
@@ -17,7 +16,6 @@ from float8comm.config import Float8CommConfig, config_or_default
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.data_parallel.ddp_parameters import (
-    check_gradient,
     check_has_its_parameters,
     model_of,
     param_infos,
@@ -136,11 +134,11 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
     if compression is None or group is None:
         raise RuntimeError("pass this DDPHookState to register_comm_hook, with ddp_hook")
     values, ranks, contents = bucket.buffer(), group.size(), None
-    factor = 1 / ranks
+    divisor = ranks
     if _compat.ddp_divides_by_active_ranks(state._ddp()):
         if bucket.index() <= state._last_index:  # a new backward, which may skip its first buckets
             state._active_ranks = _count_active_ranks(group, values.device)
-        factor, state._last_index = 1 / state._active_ranks, bucket.index()
+        divisor, state._last_index = state._active_ranks, bucket.index()
     if not switch.state.is_off:
         if compression.scales and _compat.ddp_may_join(state._ddp()):
             raise ValueError(
@@ -148,7 +146,8 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
                 "join(); drop grad_scaling, or give all ranks the same number of batches"
             )
         check_same_config(compression, group)
-        contents = state._contents_of(bucket.index(), bucket.parameters(), values.dtype)
+        if not values.is_sparse:
+            contents = state._contents_of(bucket.index(), bucket.parameters(), values.dtype)
     if ranks > 1 and contents and contents.is_compressed:
         while state._twins:
             check_same_nodes(group, state._twins[0], values.device)
@@ -157,17 +156,24 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         if is_running_sum and compression.updater is None:
             follow_optimizer([compression], [group])
         work = all_reduce_gradients(
-            *(_OPERATION, compression, contents, values, group, factor),
+            *(_OPERATION, compression, contents, values, group, 1 / divisor),
             async_op=True,
             is_running_sum=is_running_sum,
         )
     else:
-        nbytes = 0 if values.is_sparse else values.nbytes
-        with sending_exact(_OPERATION, all_reduce_bytes(nbytes, ranks)):
+        with sending_exact(_OPERATION, _exact_bytes(values, ranks)):
             # DDP's own division, to the bit.
-            work = dist.all_reduce(values.mul_(factor), group=group, async_op=True)
+            shares = values.div_(divisor) if values.is_sparse else values.mul_(1 / divisor)
+            work = dist.all_reduce(shares, group=group, async_op=True)
     assert work is not None
     return work.get_future().then(lambda future: future.value()[0])
+
+
+def _exact_bytes(values: Tensor, ranks: int) -> int:
+    if values.is_sparse:  # each rank sends its distinct rows and their indices to every other
+        rows = values.coalesce()
+        return (rows.indices().nbytes + rows.values().nbytes) * (ranks - 1)
+    return all_reduce_bytes(values.nbytes, ranks)
 
 
 def _count_active_ranks(group: dist.ProcessGroup, device: torch.device) -> int:
@@ -250,13 +256,9 @@ def compression_states(model: nn.Module) -> list[CompressionState]:
     return [s._compression for s in map(_own_state, replicas) if s and s._compression]
 
 
-def check_can_compress(ddp: DistributedDataParallel, modules: Container[nn.Module]) -> None:
-    if (state := _own_state(ddp)) is None:
+def check_can_compress(ddp: DistributedDataParallel) -> None:
+    if _own_state(ddp) is None:
         _refuse_other_hook(ddp)
-    if state is None or state._follows_marks:
-        for module, _, label, parameter in parameters_of(ddp):
-            if label and module in modules and parameter.requires_grad:
-                check_gradient(label, module, parameter)
 
 
 def _refuse_other_hook(ddp: DistributedDataParallel) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat
 from float8comm.config import Float8CommConfig, gradient_spec
 from float8comm.distributed.data_parallel import module_config
-from float8comm.format import check_compressible
+from float8comm.format import HIGH_PRECISION_DTYPES
 from float8comm.scaling.state import CommSpec, ParamInfo
 
 
@@ -45,9 +45,8 @@ def param_infos(
     """Describes each parameter, under its id."""
     params: dict[int, ParamInfo] = {}
     for module, name, label, parameter in parameters_of(ddp):
-        spec = CommSpec() if label is None else gradient_spec(config_of([(module, name)]))
-        if spec.format and parameter.requires_grad:
-            check_gradient(label or name, module, parameter)
+        is_exact = label is None or parameter.dtype not in HIGH_PRECISION_DTYPES
+        spec = CommSpec() if is_exact else gradient_spec(config_of([(module, name)]))
         sizes = group.size(), parameter.numel()
         param = ParamInfo((module, name), label or name, spec, *sizes, partial(_same, parameter))
         params.setdefault(id(parameter), param)
@@ -67,12 +66,3 @@ def check_has_its_parameters(ddp: DistributedDataParallel) -> None:
 
 def _same(parameter: nn.Parameter) -> nn.Parameter:
     return parameter
-
-
-def check_gradient(name: str, module: nn.Module, parameter: Tensor) -> None:
-    check_compressible(name, parameter)
-    if getattr(module, "sparse", False):
-        raise ValueError(
-            f"{name} has sparse gradients, which cannot be compressed; "
-            "construct it with sparse=False"
-        )

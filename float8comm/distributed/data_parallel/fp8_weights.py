@@ -13,7 +13,7 @@ from float8comm.codec import gathered
 from float8comm.codec.blocks import Blocks, block_of
 from float8comm.config import Float8CommConfig
 from float8comm.distributed.data_parallel.selection import is_conv1d
-from float8comm.format import WireFormat
+from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat
 from float8comm.tensor import Float8CommTensor, MatmulMode
 
 
@@ -39,6 +39,9 @@ def is_stored(parameter: _compat.ShardedParameter) -> bool:
 
 
 def _can_multiply(parameter: _compat.ShardedParameter) -> bool:
+    is_ours = is_stored(parameter) or parameter.has_our_hooks or not parameter.has_own_all_gather
+    if not is_ours or parameter.dtype not in HIGH_PRECISION_DTYPES:
+        return False
     is_matrix = all(name == "weight" and is_linear(module) for module, name in parameter.owners)
     return is_matrix and not parameter.shard_dim and hardware.can_multiply(parameter.shape)
 

@@ -24,7 +24,6 @@ from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
 from float8comm.distributed.data_parallel.watch import Watch
 from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.distributed.transport.launch import connect_early
-from float8comm.format import refuse_wide
 from float8comm.scaling.state import CommSpec, CompressionState, Owner, ParamInfo
 
 Names = dict[nn.Module, str]
@@ -100,7 +99,9 @@ def install(root: nn.Module) -> None:
         for parameter in group.parameters:
             check_weight(group, parameter, module_config.weight_config(parameter.owners))
         check_together([module_config.weight_config(p.owners) for p in group.parameters])
-    _check_gradients(fresh, names, of_gradient, of_gradient)
+    for group in fresh:
+        if any(of_gradient(parameter).format for parameter in group.parameters):
+            check_gradients(group)
     if _set_gather_hooks(groups):
         groups = groups_under(root)  # to describe the parameters as they are now
     if not found:
@@ -123,7 +124,8 @@ def install(root: nn.Module) -> None:
 @_compat.outside_modes()
 def compress_gradients(root: nn.Module, shard: CommSpec, replicate: CommSpec) -> None:
     groups, names = groups_under(root), module_config.names_under(root)
-    _check_gradients(groups, names, lambda _: shard, lambda _: replicate)
+    for group in groups:
+        check_gradients(group, shard=bool(shard.format), replicate=bool(replicate.format))
     _fix_gradient_comms(groups, names, shard, replicate, lambda _: False)
     for process_group, group in {group.shard_process_group: group for group in groups}.items():
         if process_group is not None:
@@ -227,14 +229,8 @@ def check_weight(
     _refuse_custom(group.all_gather, "all-gather", "weight_format=None")
     if config.fp8_matmul:
         fp8_weights.check_device(config, group.device)
-    has_own = parameter.has_own_all_gather and not parameter.has_our_hooks
-    if has_own or config.fp8_matmul:
+    if fp8_weights.is_stored(parameter) or config.fp8_matmul:
         _check_can_stay_in_fp8(group, parameter)
-    if has_own and not (config.store_frozen or config.fp8_matmul):
-        raise ValueError(
-            f"{parameter.owners[0][1]!r} has an all-gather of its own; turn that off (in "
-            "torchao, enable_fsdp_float8_all_gather=False), or pass weight_format=None"
-        )
 
 
 def check_together(configs: Sequence[Float8CommConfig | None]) -> None:
@@ -247,27 +243,12 @@ def check_together(configs: Sequence[Float8CommConfig | None]) -> None:
         )
 
 
-def check_gradient(
-    group: ParameterGroup, parameter: ShardedParameter, name: str, shard: object, replicate: object
-) -> None:
-    """Refuses a gradient that cannot be compressed.
-
-    ``shard`` and ``replicate`` are the formats of its reduce-scatter and its all-reduce.
-    """
+def check_gradients(group: ParameterGroup, *, shard: bool = True, replicate: bool = True) -> None:
+    """Refuses to compress a reduce-scatter or an all-reduce that has another's comm."""
     if shard:
-        refuse_wide(name, parameter.dtype)
         _refuse_custom(group.reduce_scatter, "reduce-scatter", "grad_format=None")
     if group.replicates and replicate:
-        refuse_wide(name, parameter.dtype)
         _refuse_custom(group.all_reduce, "all-reduce", "grad_format=None")
-
-
-def _check_gradients(
-    groups: Sequence[ParameterGroup], names: Names, shard: SpecOf, replicate: SpecOf
-) -> None:
-    for group in groups:
-        for p in group.parameters:
-            check_gradient(group, p, _name(p, names), shard(p).format, replicate(p).format)
 
 
 def _check_can_stay_in_fp8(group: ParameterGroup, parameter: ShardedParameter) -> None:

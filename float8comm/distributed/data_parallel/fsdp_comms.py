@@ -23,7 +23,7 @@ from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.transport.agreement import check_same_config, check_same_nodes
 from float8comm.distributed.transport.launch import Call, connect_early, launch
 from float8comm.distributed.transport.own_calls import sending_exact
-from float8comm.format import WireFormat, check_compressible, is_storable
+from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, is_storable
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
 from float8comm.tracking import all_reduce_bytes
 
@@ -124,14 +124,14 @@ class AllGather(WeightComm):
             stages = [_Stage(torch.uint8, None, None)]
         elif len(dtypes) == 1 and not any(i.nbytes % d.itemsize for i in inputs for d in dtypes):
             (dtype,) = dtypes
-            stages = [_Stage(dtype, None, self._contents(inputs, dtype, buffer.device))]
+            stages = [_Stage(dtype, None, self._contents(inputs, dtype))]
         else:
             # The kernels take one dtype at a time, aligned, so these go through a copy.
             stages = []
             for dtype in dict.fromkeys(found.dtype for found in inputs):
                 alike = [found for found in inputs if found.dtype == dtype]
                 spans = [slice(found.start, found.start + found.nbytes) for found in alike]
-                contents = self._contents(alike, dtype, buffer.device) if dtype in dtypes else None
+                contents = self._contents(alike, dtype) if dtype in dtypes else None
                 stages.append(_Stage(dtype, spans, contents))
         return stages, _uncompressed_bytes(inputs) / buffer.nbytes
 
@@ -141,21 +141,20 @@ class AllGather(WeightComm):
         With an integer ``reshard_after_forward``, a rank holds several shards as they were decoded.
         They travel exact, usually inside a node, unless encoding them again gives the same codes.
         """
+        if found.dtype not in HIGH_PRECISION_DTYPES:
+            return None
         key = self.compression.key_of[found.parameter.owners[0]]
         format = self.compression.params[key].spec.format
         shard_nbytes = found.parameter.padded_shard_shape.numel() * found.dtype.itemsize
         is_decoded = found.nbytes > shard_nbytes
         return None if format is None or (is_decoded and not is_storable(format)) else format
 
-    def _contents(
-        self, inputs: list[GatherInput], dtype: torch.dtype, device: torch.device
-    ) -> Contents:
-        pairs, like = [], torch.empty(0, dtype=dtype, device=device)
+    def _contents(self, inputs: list[GatherInput], dtype: torch.dtype) -> Contents:
+        pairs = []
         for found in inputs:
             owner, numel = found.parameter.owners[0], found.nbytes // dtype.itemsize
             key, shard = self.compression.key_of[owner], Segment.uncompressed(numel, dtype)
             if self._format(found):
-                check_compressible(f"the weight {owner[1]!r}", like)
                 rows = _rows(found.parameter)
                 shard = weight_segment(self.compression, key, rows, dtype)
             pairs += [(key, shard)] * (numel // shard.numel)
@@ -181,6 +180,8 @@ class _GradientComm(Comm):
         if switch.state.is_off:
             return None
         check_same_config(self.compression, group)
+        if out.dtype not in HIGH_PRECISION_DTYPES:
+            return None
         contents = self._contents(
             reduced := _compat.reduced_in_calling_frame(), out.dtype, out.numel()
         )
@@ -198,7 +199,6 @@ class _GradientComm(Comm):
             [(key, self.compression.segment(key, _rows(p), dtype)) for p, key in keys.items()]
         )
         if contents.is_compressed:
-            check_compressible("the gradient", torch.empty(0, dtype=dtype))
             _check_size("gradient", sum(segment.numel for segment in contents.segments), numel)
         return contents
 

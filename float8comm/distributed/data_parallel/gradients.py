@@ -26,23 +26,27 @@ def compress_gradients(
         replicate: compress the all-reduce between copies: HSDP's, or DDP's.
 
     Raises:
-        TypeError: a parameter is fp64 or complex.
-        ValueError: the model is not data parallel, has sparse gradients, or has another custom comm
-            or hook.
+        TypeError: an argument has the wrong type.
+        ValueError: the model is under neither wrapper, or has another custom comm or hook.
     """
     check_model(model)
     check_flags(shard=shard, replicate=replicate)
     config = config_or_default(config)
-    groups = fsdp.groups_under(model)
-    replicas = ddp.replicas_under(model)
-    if not groups and not replicas:
-        raise ValueError(
-            f"this {type(model).__name__} is not data parallel; call compress_gradients after "
-            "fully_shard or DistributedDataParallel, or call quantize_ before them"
-        )
+    check_is_wrapped(model, "compress_gradients")
     on, off = gradient_spec(config), CommSpec()
     fsdp.compress_gradients(model, on if shard else off, on if replicate else off)
     for module in model.modules():
         module_config.unmark_exact(module)
-    for replica in replicas:
+    for replica in ddp.replicas_under(model):
         ddp.compress_gradients(replica, config if replicate else Float8CommConfig(grad_format=None))
+
+
+def check_is_wrapped(model: nn.Module, caller: str) -> None:
+    if not ddp.replicas_under(model) and not fsdp.groups_under(model):
+        kind = type(model)  # other frameworks give their wrappers PyTorch's names
+        raise ValueError(
+            f"{caller} takes a model that is already under PyTorch's fully_shard, "
+            "torch.nn.parallel.DistributedDataParallel or replicate, and this "
+            f"{kind.__module__}.{kind.__name__} has none of them; wrap the model in one first. "
+            "The first FSDP and other frameworks' own data parallelism cannot be compressed"
+        )

@@ -5,14 +5,15 @@ import torch
 import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
-from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, slow_on_strict
+from ranks import DEVICE, ON_GLOO, assert_same_on_all_ranks, measured, on_ranks, slow_on_strict
 from support import assert_between, assert_equal, assert_near, each, expand, randn
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
-from training import assert_same_gradients, step, tokens, twins
+from training import assert_same_gradients, full, step, tokens, twins
 
 from float8comm import (
     DelayedScaling,
@@ -22,6 +23,7 @@ from float8comm import (
     dequantize_,
     disabled,
     quantize_,
+    track,
 )
 from float8comm.distributed import DDPHookState, compress_gradients, ddp_hook
 
@@ -227,3 +229,57 @@ def test_uneven_inputs():
     model = DDP(twins(Llama(32, 1), Float8CommConfig(grad_scaling=DelayedScaling()))[1])
     with pytest.raises((ValueError, RuntimeError), match="join"), model.join():
         step(model)
+
+
+class Odd(nn.Module):
+    """One ordinary layer, and one whose gradient no format can hold."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.usual = nn.Linear(64, 64)
+        is_sparse = kind == "sparse"
+        self.odd = nn.Embedding(64, 64, sparse=True) if is_sparse else nn.Linear(64, 64, dtype=kind)
+
+    def forward(self, x):
+        given = x.argmax(1) if isinstance(self.odd, nn.Embedding) else x.to(self.odd.weight.dtype)
+        return self.usual(x).square().sum() + self.odd(given).abs().square().sum().float()
+
+
+@expand(
+    [(torch.complex64, "quantize_"), (torch.float64, "fsdp"), ("sparse", "compress_gradients")],
+    slow=[(torch.complex64, "compress_gradients"), (torch.float64, "state"), ("sparse", "state")],
+)
+@on_ranks(3)
+def test_gradients_that_no_format_holds_travel_exact(kind, way):
+    if kind == "sparse" and not ON_GLOO:
+        pytest.skip("NCCL has no sparse all-reduce")
+    modules = plain, ours = (first := Odd(kind)), copy.deepcopy(first)
+    if way != "compress_gradients":
+        state = {"grad_scaling": DelayedScaling(), "error_feedback": True} if way == "state" else {}
+        quantize_(ours, Float8CommConfig(**state), lambda m, _: isinstance(m, nn.Linear))
+    for model in modules:
+        if way == "fsdp":
+            fully_shard(model.odd)
+    models = [fully_shard(model) if way == "fsdp" else DDP(model) for model in modules]
+    if way == "compress_gradients":
+        compress_gradients(models[1])
+    for _ in range(2):
+        for model in models:
+            model.zero_grad()
+            with track(error=True) as traffic:
+                model(randn(4, 64, seed=dist.get_rank())).backward()
+        torch.optim.SGD(ours.parameters(), 0.0).step()
+        assert_equal(*(full(model.odd.weight.grad).to_dense() for model in modules))
+        assert_near(*(full(model.usual.weight.grad) for model in (ours, plain)), 0.06)
+    assert {error.name for error in traffic.errors} == {"usual.weight", "usual.bias"}
+    reduced = traffic.operations["fsdp reduce_scatter" if way == "fsdp" else "ddp all_reduce"]
+    usual_bytes = 4 * 65 * 64 * (2 if way == "fsdp" else 4) / 3
+    assert reduced.bytes_uncompressed > usual_bytes + 1000
+    assert_between((reduced.bytes_uncompressed - reduced.bytes_sent) / usual_bytes, 0.68, 0.78)
+
+
+def test_another_frameworks_wrapper_is_told_which_are_taken():
+    wrapper = type("DistributedDataParallel", (nn.Sequential,), {"__module__": "megatron.core"})
+    taken = r"fully_shard, torch\.nn\.parallel\.DistributedDataParallel or replicate"
+    with pytest.raises(ValueError, match=rf"{taken}, and this megatron\.core\.Distributed"):
+        compress_gradients(wrapper(nn.Linear(4, 4)))

@@ -123,11 +123,11 @@ def test_a_model_converted_by_torchao():
     assert_same_gradients(ours, plain, 0.25)
 
     ours = converted(model, enable_fsdp_float8_all_gather=True)
-    with pytest.raises(ValueError, match="enable_fsdp_float8_all_gather=False"):
-        quantize_(ours, Float8CommConfig())
-    quantize_(ours, Float8CommConfig(weight_format=None))
+    quantize_(ours, Float8CommConfig())
     with measured() as sent:
         step(shard(ours, mp_policy=BF16))
     row = sent.traffic.operations["fsdp reduce_scatter"]
     assert_between(row.bytes_sent / row.bytes_uncompressed, 0.5, 0.53)
+    row = sent.traffic.operations["fsdp all_gather"]  # in torchao's own FP8
+    assert_between(row.bytes_sent / row.bytes_uncompressed, 0.5, 0.6)
     assert_same_gradients(ours, plain, 0.25)

@@ -114,7 +114,7 @@ def test_either_half_alone():
 def test_compress_gradients_after_sharding():
     plain = Llama(128, 1)
     ours = shard(copy.deepcopy(plain))
-    with pytest.raises(ValueError, match="not data parallel"):
+    with pytest.raises(ValueError, match="already under PyTorch's fully_shard"):
         compress_gradients(plain)
     compress_gradients(ours)
     with measured() as sent:

@@ -17,7 +17,7 @@ from parameterized import parameterized
 from ranks import measured, on_own_ranks, on_ranks
 from support import assert_equal, assert_near, each, expand, gather
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import shard, step, twins
@@ -32,6 +32,7 @@ from float8comm import (
     codec,
     quantize_,
 )
+from float8comm.distributed.collectives import interception
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.signatures import Signatures
 
@@ -289,15 +290,11 @@ def test_nothing_outlives_the_process_group(wrap):
 def test_what_cannot_be_compressed_is_refused_at_set_up():
     mesh = init_device_mesh("cpu", (2,))
     for set_up in (
-        lambda layer: dist8.compress_gradients(fully_shard(layer)),
-        lambda layer: dist8.compress_gradients(DDP(layer)),
         lambda layer: parallelize_module(layer, mesh, dist8.Float8CommColwiseParallel()),
         lambda layer: dist8.Float8CommPipelineStage(layer, dist.get_rank(), 2, "cpu"),
     ):
         with pytest.raises(TypeError, match=r"weight has dtype torch\.float64"):
             set_up(torch.nn.Linear(4, 4).double())
-    with pytest.raises(ValueError, match="sparse=False"):
-        dist8.compress_gradients(DDP(torch.nn.Embedding(4, 4, sparse=True)))
 
 
 @on_ranks(2)
@@ -305,6 +302,14 @@ def test_the_first_fsdp_is_refused():
     _, layer = twins(torch.nn.Linear(4, 4))
     with pytest.raises(ValueError, match="use fully_shard"):
         FullyShardedDataParallel(layer, device_id=torch.device("cpu"))
-    model = FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=torch.device("cpu"))
+    model = FullyShardedDataParallel(torch.nn.Linear(4, 256), device_id=torch.device("cpu"))
     with pytest.raises(ValueError, match="use fully_shard"):
         quantize_(model, "fp8")
+    with pytest.raises(ValueError, match=r"fully_shard.*fsdp\..*\.FullyShardedDataParallel has no"):
+        dist8.compress_gradients(model)
+    interception._warn_of_data_parallelism.cache_clear()
+    with (
+        pytest.warns(UserWarning, match="under the first FSDP, change to fully_shard"),
+        dist8.compress_collectives(dist.group.WORLD, min_bytes=0),
+    ):
+        model(torch.ones(4)).sum().backward()
