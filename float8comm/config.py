@@ -64,9 +64,9 @@ class Float8CommConfig(AOBaseConfig):
             ``weight_format`` is not used. Each node keeps a copy of the weights, shared out among
             its ranks. GPUs keep none for a group inside one node, or beyond a quarter of their
             memory, and gather those weights whole. By default this takes every parameter.
-        activation_format: for the collectives that the model's submodules issue in forward and
-            backward, as under tensor, sequence, context or expert parallelism. The output head and
-            all that follows it stay exact. ``None`` leaves activations uncompressed.
+        activation_format: for the collectives that the model's blocks issue in forward and
+            backward, as under tensor, sequence, context or expert parallelism. Parameters, inputs,
+            masks and logits stay exact. ``None`` leaves activations uncompressed.
         activation_min_bytes: smaller collectives of activations stay exact.
         seed: for stochastic rounding, which leaves PyTorch's random streams alone.
 

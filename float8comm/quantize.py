@@ -59,9 +59,9 @@ def quantize_(
             ``FqnToConfig`` of configs.
         filter_fn: given a module and its name, whether to take its weights. By default: linear
             layers, convolutions and stacked experts, but not embeddings, weights tied to them,
-            output heads, routers, LoRA adapters or fake-quantized layers; with ``weight_deltas``,
-            every parameter. A weight that is quantized already, fp64 or complex is never rounded.
-            All dense gradients in fp32, bf16 or fp16 are compressed.
+            a stem or head outside the blocks, routers, LoRA adapters or fake-quantized layers; with
+            ``weight_deltas``, every parameter. A weight that is quantized already, fp64 or complex
+            is never rounded. All dense gradients in fp32, bf16 or fp16 are compressed.
 
     Raises:
         TypeError: an argument has the wrong type.

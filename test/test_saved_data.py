@@ -169,6 +169,23 @@ def test_a_pickled_model_that_holds_only_configs():
 
 
 @on_ranks(2)
+def test_a_pickled_model_with_activations_has_its_blocks_marked():
+    """Its second block was dequantized."""
+
+    def sum_a_tensor(*_):
+        torch.distributed.all_reduce(torch.ones(4, 64))
+
+    loaded = torch.load(SAMPLES / "model-activations-1.pt", weights_only=False)
+    for model in loaded, pickle.loads(pickle.dumps(loaded)):
+        compressed = []
+        for name, module in model.named_modules():
+            with module.register_forward_pre_hook(sum_a_tensor), track() as traffic:
+                model(torch.zeros(2, dtype=torch.long))
+            compressed += [name] * (traffic.bytes_sent < traffic.bytes_uncompressed)
+        assert compressed == [f"layers.{i}{part}" for i in (0, 2) for part in ("", ".0", ".1")]
+
+
+@on_ranks(2)
 def test_a_copy_of_a_module_that_copies_its_own_attributes():
     quantize_(
         layer := nn.utils.parametrizations.weight_norm(nn.Linear(128, 128)),

@@ -16,6 +16,7 @@ PROFILER, IS_PROFILING = vars(torch.autograd.profiler), "_is_profiler_enabled"
 
 backward_id = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 next_node_number = torch.autograd._get_sequence_nr
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

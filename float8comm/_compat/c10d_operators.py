@@ -83,6 +83,15 @@ class Request(NamedTuple):
     async_op: bool
     caller: FrameType | None  # the innermost Python frame; none on a thread of C++
     returns_to_python: bool  # whether it has a work, which C++ will not keep for itself
+    is_coalesced: bool = False
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether each transfer is a collective of its own.
+
+        A call that is not coalesced takes several tensors for the terms or shards of further ranks.
+        """
+        return self.is_coalesced or len(self.transfers) == 1
 
 
 Start = Callable[[], dist.Work | None]
@@ -105,7 +114,7 @@ class Interceptor(Protocol):
 def intercept(interceptor: Interceptor) -> None:
     _libraries.append(library := torch.library.Library("c10d", "IMPL"))
     for name, operator in _OPERATORS.items():
-        kernel = _kernel(operator, _next_kernel(name), interceptor)
+        kernel = _kernel(operator, "coalesced" in name, _next_kernel(name), interceptor)
         library.impl(name, kernel, _KEY.name, with_keyset=True, allow_override=True)
 
 
@@ -118,7 +127,7 @@ def _next_kernel(name: str) -> Callable[..., Any]:
 
 
 def _kernel(
-    operator: Operator, stock: Callable[..., Any], interceptor: Interceptor
+    operator: Operator, is_coalesced: bool, stock: Callable[..., Any], interceptor: Interceptor
 ) -> Callable[..., Any]:
     kind, group_at, async_at, transfers_of, returns_outputs = operator
 
@@ -133,7 +142,8 @@ def _kernel(
         (async_op,) = args[async_at : async_at + 1] or (True,)  # a default is not passed
         caller = sys._getframe().f_back
         how = async_op, caller, async_op and calls_a_group(caller) and not _registers_works()
-        request = Request(kind, group, transfers_of(*tensors), args[group_at + 1 :], *how)
+        transfers = transfers_of(*tensors)
+        request = Request(kind, group, transfers, args[group_at + 1 :], *how, is_coalesced)
         starts = interceptor.plan(request)
         if not any(starts):
             result = stock(keys, *args)

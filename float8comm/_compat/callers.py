@@ -8,6 +8,7 @@ of user code may lie in between, so every frame is looked at. Nothing is written
 """
 
 import sys
+from collections.abc import Iterator
 from enum import Flag, auto
 from functools import lru_cache
 from pathlib import Path
@@ -29,6 +30,7 @@ class Caller(Flag):
     BOUNDARY = auto()
 
 
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 _TORCH = Path(torch.__file__).parent
 # By a folder or file of PyTorch's, and a function in it. An empty name stands for every function.
 _CALLERS = {
@@ -80,6 +82,21 @@ def calls_a_group(frame: FrameType | None) -> bool:
     return frame is not None and not _METHODS.isdisjoint(frame.f_code.co_names)
 
 
+def is_in_place(frame: FrameType | None) -> bool:
+    """Returns whether the call is one such as ``dist.all_reduce``, and no functional collective.
+
+    A dispatch mode, such as selective checkpointing's, has its frames after the caller's.
+    """
+    may_be_caller = True
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        if may_be_caller and calls_a_group(frame):
+            return True
+        if frame.f_globals.get("__name__") not in ("torch._compile", "torch._dynamo.eval_frame"):
+            may_be_caller = frame.f_code.co_name == "__torch_dispatch__"
+        frame = frame.f_back
+    return False
+
+
 def is_in_gradient_hook() -> bool:
     """Returns whether a gradient's hook is running.
 
@@ -91,6 +108,32 @@ def is_in_gradient_hook() -> bool:
     )
 
 
+def is_next_to_parameters() -> bool:
+    """Returns whether all that the running backward node computes is parameters' gradients."""
+    node = torch._C._current_autograd_node()
+    leaves = [getattr(n, "variable", None) for n, _ in node.next_functions if n] if node else []
+    return bool(leaves) and all(isinstance(leaf, torch.nn.Parameter) for leaf in leaves)
+
+
+def module_call() -> FrameType | None:
+    """Returns the frame of the innermost call of a module."""
+    return next((frame for frame in _stack() if frame.f_code is _MODULE_CALL), None)
+
+
+def is_running(call: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not call:
+        frame = frame.f_back
+    return frame is call
+
+
+def _stack() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def is_in_compiled_backward() -> bool:
     node = torch._C._current_autograd_node()
     return node is not None and node.name() == "CompiledFunctionBackward"
@@ -98,23 +141,18 @@ def is_in_compiled_backward() -> bool:
 
 def is_recomputing() -> bool:
     """Returns whether the running backward node has started a forward, to get its saved tensors."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+    for frame in _stack():
+        if frame.f_code.co_name == "_engine_run_backward":
+            break
         if frame.f_globals.get("__name__") in ("torch.nn.modules.module", "torch.utils.checkpoint"):
             return True
-        frame = frame.f_back
     return False
 
 
 def reentrant_checkpoints() -> list[torch.autograd.graph.Node]:
     """Returns the nodes whose backward has started the running one, from the innermost."""
-    backward, nodes = torch.utils.checkpoint.CheckpointFunction.backward.__code__, []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is backward:
-            nodes.append(frame.f_locals["ctx"])
-        frame = frame.f_back
-    return nodes
+    backward = torch.utils.checkpoint.CheckpointFunction.backward.__code__
+    return [frame.f_locals["ctx"] for frame in _stack() if frame.f_code is backward]
 
 
 # PyTorch makes a shard by the same calls that anyone makes a new tensor by, and has no hook for a
@@ -135,11 +173,11 @@ _PADDING_DROPPERS = {
 
 
 def _is_called_from(functions: dict[str, str]) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and (name := frame.f_code.co_name) != "_call_impl":
-        if functions.get(frame.f_globals.get("__name__", "")) in ("", name):
+    for frame in _stack():
+        if frame.f_code is _MODULE_CALL:
+            break
+        if functions.get(frame.f_globals.get("__name__", "")) in ("", frame.f_code.co_name):
             return True
-        frame = frame.f_back
     return False
 
 

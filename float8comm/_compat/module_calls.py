@@ -4,15 +4,17 @@ import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
+from inspect import ismethod
 from typing import Any
 from weakref import getweakrefcount
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo import trace_rules
 from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 
-from float8comm._compat import next_node_number
+from float8comm._compat import WeakMethod, next_node_number
 
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 
@@ -39,12 +41,56 @@ def add_outer_hooks(
 
 def keep_hook_last(module: nn.Module, key: str) -> None:
     """Moves ``after`` behind the forward hooks that have been registered since."""
-    module._forward_hooks.move_to_end(key)
+    if key in module._forward_hooks:
+        module._forward_hooks.move_to_end(key)
 
 
 def remove_outer_hooks(module: nn.Module, key: str) -> None:
     for table in _hook_tables(module):
         table.pop(key, None)
+
+
+def add_call_hooks(
+    module: nn.Module, key: str, before: Callable[..., None], after: Callable[..., None]
+) -> None:
+    """Adds outer hooks that stay outside the graph if the module is compiled in place.
+
+    That is so of any hooks, unless the module's forward is PyTorch's own, as a ``Sequential``'s.
+    """
+    is_traced_whole = ismethod(module.forward) and trace_rules.check(module.forward)
+    if is_traced_whole and (compiled := module._compiled_call_impl):
+        module._compiled_call_impl = partial(_call_between, compiled, before, after, module)
+    else:
+        add_outer_hooks(module, key, before, after)
+    if is_traced_whole:
+        vars(module)["compile"] = WeakMethod(partial(_compile, key, before, after), module)
+
+
+def remove_call_hooks(module: nn.Module, key: str) -> None:
+    remove_outer_hooks(module, key)
+    if isinstance(vars(module).get("compile"), WeakMethod):
+        del vars(module)["compile"]
+    if getattr(call := module._compiled_call_impl, "func", None) is _call_between:
+        module._compiled_call_impl = call.args[0]  # type: ignore[union-attr]
+
+
+def _compile(
+    key: str, before: Any, after: Any, module: nn.Module, /, *args: Any, **kwargs: Any
+) -> None:
+    type(module).compile(module, *args, **kwargs)
+    remove_outer_hooks(module, key)
+    add_call_hooks(module, key, before, after)
+
+
+def _call_between(
+    call: Any, before: Any, after: Any, module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    before(module, args)
+    outputs = None
+    try:
+        return (outputs := call(*args, **kwargs))
+    finally:
+        after(module, args, outputs)
 
 
 def add_forward_pre_hook(module: nn.Module, key: str, hook: Callable[..., Any]) -> None:

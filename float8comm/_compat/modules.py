@@ -17,6 +17,18 @@ def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
+def parameters_and_buffers(roots: list[nn.Module]) -> list[Tensor]:
+    """Lists them in a fraction of the time that ``parameters()`` takes, since it makes no names."""
+    waiting: list[Any] = list(roots)
+    seen, tensors = set(), []
+    while waiting:
+        if (module := waiting.pop()) is not None and id(module) not in seen:
+            seen.add(id(module))
+            waiting += module._modules.values()
+            tensors += [*module._parameters.values(), *module._buffers.values()]
+    return [tensor for tensor in tensors if tensor is not None]
+
+
 def copy_with(
     module: nn.Module, convert: Callable[[Tensor], Tensor], sharing: nn.Module | None = None
 ) -> nn.Module:

@@ -1,6 +1,7 @@
 """Wrapper subclasses, and who shares a tensor's memory."""
 
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -66,6 +67,17 @@ def has_views(tensor: Tensor) -> bool:
     Its own storage object counts as a second user.
     """
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def has_other_users(tensors: list[Tensor]) -> bool:
+    """Returns whether the first one's memory is held by any but these tensors and their bases."""
+    storage = tensors[0].untyped_storage()
+    known = {id(t) for view in tensors for t in (view, view._base) if t is not None}
+    sharers = len(known) if tensors[0]._is_view() else 1
+    return torch._C._storage_Use_Count(storage._cdata) > sharers + 1
+
+
+storage_id: Callable[[Tensor], int] = torch._C._storage_id
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The owner of all that ``quantize_`` gives a model.
 
 A module gets a config, which FSDP2 and DDP read as [Note: one path to a wrapper] describes, and a
-role if the config has an ``activation_format``. It also points to its ``Attachment``, which holds
+mark if the config has an ``activation_format``. It also points to its ``Attachment``, which holds
 the process-wide hooks. So those go with the last module that needs them.
 """
 
@@ -93,17 +93,15 @@ class Attachment:
 
 def detach(model: nn.Module) -> None:
     """Removes all that any attachment has put on the model's modules."""
-    is_part = activations.is_part_of_marked_model(model)
     for module in model.modules():
         if owner := vars(module).get(_OWNER):
             owner.release(module)
         _strip(module)
-    if is_part:
-        activations.mark_dequantized(model)
+    activations.keep_exact(model)
 
 
 def _strip(module: nn.Module) -> None:
-    activations.take_role(module)
+    activations.unmark(module)
     module_config.remove_comm_config(module)
     module_calls.remove_forward_pre_hook(module, _before_forward)
     stored_weights.remove_load_hook(module)
@@ -123,6 +121,7 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
     """Sees a module with a config being wrapped, or replaced."""
     if torch.compiler.is_compiling() or new is None:
         return
+    activations.follow(parent, name, new)
     if isinstance(parent, DistributedDataParallel | FullyShardedDataParallel):
         if not (configs := module_config.configs_in(module_config.comm_configs_under(new))):
             return

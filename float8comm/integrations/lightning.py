@@ -10,7 +10,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
-from float8comm.attach import activations
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
 from float8comm.format import WireFormat
@@ -87,11 +86,7 @@ class Float8CommCallback(Callback):
         if trainer.ckpt_path is not None:
             saved_state.load(self._state, _folder_beside(trainer.ckpt_path))
 
-    def _begin(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        self._batch.enter_context(activations.as_if_called(pl_module))
-
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        self._begin(trainer, pl_module)
         saved_state.follow_scaler(self._state, getattr(trainer.precision_plugin, "scaler", None))
         self._batch.enter_context(self._share.counting())
 
@@ -103,8 +98,6 @@ class Float8CommCallback(Callback):
     def _end(self, *_: Any, **__: Any) -> None:
         self._batch.close()
 
-    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end
     on_train_epoch_end = on_exception = teardown = _end
 
     def _save(

@@ -17,9 +17,9 @@ import torch.distributed as dist
 
 from float8comm import _compat, hardware, switch
 from float8comm._compat import c10d_operators, callers
-from float8comm._compat.c10d_operators import Request, Start, Transfer
+from float8comm._compat.c10d_operators import Request, Start
 from float8comm._compat.callers import Caller
-from float8comm.distributed.collectives import ordering, regions, requests
+from float8comm.distributed.collectives import ordering, payloads, regions, requests
 from float8comm.distributed.collectives.requests import Rule
 from float8comm.distributed.transport import agreement, own_calls
 from float8comm.distributed.transport.nodes import has_only_fast_links
@@ -94,12 +94,15 @@ class _Engine:
             _announce(request, rule)
         starts: list[Start | None] = [None] * len(request.transfers)
         if rule and not (region and region.is_excluded):
+            block = region.block if region and request.group not in rules else None
             for index, transfer in enumerate(request.transfers):
-                if request.group not in rules and _is_frameworks_buffer(request, transfer):
-                    continue
-                is_eligible = requests.is_eligible(request, transfer, rule.min_bytes)
-                if is_eligible and _may_round(request, rule):
-                    by_tokens = request.group not in rules
+                if (
+                    requests.is_eligible(request, transfer, rule.min_bytes)
+                    and request.is_separable
+                    and (block is None or payloads.is_activation(request, transfer, block))
+                    and _may_round(request, rule)
+                ):
+                    by_tokens = block is not None
                     starts[index] = requests.prepare(request, transfer, rule, by_tokens=by_tokens)
         if ordering.unfinished and not _is_captured(request):
             ordering.wait_for_conflicts(request, {start is not None for start in starts})
@@ -152,18 +155,6 @@ def described(rule: Rule | None, device: torch.device) -> str:
     if rule is None:
         return "format=None"
     return f"format={hardware.resolved(rule.format, device)}, min_bytes={rule.min_bytes}"
-
-
-def _is_frameworks_buffer(request: Request, transfer: Transfer) -> bool:
-    """Returns whether a call inside a module may carry something that the module did not compute.
-
-    Megatron, DeepSpeed and TorchRec move parameters, gradients and inputs from hooks inside a
-    block, in flat buffers, with the in-place calls. Only a functional collective's flat tensor is
-    surely an activation.
-    """
-    outputs, inputs = transfer
-    is_flat = all(tensor.ndim <= 1 for tensor in (*outputs, *inputs))
-    return is_flat and callers.calls_a_group(request.caller)
 
 
 def _may_round(request: Request, rule: Rule) -> bool:

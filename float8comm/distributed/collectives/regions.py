@@ -11,6 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from torch import nn
 
 from float8comm import _compat
 from float8comm._compat import callers, module_calls
+from float8comm.distributed.collectives.payloads import BlockCall
 from float8comm.distributed.collectives.requests import Rule
 
 _TAG = "float8comm_region"
@@ -32,6 +34,7 @@ class Region(NamedTuple):
 
     rule: Rule | None  # for the groups that no context names
     is_excluded: bool  # whether it stays exact on those that one does, too
+    block: BlockCall | None
     module_id: int
     first_node: int
     is_in_checkpoint: bool
@@ -39,36 +42,49 @@ class Region(NamedTuple):
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.regions: list[Region] = []
+        self.regions: list[tuple[Region, FrameType | None]] = []  # with their modules' calls
 
 
 _running = _Running()
 
 
-def enter(module: nn.Module, rule: Rule | None, *, is_excluded: bool = False) -> None:
-    if _running.regions and _running.regions[-1].is_excluded:
+def enter(
+    module: nn.Module,
+    rule: Rule | None,
+    *,
+    block: BlockCall | None = None,
+    is_excluded: bool = False,
+) -> None:
+    if (outer := _innermost()) and outer.is_excluded:
         rule, is_excluded = None, True
     place = id(module), _compat.next_node_number(), module_calls.is_in_checkpoint()
-    _running.regions.append(Region(rule, is_excluded, *place))
+    _running.regions.append((Region(rule, is_excluded, block, *place), callers.module_call()))
 
 
 def leave(module: nn.Module, outputs: Any) -> None:
-    if _running.regions and _running.regions[-1].module_id == id(module):
-        region = _running.regions.pop()
+    if (region := _innermost()) and region.module_id == id(module):
+        _running.regions.pop()
         for node in module_calls.nodes_made_since(region.first_node, outputs):
             node.metadata.setdefault(_TAG, region)  # type: ignore[attr-defined]
 
 
-def forget(modules: Sequence[nn.Module]) -> None:
-    """Ends regions that were left open, since no hook runs after a ``KeyboardInterrupt``."""
-    if _running.regions:
-        ended = set(map(id, modules))
-        _running.regions = [region for region in _running.regions if region.module_id not in ended]
+def _innermost() -> Region | None:
+    """Returns the region whose forward is running.
+
+    PyTorch runs no hook after a ``KeyboardInterrupt`` or ``sys.exit``, so a region also ends once
+    its module's call has left the stack.
+    """
+    while _running.regions:
+        region, call = _running.regions[-1]
+        if call is None or callers.is_running(call):
+            return region
+        _running.regions.pop()
+    return None
 
 
 def current() -> Region | None:
-    if _running.regions:
-        return _running.regions[-1]
+    if _running.regions and (region := _innermost()):
+        return region
     if (node := module_calls.running_node()) is None:
         return None
     is_tagged = _TAG in node.metadata  # type: ignore[operator]
@@ -99,7 +115,6 @@ def excluding(modules: Sequence[nn.Module]) -> Iterator[None]:
                 if not _excluded[module]:
                     del _excluded[module]
                     _unhook.pop(module)()
-                    forget([module])
 
 
 @torch.compiler.disable(reason=_REASON)

@@ -12,7 +12,7 @@ from float8comm import _compat, hardware
 from float8comm.codec import gathered
 from float8comm.codec.blocks import Blocks, block_of
 from float8comm.config import Float8CommConfig
-from float8comm.distributed.data_parallel.selection import is_conv1d
+from float8comm.distributed.data_parallel.structure import is_conv1d
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat
 from float8comm.tensor import Float8CommTensor, MatmulMode
 

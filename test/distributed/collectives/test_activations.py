@@ -11,10 +11,22 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from llama import Llama, next_token_loss
+from marked_models import (
+    ALONE,
+    BothWays,
+    Calling,
+    Stack,
+    Sum,
+    calls_in,
+    compressed,
+    compressed_calls,
+    own,
+    step,
+)
 from parameterized import parameterized
 from ranks import DEVICE, measured, on_ranks, slow_on_strict
 from stock_styles import WITHOUT_HEAD, block_step, calls_of, everything, parallel_block
-from support import assert_between, assert_equal, assert_near, each, expand, gather, randn
+from support import assert_between, assert_equal, assert_near, each, expand, gather
 from tensor_parallel import parallelize
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -34,60 +46,24 @@ from float8comm import (
     quantize_,
     track,
 )
-from float8comm.attach import activations
 
 pytestmark = pytest.mark.route(part="collectives")
 
-ALONE = Float8CommConfig(
-    weight_format=None, grad_format=None, activation_format=WireFormat(), activation_min_bytes=0
-)
 
-
-def compressed(model):
-    quantize_(model, ALONE)
-    return model
-
-
-def calls_in(call, *args):
-    with track() as traffic:
-        call(*args)
-    return compressed_calls(traffic)
-
-
-def compressed_calls(traffic):
-    return {name: n for name, n in calls_of(traffic).items() if "exact" not in name}
-
-
-class Sum(nn.Module):
-    """Sends one all-reduce forward, and one backward."""
+class Headed(Stack):
+    def __init__(self, sequence):
+        *layers, head = parallel_block(sequence)
+        super().__init__(nn.Sequential(*layers))
+        self.head = head
 
     def forward(self, x):
-        return _Sum.apply(x).sin()
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return funcol.all_reduce(x, "sum", dist.group.WORLD) + 0
-
-    @staticmethod
-    def backward(ctx, grad):
-        return funcol.all_reduce(grad.contiguous(), "sum", dist.group.WORLD) + 0
-
-
-def own(*shape):
-    return randn(*shape, seed=dist.get_rank(), dtype=torch.bfloat16).requires_grad_()
-
-
-def step(model):
-    model(own(64, 256)).sum().backward()
+        return self.head(super().forward(x))
 
 
 @parameterized.expand(each(False, True))
 @on_ranks(2)
 def test_tensor_parallelism_but_not_the_head(sequence):
-    exact, _ = block_step(parallel_block(sequence), nullcontext())
-    model = parallel_block(sequence)
+    exact, _ = block_step(model := Headed(sequence), nullcontext())
     with everything(exclude=[model.head]):
         expected, in_context = block_step(model, nullcontext())
     found, sent = block_step(compressed(model), nullcontext())
@@ -98,38 +74,6 @@ def test_tensor_parallelism_but_not_the_head(sequence):
     assert_between(sent.wire / in_context.wire, 0.99, 1.01)
     assert_between(sent.traffic.bytes_sent / sent.traffic.bytes_uncompressed, 0.5, 0.54)
     assert sequence or calls_of(sent.traffic) == {"all_reduce": WITHOUT_HEAD["all_reduce"]}
-
-
-def gather_parameters(flat):
-    dist.all_gather_into_tensor(flat, flat.chunk(2)[dist.get_rank()], async_op=True).wait()
-
-
-def gather_coalesced(flat):
-    with dist._coalescing_manager(async_ops=True) as calls:
-        for bucket in flat.chunk(2):
-            dist.all_gather_into_tensor(bucket, bucket.chunk(2)[dist.get_rank()])
-    calls.wait()
-
-
-def reduce_gradients(flat):
-    dist.reduce_scatter_tensor(flat.chunk(2)[dist.get_rank()], flat.clone())
-    dist.all_reduce(flat)
-
-
-def exchange_inputs(flat):
-    dist.all_to_all_single(flat, flat.clone(), [4096] * 2, [4096] * 2)
-
-
-@parameterized.expand(each(gather_parameters, gather_coalesced, reduce_gradients, exchange_inputs))
-@on_ranks(2)
-def test_a_frameworks_flat_buffers_stay_exact_inside_a_block(move):
-    """Megatron, DeepSpeed and TorchRec make these calls from a hook on one of a block's layers."""
-    model = compressed(nn.Sequential(nn.Sequential(Sum())))
-    found, expected = (own(8192).detach() for _ in range(2))
-    model[0][0].register_forward_pre_hook(lambda *_: move(found))
-    move(expected)
-    assert calls_in(step, model) == {"all_reduce": 2}
-    assert_equal(found, expected)
 
 
 def compile_blocks(model):
@@ -179,21 +123,10 @@ def test_a_llama_that_is_parallelized_and_wrapped_afterwards(sequence, wrap):
 class Block(nn.Module):
     def __init__(self, sequence):
         super().__init__()
-        self.inner = parallel_block(sequence)
+        self.inner = parallel_block(sequence)[:-1]
 
     def forward(self, x):
         return self.inner(x)
-
-
-class Stack(nn.Module):
-    """Its blocks are the outermost modules that it calls, as in torchtitan."""
-
-    def __init__(self, sequence):
-        super().__init__()
-        self.layers = nn.ModuleList([Block(sequence)])
-
-    def forward(self, x):
-        return self.layers[0](x)
 
 
 @slow_on_strict
@@ -203,14 +136,28 @@ class Stack(nn.Module):
 )
 @on_ranks(2)
 def test_blocks_that_are_compiled_whole(sequence, wrap):
-    expected, plain = block_step(Stack(sequence), nullcontext())
-    wrap(model := compressed(Stack(sequence)))
+    expected, plain = block_step(Stack(Block(sequence)), nullcontext())
+    wrap(model := compressed(Stack(Block(sequence))))
     for _ in range(2):
         found, sent = block_step(model, nullcontext())
     for pair in zip(found, expected, strict=True):
         assert_near(*pair, 0.08)
     assert_between(sent.wire / sent.traffic.bytes_uncompressed, 0.5, 0.54)
     assert sent.wire <= 0.54 * plain.wire
+
+
+@parameterized.expand(each(False, True))
+@slow_on_strict
+@on_ranks(2)
+def test_a_sequential_block_that_is_compiled_in_place(is_compiled_first):
+    expected, plain = block_step(model := Stack(parallel_block(False)[:-1]), nullcontext())
+    for prepare in [compressed, compile_blocks][:: -1 if is_compiled_first else 1]:
+        prepare(model)
+    found, sent = block_step(model, nullcontext())
+    assert_near(found[1], expected[1], 0.08)
+    assert_between(sent.wire / plain.wire, 0.5, 0.54)
+    dequantize_(model)
+    assert_equal(block_step(model, nullcontext())[0][0], expected[0])
 
 
 @on_ranks(2)
@@ -239,13 +186,14 @@ class LanguageModel(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.after, self.lm_head, self.body, self.loss = Sum(), Gather(), Sum(), Sum()
+        self.after, self.generator, self.scorer = Sum(), Gather(), Sum()
+        self.body = Stack(nn.Sequential(Sum()))
 
     def forward(self, x, repeats=1):
         for _ in range(repeats):
-            hidden = self.body(_Sum.apply(x))
-            logits = self.lm_head(x.detach().index_fill(1, torch.arange(3), -1e9))
-        return hidden, logits, self.after(x), self.loss(x), _Sum.apply(x)
+            hidden = self.body(BothWays.apply(x))
+            logits = self.generator(x.detach().index_fill(1, torch.arange(3), -torch.inf))
+        return hidden, logits, self.after(x), self.scorer(x), BothWays.apply(x)
 
 
 class Gather(nn.Module):
@@ -254,7 +202,7 @@ class Gather(nn.Module):
 
 
 @on_ranks(2)
-def test_the_head_all_after_it_and_the_roots_own_code_stay_exact():
+def test_all_that_lies_outside_the_blocks_stays_exact():
     x, model = own(64, 256), compressed(LanguageModel())
     expected = LanguageModel()(x)
     with track() as traffic:
@@ -267,36 +215,23 @@ def test_the_head_all_after_it_and_the_roots_own_code_stay_exact():
     assert calls_in(model.body, x) == {"all_reduce": 1}  # as trainers call a backbone
 
 
-class WithValueHead(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.unembed = nn.Embedding(256, 256), nn.Linear(256, 256, bias=False)
-        self.unembed.weight, self.body, self.value = self.table.weight, Sum(), Sum()
-        self.last = nn.Linear(256, 1)
-
-    def forward(self, x):
-        return self.value(self.unembed(self.body(x)))
-
-
-@parameterized.expand(each(False, True))
-@slow_on_strict
 @on_ranks(2)
-def test_what_follows_a_tied_head_stays_exact(is_compiled):
-    torch.compiler.reset()
-    model = compressed(WithValueHead().bfloat16())
-    model = torch.compile(model, backend="eager") if is_compiled else model
-    assert [calls_in(step, model) for _ in range(2)] == [{"all_reduce": 2}] * 2
+def test_blocks_that_arrive_afterwards():
+    def block():
+        return nn.Sequential(Sum())
 
-
-@on_ranks(2)
-def test_a_trainers_step_may_call_a_childs_parts():
-    root = nn.Module()
-    root.alias = Sum()
-    root.net = Calling(None, Sum())
-    root.net.shared = root.alias
-    assert calls_in(step, compressed(root).alias) == {"all_reduce": 2}
-    with activations.as_if_called(root):
-        assert calls_in(step, root.net.inner) == {"all_reduce": 2}
+    model = compressed(Calling(lambda inner, x: inner(x), Stack(block())))
+    model.inner.layers.append(block())
+    assert calls_in(step, model) == {"all_reduce": 4}
+    model.inner.layers[0] = Calling(lambda inner, x: inner(inner(x)), Sum())
+    assert calls_in(step, model) == {"all_reduce": 6}
+    model.inner = Stack(block(), block(), Sum())
+    assert calls_in(step, model) == {"all_reduce": 4}
+    model.inner.layers = nn.ModuleList(map(checkpoint_wrapper, model.inner.layers[:1]))
+    assert calls_in(model, own(64, 256)) == {"all_reduce": 1}
+    assert model.inner.layers[0]._forward_hooks
+    dequantize_(model.inner.layers[0]._checkpoint_wrapped_module)
+    assert not calls_in(step, model) and not any(m._forward_hooks for m in model.modules())
 
 
 @on_ranks(2)
@@ -328,21 +263,12 @@ def test_a_reference_is_rounded_as_its_policy():
     assert compressed_calls(traffic) == {"all_reduce": 2}
 
 
-class Calling(nn.Module):
-    def __init__(self, call, inner):
-        super().__init__()
-        self.call, self.inner = call, inner
-
-    def forward(self, x):
-        return self.call(self.inner, x)
-
-
 @parameterized.expand([(inside, kind) for inside in (False, True) for kind in (False, True)])
 @on_ranks(2)
 def test_checkpointing_repeats_what_forward_did(is_inside, use_reentrant):
     def gradient(call):
         def with_own_sum(inner, x):
-            return call(lambda x: inner(_Sum.apply(x)), x)
+            return call(lambda x: inner(BothWays.apply(x)), x)
 
         model = Calling(with_own_sum, Sum())
         model = compressed(nn.Sequential(model) if is_inside else model)
@@ -430,15 +356,15 @@ def test_ring_attention(rotation):
 
 @on_ranks(2)
 def test_turning_it_off():
-    model = nn.Sequential(nn.Sequential(Sum(), nn.Linear(256, 256).bfloat16()), Sum())
-    model[0].append(nn.Sequential(Sum(), nn.Linear(256, 256).bfloat16()))
+    model = Stack(nn.Sequential(Sum(), nn.Linear(256, 256).bfloat16()), nn.Sequential(Sum()))
+    model.layers[0].append(nn.Sequential(Sum(), nn.Linear(256, 256).bfloat16()))
     assert calls_in(step, compressed(model)) == {"all_reduce": 6}
     for context in disabled(), everything(format=None), everything(exclude=[model]):
         with context:
             assert not calls_in(step, model)
-    dequantize_(model[0][2])
+    dequantize_(model.layers[0][2])
     assert calls_in(step, model) == {"all_reduce": 4}
-    dequantize_(model[1])
+    dequantize_(model.layers[1])
     assert calls_in(step, model) == {"all_reduce": 2}
     assert calls_in(step, compressed(model)) == {"all_reduce": 6}
     quantize_(model, "accurate")
@@ -463,17 +389,16 @@ class Failing(Sum):
         return super().forward(x)
 
 
+@parameterized.expand(each(RuntimeError, KeyboardInterrupt, SystemExit))
 @on_ranks(2)
-def test_a_forward_that_was_cut_short_leaves_nothing_compressed():
+def test_a_forward_that_was_cut_short_leaves_nothing_compressed(error):
     model = compressed(nn.Sequential(Failing()))
-    model[0].error = RuntimeError
-    with pytest.raises(RuntimeError):
+    model[0].error = error
+    try:
         step(model)
-    assert not calls_in(step, Sum())
-    model[0].error = KeyboardInterrupt
-    with pytest.raises(KeyboardInterrupt):
-        step(model)
-    model[0].error = None
+    except error:  # while the traceback still holds the block's frames
+        assert not calls_in(BothWays.apply, own(64, 256)) and not calls_in(step, Sum())
+        model[0].error = None
     assert calls_in(step, model) == {"all_reduce": 2} and not calls_in(step, Sum())
 
 

@@ -219,6 +219,21 @@ def test_a_coalesced_call_is_decided_tensor_by_tensor():
     assert calls_of(traffic) == {"all_reduce": 6, "all_reduce (exact)": 3}
 
 
+@on_ranks(2, gloo_only="NCCL takes one tensor for each rank")
+def test_a_list_that_is_one_collective_stays_exact():
+    def results():
+        group, terms = dist.group.WORLD, [own(256, 256), own(256, 256) * 3]
+        gathered = [[torch.empty_like(x) for x in terms * 2] for _ in terms]
+        group.allgather(gathered, terms).wait()
+        group.allreduce(terms).wait()
+        return gathered, terms
+
+    with float8comm.track() as traffic, everything():
+        found = results()
+    assert_equal(found, results())
+    assert set(calls_of(traffic)) == {"all_gather (exact)", "all_reduce (exact)"}
+
+
 @on_ranks(2, gloo_only="on the NCCL route a CPU has no streams, so calls block")
 def test_calls_stay_asynchronous():
     x = own(512, 256)
