@@ -133,7 +133,8 @@ def outer_layers(model: nn.Module) -> set[nn.Module]:
 
 def input_widths(module: nn.Module) -> frozenset[int]:
     """Returns the widths that its matrices take in, or if it has none, its norms."""
-    widths, norms = set(), set()
+    widths: set[int] = set()
+    norms: set[int] = set()
     for layer in module.modules():
         norms.update(getattr(layer, "normalized_shape", ())[-1:])
         if isinstance(width := getattr(layer, "in_features", None), int):
