@@ -1,5 +1,6 @@
 """How numbers are written on the wire."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
 from typing import TypeAlias
@@ -115,9 +116,13 @@ class TokenFormat(WireFormat):
 
     __hash__ = WireFormat.__hash__
 
+    def width_of(self, shape: Sequence[int]) -> int:
+        return shape[-1] if len(shape) > 1 else self.flat_width
+
 
 @cache
 def for_tokens(format: WireFormat, flat_width: int = 0) -> WireFormat:
+    """Returns the format's ``TokenFormat``, unless it asks for one scale for the whole tensor."""
     if isinstance(format.granularity, PerTensor):
         return format
     return TokenFormat(**vars(format), flat_width=flat_width)

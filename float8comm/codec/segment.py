@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -80,6 +81,7 @@ class Segment(NamedTuple):
         return Segment(dtype, numel, row, min(width, row), height=height)
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def of_token(
         width: int, format: WireFormat, dtype: torch.dtype, device: torch.device
     ) -> "Segment":
@@ -112,9 +114,7 @@ class Segment(NamedTuple):
         numel = math.prod(shape)
         if format is None:
             return Segment.uncompressed(numel, dtype)
-        if isinstance(format, TokenFormat) and (
-            width := shape[-1] if len(shape) > 1 else format.flat_width
-        ):
+        if isinstance(format, TokenFormat) and (width := format.width_of(shape)):
             token = Segment.of_token(width, format, dtype, device)
             return token._replace(row=numel if numel % width else width).resized(numel)
         if isinstance(format.granularity, PerBlock):

@@ -2,7 +2,8 @@
 
 They take the arguments of PyTorch's functional collectives, plus ``format`` for the forward
 direction and ``grad_format`` for the backward. ``None`` leaves a direction uncompressed. A
-``Float8CommTensor`` goes forward as the bytes it holds, whatever ``format`` is.
+``Float8CommTensor`` goes forward as the bytes it holds, whatever ``format`` is. In any other tensor
+the rows are tokens, and share no scale.
 """
 
 from collections.abc import Callable, Sequence

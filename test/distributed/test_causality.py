@@ -115,8 +115,10 @@ def intercepted(call):
 
 def form(call, *args, on_pairs=True):
     def make(width, format):
+        group = mesh()
+
         def collective(x, *splits):
-            return call(x, *args, *splits, mesh(), format=format, grad_format=format)
+            return call(x, *args, *splits, group, format=format, grad_format=format)
 
         return collective if on_pairs else lambda x: dispatched(x, collective)
 
@@ -142,7 +144,8 @@ ROUTES = {
 def pairs(count, width, seed, *, changed):
     x = randn(count, 2, width, seed=seed + dist.get_rank(), dtype=torch.bfloat16)
     if changed:
-        x[:, 1] = 37 * x[:, 1].flip(-1)
+        # So large that even a shared power of two, as in MXFP8, would cost a neighbour its bits.
+        x[:, 1] = 37_000 * x[:, 1].flip(-1)
     return x
 
 
@@ -251,8 +254,9 @@ def test_a_pipeline(name, width):
 
     def run(changed, format=format):
         x = pairs(8, width, 0, changed=changed)
-        module, formats = Shifted(x), {"format": format, "grad_format": format}
-        stage = dist8.Float8CommPipelineStage(module, rank, 2, torch.device(DEVICE), **formats)
+        # Unless it is named, an output with such large values counts as a mask.
+        module, options = Shifted(x), {"format": format, "grad_format": format, "outputs": [0]}
+        stage = dist8.Float8CommPipelineStage(module, rank, 2, torch.device(DEVICE), **options)
         schedule = pipelining.ScheduleGPipe(stage, 1, lambda out, grad: (out * grad).sum())
         with SAME_NOISE:
             out = schedule.step(target=x) if rank else schedule.step(x)

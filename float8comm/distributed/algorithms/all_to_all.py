@@ -217,10 +217,8 @@ def _plan(
             r for i in range(count) for r in (plan_round(i, ~is_own), plan_round(i, is_own, True))
         ]
     # Tokens' bytes depend on their width. In a list, each pair of ranks may have its own.
-    width = (
-        sent.last_dim if isinstance(format, TokenFormat) and isinstance(sent.last_dim, int) else 0
-    )
-    checksum = zlib.crc32(repr((like, format.granularity, width)).encode())
+    has_width = isinstance(format, TokenFormat) and isinstance(sent.last_dim, int)
+    checksum = zlib.crc32(repr((like, format.granularity, has_width and sent.last_dim)).encode())
     return Signature("all_to_all", numels[0], numels[1], checksum), rounds
 
 

@@ -24,6 +24,11 @@ from float8comm.format import (
 
 logger = logging.getLogger("float8comm")
 
+_LEFT_EXACT = (
+    "outputs %s of stage %d travel exact, since a stage compresses only its first floating-point "
+    "output, and not if that looks like a mask; to choose for yourself, pass outputs=[...]"
+)
+
 
 class Options(NamedTuple):
     format: WireFormat | None
@@ -129,18 +134,10 @@ class Edges:
                 )
             chosen = list(wanted)
         if chosen is None:
-            chosen = [
-                i for i in floating[:1] if not _is_mask(outputs[i], has_others=len(floating) > 1)
-            ]
+            chosen = [i for i in floating[:1] if not _is_mask(outputs[i], len(floating) == 1)]
             exact = [i for i in floating if i in positions and i not in chosen]
             if exact and (self._options.format or grad_format):
-                logger.warning(
-                    "outputs %s of stage %d travel exact, since by default a stage compresses only "
-                    "its first floating-point output, and not if that looks like a mask; to "
-                    "choose, pass outputs=[...]",
-                    exact,
-                    index,
-                )
+                logger.warning(_LEFT_EXACT, exact, index)
         for i in set(chosen) & set(positions) - set(floating):
             raise ValueError(
                 f"output {i} of stage {index} has dtype {outputs[i].dtype}, which cannot be "
@@ -179,13 +176,13 @@ def _check_range(name: str, positions: list[int] | None, count: int) -> None:
         raise ValueError(f"{name} is out of range: there are {count} tensors")
 
 
-def _is_mask(x: Tensor, *, has_others: bool) -> bool:
+def _is_mask(x: Tensor, is_alone: bool) -> bool:
     """Returns whether an output looks like an attention mask. This reads from the device, once.
 
     Older models mask with -10,000. Activations can have a few such values, and a mask has many or
-    far lower ones. With a learned bias it may have none at first, but the shape of the scores.
+    far lower ones. One with a learned bias may have none yet, but it has the scores' shape.
     """
-    if has_others and x.ndim == 4 and x.size(-2) in (1, x.size(-1)):
+    if not is_alone and x.ndim == 4 and x.size(-2) in (1, x.size(-1)):
         return True
     values = _compat.local_tensor(x).detach()
     if x.requires_grad:

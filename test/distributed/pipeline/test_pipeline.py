@@ -212,7 +212,9 @@ class Biased(nn.Module):
     def forward(self, *inputs):
         if self.index:
             hidden, mask = inputs[:: self.order]
-            scores = self.linear(hidden) @ hidden.mT / 64 + mask.view(len(mask), -1, 64)
+            if mask.ndim == 2:  # it masks features, and not tokens
+                return (self.linear(hidden) + mask[:, None]).softmax(-1)
+            scores = self.linear(hidden) @ hidden.mT / 64 + mask.view(len(mask), -1, 32)
             return scores.softmax(-1) @ hidden
         (x,) = inputs
         mask = self.bias.repeat(len(x), *[1] * self.bias.ndim)
@@ -220,10 +222,10 @@ class Biased(nn.Module):
         return (self.linear(x), mask)[:: self.order]
 
 
-@parameterized.expand([((64,), 1), ((64, 64), 1), ((1, 64, 64), -1), ((1, 1, 64), -1)])
+@parameterized.expand([((64,), 1), ((32, 32), 1), ((1, 32, 32), -1), ((1, 1, 32), -1)])
 @on_ranks(2)
 def test_a_learned_bias_that_only_the_second_micro_batch_masks(shape, order):
-    rank, x, losses = dist.get_rank(), randn(8, 64, 64, seed=0), []
+    rank, x, losses = dist.get_rank(), randn(8, 32, 64, seed=0), []
     x[:, 0, 0] = torch.tensor([0] * 4 + [6] * 4)
     modules = [Biased(index, shape, order) for index in range(2)]
     expected = F.mse_loss(modules[1](*modules[0](x)), x).detach()
@@ -231,7 +233,7 @@ def test_a_learned_bias_that_only_the_second_micro_batch_masks(shape, order):
     schedule = pipelining.ScheduleGPipe(stage, 2, F.mse_loss)
     with measured() as sent:
         schedule.step(target=x, losses=losses) if rank else schedule.step(x)
-    hidden_bytes = x.nbytes * 68 // 256 if order == 1 else x.nbytes
-    assert sent.traffic.bytes_sent == hidden_bytes + 8 * modules[0].bias.nbytes
     if rank:
         assert_near(sum(losses) / 2, expected, 0.03)
+    hidden_bytes = x.nbytes * 68 // 256 if order == 1 else x.nbytes
+    assert sent.traffic.bytes_sent == hidden_bytes + 8 * modules[0].bias.nbytes
