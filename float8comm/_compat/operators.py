@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from float8comm._compat.inductor import run_between_cuda_graphs
 
 to_copy = torch.ops.aten._to_copy
+assert_on_device = torch._assert_async
 
 _UPDATE_STATISTICS = {
     "aten::native_batch_norm",

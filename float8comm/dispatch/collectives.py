@@ -15,6 +15,7 @@ from float8comm.codec.recovery import recovered
 from float8comm.dispatch.aten import check_writable
 from float8comm.dispatch_table import dequantized, handles
 from float8comm.distributed.algorithms import stored
+from float8comm.distributed.algorithms.stored_messages import GroupPeers, Peers
 from float8comm.distributed.collectives.arguments import check_root, reduction_factor, split_sizes
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.distributed.transport.work import JoinedWork, StreamWork, finished
@@ -24,14 +25,14 @@ from float8comm.tracking import TrafficMeter
 
 def _apply(
     name: str,
-    comm: stored.MetaComm,
+    peers: Peers,
     blocks: Blocks,
     dtype: torch.dtype,
     sizes: Sequence[int],
     factor: float | None,
 ) -> Blocks:
     arguments = sizes if factor is None else [factor]
-    return comm.run(name, lambda: getattr(stored, name)(comm, blocks, dtype, *arguments))
+    return getattr(stored, name)(peers, blocks, dtype, *arguments)
 
 
 def _start(
@@ -45,15 +46,13 @@ def _start(
     """Starts a collective of ``algorithms.stored``. The result waits for it when first used."""
     blocks, dtype = x._blocks, x.dtype
     if _compat.is_being_traced(blocks.qdata):
-        dry = _apply(
-            name, stored.MetaComm(group.size(), group.rank()), blocks, dtype, sizes, factor
-        )
+        dry = _apply(name, Peers(group.size(), group.rank()), blocks, dtype, sizes, factor)
         qdata, scale = _traced_in_order(name, *blocks, dtype, sizes, factor, group.group_name)
         return Float8CommTensor(dry._replace(qdata=qdata, scale=scale), dtype)
     results: list[Blocks] = []
 
     def run(call: Call) -> None:
-        results.append(_apply(name, stored.GroupComm(call, group), blocks, dtype, sizes, factor))
+        results.append(_apply(name, GroupPeers(call, group), blocks, dtype, sizes, factor))
 
     work = launch(name, group, run, [], [blocks.qdata, blocks.scale], async_op=True)
 
@@ -88,8 +87,8 @@ def _traced(
     blocks, results = Blocks(qdata, scale, tuple(block), block_size_may_differ), []
 
     def run(call: Call) -> None:
-        comm = stored.GroupComm(call, group, may_refine=False)
-        results.append(_apply(name, comm, blocks, dtype, sizes, factor))
+        peers = GroupPeers(call, group, is_compiled=True)
+        results.append(_apply(name, peers, blocks, dtype, sizes, factor))
 
     launch(name, group, run, [], [qdata, scale])
     return results[0].qdata.contiguous(), results[0].scale.contiguous()
@@ -100,20 +99,27 @@ def _(name: str, qdata: Tensor, scale: Tensor, block: Sequence[int], *rest: Any)
     block_size_may_differ, dtype, sizes, factor, group_name = rest
     group = _compat.group_named(group_name)
     blocks = Blocks(qdata, scale, tuple(block), block_size_may_differ)
-    dry = _apply(name, stored.MetaComm(group.size(), group.rank()), blocks, dtype, sizes, factor)
+    dry = _apply(name, Peers(group.size(), group.rank()), blocks, dtype, sizes, factor)
     return qdata.new_empty(dry.qdata.shape), scale.new_empty(dry.scale.shape)
 
 
 _traced_in_order = _compat.in_order(_traced)
 
 
+# [Note: refusing a write]
+# A rank cannot know what its peers hold, so it takes part in a collective before it refuses to
+# write the result, and leaves nobody waiting. A broadcast's root refuses what a receiver would.
+
+
 def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
     """Writes an in-place form's ``result`` into ``to``'s memory, so that aliases see it too.
 
     That rounds again only where ``to`` has too few scales to hold it.
+    See [Note: refusing a write].
     """
     if not isinstance(to, Float8CommTensor):
         return to.copy_(dequantized(result).view(to.shape))
+    check_writable(to)
     old, shape = to._blocks, to.shape
 
     def store() -> Blocks:
@@ -134,8 +140,6 @@ def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
 def _check_destination(to: Tensor, numel: int) -> None:
     if to.numel() != numel:
         raise ValueError(f"the output has {to.numel()} elements, but the result has {numel}")
-    if isinstance(to, Float8CommTensor):
-        check_writable(to)
 
 
 # Functional collectives. Newer versions pass options at the end that do not concern the bytes.
@@ -200,13 +204,11 @@ def _broadcast(x: Float8CommTensor, root: int, group: Any, *_: Any) -> Float8Com
 
 @handles("_c10d_functional::all_reduce_")
 def _all_reduce_in_place(x: Float8CommTensor, *args: Any) -> Tensor:
-    check_writable(x)
     return _store(x, all_reduce(x, *args))
 
 
 @handles("_c10d_functional::broadcast_")
 def _broadcast_in_place(x: Float8CommTensor, *args: Any) -> Tensor:
-    check_writable(x)
     return _store(x, _broadcast(x, *args))
 
 
@@ -314,7 +316,8 @@ def _writable_form(x: Float8CommTensor) -> Float8CommTensor:
 def _buffer_for(x: Tensor) -> Tensor:
     if not isinstance(x, Float8CommTensor):
         return x
-    return torch.empty_like(_writable_form(x).qdata, dtype=x.dtype).view(x.shape)
+    # In the order of its memory, as a plain tensor's values travel.
+    return torch.empty_like(x._blocks.qdata, dtype=x.dtype)
 
 
 def _keep(x: Tensor, values: Tensor) -> None:
@@ -333,6 +336,8 @@ def _c10d_broadcast(tensors: list[Any], group: Any, root: int, *options: Any) ->
     _compat.wait_for(torch.ops.c10d.broadcast_([values], group, root, *options)[1])
     if not is_root:
         _keep(x, values)
+    elif isinstance(x, Float8CommTensor):
+        _writable_form(x)  # see [Note: refusing a write]
     return tensors, _finished(tensors, _compat.unboxed_group(group))
 
 

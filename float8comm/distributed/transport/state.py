@@ -30,7 +30,6 @@ class GroupState:
         self.has_only_fast_links: dict[torch.device, bool] = {}
         self.subgroups: dict[tuple[torch.device, tuple[int, ...], int | None], Any] = {}
         self.store_calls: Counter[str] = Counter()  # by topic
-        self.grid_histories: dict[object, Any] = {}  # of each call on the subclass
         self.worker = Worker()
         self.worker_store: dist.Store | None = None
         self.streams: dict[torch.device, torch.Stream] = {}  # of asynchronous calls

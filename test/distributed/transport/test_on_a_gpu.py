@@ -3,16 +3,25 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from llama import Llama
 from parameterized import parameterized
 from ranks import assert_same_on_all_ranks, on_ranks, topology
-from support import assert_equal, assert_near, each, randn, rounded
+from support import PER_ROW, assert_equal, assert_near, each, gather, randn, rounded
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.nn.parallel import DistributedDataParallel as DDP
 from training import BF16, assert_same_gradients, needs_emulation, shard, step, tokens, twins
 
 import float8comm.distributed as dist8
-from float8comm import AutoScaling, Float8CommConfig, Float8CommTensor, WireFormat, hardware
+from float8comm import (
+    AutoScaling,
+    Float8CommConfig,
+    Float8CommTensor,
+    PerRow,
+    PerTensor,
+    WireFormat,
+    hardware,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.route(part="transport"), pytest.mark.same_on_any_route]
 on_gpus = on_ranks(4, backend="nccl")
@@ -72,6 +81,45 @@ def check_with_a_busy_device(async_op):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     check_outputs(outputs, every)
+
+
+def every_collective_of_the_subclass(t):
+    group = dist.group.WORLD
+    results = gather(t, 0, group), funcol.broadcast(t, 0, group)
+    results += funcol.all_to_all_single(t, None, None, group), funcol.all_reduce(t, "sum", group)
+    return [result.dequantize() for result in results]
+
+
+@parameterized.expand(each(PerRow(), PerTensor()))
+@on_gpus
+def test_rows_and_whole_tensors_never_make_the_host_wait(granularity):
+    format, rank = WireFormat(None, granularity), dist.get_rank()
+    every, own = inputs(8, 256)
+    every = [rounded(x, format) for x in every]
+    with topology([0] * 4):
+        every_collective_of_the_subclass(Float8CommTensor.from_hp(own, format))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            torch.cuda._sleep(10**8)
+            results = every_collective_of_the_subclass(Float8CommTensor.from_hp(own, format))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert_equal(results[0], torch.cat(every)), assert_equal(results[1], every[0])
+    assert_equal(results[2], torch.cat([x.chunk(4)[rank] for x in every]))
+    assert_near(results[3], sum(x.float() for x in every))
+
+
+@on_gpus
+def test_a_cuda_graph_replays_collectives_of_the_subclass():
+    every, own = inputs(4, 256)
+    for format in PER_ROW, WireFormat():
+        static = Float8CommTensor.from_hp(torch.ones_like(own), format)
+        gather(static, 0, dist.group.WORLD).dequantize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            result = gather(static, 0, dist.group.WORLD).dequantize()
+        static.copy_(Float8CommTensor.from_hp(own, format))
+        graph.replay()
+        assert_equal(result, rounded(torch.cat(every), format))
 
 
 @on_gpus

@@ -1,0 +1,273 @@
+"""The messages of a ``Float8CommTensor``'s collective, which say how they are laid out.
+
+NCCL hangs, or moves the wrong bytes, if ranks disagree on a message's size. So the size of a call's
+first message follows from the shape alone. It holds a header, the codes, and as many scales as fit
+in ``_room``. Any other scales follow in a second message, once the headers have been compared:
+
+- Ranks whose block sizes may differ read the headers on the host, and settle on a grid to share.
+- The others must have one layout. A GPU checks that itself, so that the host waits for nothing.
+
+Messages come in stacks, which are ``Blocks`` with an entry of dimension 0 for each message.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from float8comm import _compat, hardware
+from float8comm.codec.blocks import Blocks, grid_shape
+from float8comm.codec.layout import TYPE_IDS, TYPES
+from float8comm.codec.segment import UNBOUNDED, aligned
+from float8comm.distributed.transport.base import Signature, Steps
+from float8comm.distributed.transport.launch import Call
+from float8comm.distributed.transport.store import agree_via_store
+from float8comm.format import stored_dtypes
+
+Shape = Sequence[int]
+
+_DIFFERENT = (
+    "ranks disagree on the layout of a Float8CommTensor; give it one shape and format on all of "
+    "them, and transpose it on all or on none"
+)
+
+
+class Route(NamedTuple):
+    """Where messages go. An all-to-all has a stack for each rank, and the others have one."""
+
+    name: Literal["all_gather", "broadcast", "reduce_scatter", "all_to_all"]
+    root: int | None = None
+
+
+class _Layout(NamedTuple):
+    """What a header says of its message."""
+
+    shape: tuple[int, ...]  # with UNBOUNDED rows in an all-to-all, where their number varies
+    dtype: torch.dtype
+    block: tuple[int, ...]
+
+    @staticmethod
+    def of(stack: Blocks, route: Route) -> "_Layout":
+        _, *shape = stack.qdata.shape
+        if route.name == "all_to_all":
+            shape[0] = UNBOUNDED
+        # One block that covers its dimension is the same at any size.
+        block = (b if b < n else 0 for b, n in zip(stack.extents()[1:], shape, strict=True))
+        return _Layout(tuple(shape), stack.wire_dtype, tuple(block))
+
+    def header(self) -> list[int]:
+        words = [TYPE_IDS[self.dtype], *self.block]
+        return [zlib.crc32(repr((self.shape, words)).encode()), *words]
+
+    def scale_bytes(self, shape: Shape) -> int:
+        return stored_dtypes(self.dtype)[1].itemsize * math.prod(grid_shape(shape, self.block))
+
+    def fits_in_room(self) -> bool:
+        """Returns whether the scales always fit, with however many rows an all-to-all has."""
+        if self.shape[0] == UNBOUNDED and self.block[0] > 1:
+            return False
+        shapes = self.shape, (0, *self.shape[1:]) if self.shape[0] == UNBOUNDED else self.shape
+        return all(self.scale_bytes(shape) <= _room(shape) for shape in shapes)
+
+
+def _room(shape: Shape) -> int:
+    """Returns the bytes that a first message has for scales.
+
+    That is enough for one scale, or for one in each row of 32 elements or more. The rows of a
+    transposed tensor must have 512, since every tensor of its shape pays for their room.
+    """
+    numel, rows = math.prod(shape), math.prod(shape[:-1])
+    rows = rows if shape[-1] >= 32 else min(rows, 64)
+    return aligned(4 * max(1, rows, *(numel // size for size in shape if size >= 512)))
+
+
+class Peers:
+    """The other ranks of a call. This class only works out shapes, for the compiler."""
+
+    def __init__(self, size: int, rank: int) -> None:
+        self.size, self.rank = size, rank
+
+    def send(
+        self, route: Route, stacks: list[Blocks], shapes: list[Shape], dtype: torch.dtype
+    ) -> list[Blocks]:
+        """Returns the stacks that arrive, which have these shapes and share a layout."""
+        like, arrived = stacks[0], []
+        for shape in shapes:
+            grid = [shape[0], *like.scale.shape[1:]]
+            if like.block[1]:
+                grid[1] = grid_shape(shape[1:2], like.block[1:2])[0]
+            qdata, scale = like.qdata.new_empty(shape), like.scale.new_ones(grid)
+            arrived.append(like._replace(qdata=qdata, scale=scale))
+        return arrived
+
+
+class GroupPeers(Peers):
+    def __init__(self, call: Call, group: dist.ProcessGroup, *, is_compiled: bool = False) -> None:
+        super().__init__(call.size, call.rank)
+        self.call, self._group, self._is_compiled = call, group, is_compiled
+
+    def send(
+        self, route: Route, stacks: list[Blocks], shapes: list[Shape], dtype: torch.dtype
+    ) -> list[Blocks]:
+        like, device = stacks[0], stacks[0].qdata.device
+        own = _Layout.of(like, route)
+        if 0 in own.shape:
+            return super().send(route, stacks, shapes, dtype)
+        # A CPU reads for free, so there a broadcast's receivers always take the root's layout.
+        adapts = like.block_size_may_differ or (route.root is not None and device.type == "cpu")
+        if adapts and not hardware.is_capturing(device):
+            header = torch.tensor([own.header()], device=device)
+        else:  # only the checksum, which takes no upload
+            header = torch.full((1, 2 + len(own.block)), own.header()[0], device=device)
+        scales = [_scale_bytes(stack) for stack in stacks]
+        move = partial(self._move, route, own, [stack.qdata.shape for stack in stacks], shapes)
+
+        headers, codes, first_scales = move(
+            lambda shape: [header.nbytes, math.prod(shape), _room(shape)],
+            [[header.view(torch.uint8)] * len(stacks), [s.qdata for s in stacks], scales],
+            dtype.itemsize,
+        )
+        agreed = self._agree(route, own, torch.cat(headers).view(torch.int64), adapts)
+        layout, is_sent_again = agreed or own, agreed is not None and route.root is None
+        if is_sent_again:
+            stacks = [stack._replace(block=(1, *own.block)) for stack in stacks]
+            scales = [_scale_bytes(stack.refined_to((1, *layout.block))) for stack in stacks]
+
+        def kept(shape: Shape) -> int:
+            return 0 if is_sent_again else min(layout.scale_bytes(shape), _room(shape))
+
+        found = [x[:, : kept(shape[1:])] for x, shape in zip(first_scales, shapes, strict=True)]
+        if is_sent_again or not layout.fits_in_room():
+            rest = [x[:, kept(s.qdata.shape[1:]) :] for x, s in zip(scales, stacks, strict=True)]
+            (rest,) = move(lambda shape: [layout.scale_bytes(shape) - kept(shape)], [rest], 0)
+            found = [
+                torch.cat([a, b], 1) if b.numel() else a for a, b in zip(found, rest, strict=True)
+            ]
+
+        code_dtype, scale_dtype = stored_dtypes(layout.dtype)
+        return [
+            Blocks(
+                qdata.view(code_dtype).view(shape),
+                scale.view(scale_dtype).view(shape[0], *grid_shape(shape[1:], layout.block)),
+                like.block if agreed is None else (1, *agreed.block),
+                like.block_size_may_differ or agreed is not None,
+            )
+            for qdata, scale, shape in zip(codes, found, shapes, strict=True)
+        ]
+
+    def _agree(self, route: Route, own: _Layout, headers: Tensor, adapts: bool) -> _Layout | None:
+        """Returns the layout to share, or ``None`` if all messages have this rank's."""
+        if self.size == 1 or _compat.backend_name(self._group, headers.device) == "fake":
+            return None
+        checksum = own.header()[0]
+        if not (adapts or headers.is_cpu):
+            _compat.assert_on_device((headers[:, 0] == checksum).all(), _DIFFERENT)
+            return None
+        if hardware.is_capturing(headers.device):  # the host cannot read what a graph will send
+            every = agree_via_store(self._group, "layout of a tensor", own.header(), list)
+            table = np.array(every if route.root is None else [every[route.root]])
+        else:
+            table = headers.cpu().numpy()
+        if (table[:, 0] == checksum).all():
+            return None
+        types, blocks = table[:, 1], table[:, 2:]
+        dtype = TYPES[types[0] % len(TYPES)]
+        # This fails for another shape or dtype, and for a rank that sent only its checksum.
+        if not adapts or any(
+            row != _Layout(own.shape, dtype, tuple(row[2:])).header() for row in table.tolist()
+        ):
+            raise ValueError(_DIFFERENT)
+        if self._is_compiled and route.name != "reduce_scatter":  # whose sum has its own layout
+            raise ValueError(
+                "ranks disagree on the layout of a Float8CommTensor, as they can after uneven "
+                "slicing, and a compiled collective cannot change it; run this one outside "
+                "torch.compile, or use from_hp again"
+            )
+        return _Layout(own.shape, dtype, tuple(np.gcd.reduce(blocks).tolist()))
+
+    def _move(
+        self,
+        route: Route,
+        layout: _Layout,
+        sent: list[Shape],
+        received: list[Shape],
+        sizes: Callable[[Shape], list[int]],
+        fields: list[list[Tensor]],
+        itemsize: int,
+    ) -> list[list[Tensor]]:
+        """Sends each of the ``fields`` of each stack, and returns the bytes of those that arrive.
+
+        ``sizes`` gives their bytes in a message of some shape, to which they are cut or padded.
+        ``itemsize`` is what ``track()`` counts as uncompressed for each element.
+        """
+        call, transport = self.call, self.call.transport
+        out_bytes, in_bytes = (
+            [count * sum(map(aligned, sizes(shape))) for count, *shape in side]
+            for side in (sent, received)
+        )
+        inbox = fields[0][0].new_empty(sum(in_bytes), dtype=torch.uint8)
+        if route.name == "all_gather":
+            outbox = inbox.view(self.size, -1)[self.rank]
+        else:
+            outbox = inbox if route.name == "broadcast" else inbox.new_empty(sum(out_bytes))
+        if route.root in (None, self.rank):
+            for slots, field in zip(_slots(outbox, out_bytes, sent, sizes), fields, strict=True):
+                for slot, content in zip(slots, field, strict=True):
+                    _write(slot, content.view(torch.uint8))
+
+        kept = self.rank if route.name == "all_to_all" else None
+        numel = sum(math.prod(shape) for peer, shape in enumerate(sent) if peer != kept)
+        nbytes = sum(n for peer, n in enumerate(out_bytes) if peer != kept)
+        ratio = numel * itemsize / max(nbytes, 1)
+
+        def steps() -> Steps[None]:
+            if route.root is not None:
+                yield from transport.broadcast(inbox, route.root, call.meter, ratio)
+            elif route.name == "all_gather":
+                yield from transport.gather_in_place(inbox.view(self.size, -1), call.meter, ratio)
+            elif route.name == "all_to_all":
+                call.meter.add(nbytes, ratio)
+                yield transport.exchange(inbox, outbox, in_bytes, out_bytes)
+            else:
+                rows, own_rows = inbox.view(self.size, -1), outbox.view(self.size, -1)
+                rows[self.rank] = own_rows[self.rank]
+                (everyone,) = transport.levels.rails
+                yield everyone.all_to_all(rows, own_rows, call.meter, ratio)
+
+        numels = (np.array([math.prod(s[1:]) for s in side]) for side in (sent, received))
+        checksum = zlib.crc32(repr((layout.shape, route.root)).encode())
+        transport.run(Signature(f"a Float8CommTensor's {route.name}", *numels, checksum), [steps()])
+        return _slots(inbox, in_bytes, received, sizes)
+
+
+def _slots(
+    box: Tensor, nbytes: list[int], shapes: list[Shape], sizes: Callable[[Shape], list[int]]
+) -> list[list[Tensor]]:
+    """Cuts a buffer into each field's slot in each stack, which has a row for each message."""
+    stacks = []
+    for part, (count, *shape) in zip(box.split(nbytes), shapes, strict=True):
+        messages, widths = part.view(count, len(part) // count), sizes(shape)
+        starts = accumulate(map(aligned, widths), initial=0)
+        stacks.append([messages.narrow(1, at, n) for at, n in zip(starts, widths, strict=False)])
+    return [list(field) for field in zip(*stacks, strict=True)]
+
+
+def _write(slot: Tensor, content: Tensor) -> None:
+    if content.ndim == 2:
+        width = min(slot.size(1), content.size(1))
+        slot[:, :width] = content[:, :width]
+    else:
+        slot.view(content.shape).copy_(content)
+
+
+def _scale_bytes(stack: Blocks) -> Tensor:
+    count, flat = stack.scale.size(0), stack.scale.contiguous()
+    flat = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)  # whatever a size of 1's stride
+    return flat.view(count, len(flat) // count)
