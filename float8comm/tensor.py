@@ -51,9 +51,9 @@ class Float8CommTensor(Tensor):
     """
 
     _state: deferred.State  # the codes and scales, or how to get them; read it through _blocks
-    _read_only: (
-        bool  # a view whose scales are copies, or cover more than it does; wait() settles it
-    )
+    # A view whose scales are copies, or cover more than it does. Of a collective's result, that is
+    # known only after wait().
+    _read_only: bool
     _matmul_mode: MatmulMode
     _last_copies: dict[str, Tensor]  # of codes and scales, once such a view has given them out
 

@@ -179,7 +179,7 @@ class Blocks(NamedTuple):
         if not qdata.numel():
             return Blocks(qdata, self.scale.new_ones(qdata.shape), (1,) * qdata.ndim, True)
         # Where each element would lie, if the base were contiguous.
-        place = view(torch.empty(shape, device="meta"))
+        place = view(qdata.new_empty(shape, device="meta"))
         position = qdata.new_full((), place.storage_offset(), dtype=torch.int64)
         for size, stride in zip(place.shape, place.stride(), strict=True):
             position = position.unsqueeze(-1) + _multiples(stride, size, qdata)
@@ -280,6 +280,7 @@ class Blocks(NamedTuple):
         run may be short, so the size of the first dimension matters on neither side.
         """
         first, last, fine = dims.start, dims.stop - 1, self
+        # A run takes in the dimensions that one scale covers, and then one block of the next.
         run, dim = 1, last
         while dim > first and not 0 < self.extent(dim) < self.qdata.size(dim):
             run, dim = run * int(self.qdata.size(dim)), dim - 1
@@ -287,6 +288,7 @@ class Blocks(NamedTuple):
         if dim > first:
             size = math.gcd(size, int(self.qdata.size(dim)))
             fine = self.refined_to([*[0] * first, *[1] * (dim - first), size])
+        # The new blocks take as much of a run as they can. Its scale is repeated for the rest.
         run, block = run * size, [1] * len(sizes)
         for dim in reversed(range(len(sizes))):
             block[dim] = math.gcd(run, int(sizes[dim])) if dim and run else run
@@ -315,6 +317,9 @@ def _regrouped(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, 
                 i, old_count = i - 1, old_count * old[i - 1]
             else:
                 j, new_count = j - 1, new_count * new[j - 1]
+        # A shard of one column may be any of several dimensions of 1, so all take its blocks.
+        while old_count == 1 and j > i and new[j - 1] == 1:
+            j -= 1
         if not (i and j):
             i = j = 0
         if old_stop - i > 1 or new_stop - j > 1:

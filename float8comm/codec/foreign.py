@@ -24,6 +24,10 @@ def blocks_from(qdata: Tensor, scale: Tensor, block_size: Sequence[int] | None) 
     pair = f"qdata of shape {tuple(qdata.shape)} and scale of shape {tuple(scale.shape)}"
     if scale.numel() == 1 and scale.ndim != qdata.ndim:
         scale = scale.view([1] * qdata.ndim)
+        if block_size is None:  # one scale for the tensor, even if that has one row
+            return Blocks(
+                qdata, scale, (INFER_BLOCK_SIZE,) * qdata.ndim, block_size_may_differ=True
+            )
     if scale.ndim != qdata.ndim:
         raise ValueError(f"{pair} do not fit together: they need the same number of dimensions")
     # The blocks go by this rank's shapes, and another rank's may read differently.

@@ -118,7 +118,8 @@ def _slice(
     if step == 1 and first == 0 and last == size:
         return _alias(x)
     # Only some ranks have padding to drop, and their shards must be as writable as the others.
-    is_whole_shard = first == 0 and is_dropping_padding()
+    is_by_rows = isinstance(x._state, Blocks) and x._state.block[dim] == 1
+    is_whole_shard = first == 0 and not is_by_rows and is_dropping_padding()
     return _view(
         x,
         lambda blocks: blocks.sliced(dim, first, last, step),

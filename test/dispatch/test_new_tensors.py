@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from parameterized import parameterized
 from ranks import DEVICE, on_ranks
-from support import assert_equal, each, randn, rounded
+from support import assert_equal, each, gather, randn, rounded
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -93,6 +93,17 @@ def test_uneven_shards_all_take_a_write(format):
         summed = DTensor.from_local(local, mesh, [Partial()] * 2).redistribute(mesh, placements)
         for tensor in sharded, summed:
             assert not tensor.zero_().full_tensor().any()
+
+
+@on_ranks(2)
+def test_a_view_of_a_result_in_flight_takes_or_refuses_a_write_as_any_view():
+    own, new = from_hp(randn(2, 64, seed=0)), randn(2, 64, seed=1)
+    result = gather(own, 0, dist.group.WORLD)
+    rows, columns = result[2:], result[:, :8]
+    rows.copy_(new)
+    with pytest.raises(RuntimeError, match="whole rows"):
+        columns.zero_()
+    assert_equal(result.dequantize(), torch.cat([own.dequantize(), rounded(new)]))
 
 
 @parameterized.expand(each(*FORMATS))

@@ -96,6 +96,20 @@ def test_rows_stay_rows_however_they_are_grouped():
         assert layout(t.view(batch, 3, 2, 32)) == ((1, 1, 0, 0), True)
 
 
+def test_a_shard_of_one_column_keeps_its_blocks_beside_a_new_dimension():
+    for columns in SHARD_SIZES:
+        t = Float8CommTensor.from_hp(randn(8, columns, seed=0), WireFormat(None, PerRow()))
+        assert layout(t.view(8, columns, 1)) == ((1, 0, 0), True)
+        assert F.pad(t.view(8, 1, columns), (0, 5 - columns)).scale.shape == (8, 1, 1)
+
+
+def test_one_foreign_scale_is_for_the_whole_tensor():
+    for rows in SHARD_SIZES:
+        qdata = randn(rows, 8, seed=0).to(torch.float8_e4m3fn)
+        t = Float8CommTensor.from_qdata(qdata, torch.tensor(2.0), dtype=torch.float32)
+        assert F.pad(t, (0, 0, 0, 5 - rows)).scale.shape == (1, 1)
+
+
 @parameterized.expand(each(*FORMATS))
 def test_any_reshape_keeps_the_values(format):
     shapes = (1536,), (4, 384), (24, 64), (2, 2, 6, 64), (3, 1, 512), (96, 16, 1), (1, 8, 3, 8, 8)

@@ -202,14 +202,14 @@ def test_compiled_code_sees_its_own_writes():
     assert_equal((piece, diagonal), (expected[:, 5:30], expected.diagonal()))
 
 
-@expand(each("aot_eager"), slow=each("inductor"))
-def test_compiled_code_returns_views_through_groups(backend):
+@expand([("aot_eager", False)], slow=[("aot_eager", True), ("inductor", False)])
+def test_compiled_code_returns_views_through_groups(backend, dynamic):
     def views(x):
         inner = x.clone()
         return x[:, 8:24], *x.chunk(4, 1), x.diagonal(), x[:, ::2], inner, inner.unfold(1, 4, 2)
 
     base = from_hp(randn(4, 48, seed=7), GROUPS)
-    found = torch.compile(views, backend=backend, fullgraph=True)(base)
+    found = torch.compile(views, backend=backend, dynamic=dynamic, fullgraph=True)(base)
     assert_equal([view.dequantize() for view in found], views(base.dequantize()))
     with pytest.raises(RuntimeError, match="cannot be written to"):
         found[0].zero_()
