@@ -6,7 +6,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from parameterized import parameterized
 from ranks import DEVICE, on_ranks
-from support import assert_equal, each, gather, randn, rounded
+from support import assert_equal, each, expand, gather, randn, rounded
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -66,7 +66,7 @@ def test_a_dtensors_new_tensors_are_plain_too():
         assert type(new.to_local()) is torch.Tensor
 
 
-@parameterized.expand(each(False, True))
+@expand(each(False), slow=each(True))
 @on_ranks(3)
 def test_dtensor_keeps_the_subclass_in_empty_shards_and_partial_sums(compiles):
     mesh, t = init_device_mesh(DEVICE, (3,)), from_hp(randn(2, 64, seed=0))

@@ -58,7 +58,7 @@ def random_step(rng, shape, sharded):
     return rng.choice(steps)
 
 
-@expand([(format, 60) for format in FORMATS], slow=[(format, 1000) for format in FORMATS])
+@expand([(format, 30) for format in FORMATS], slow=[(format, 1000) for format in FORMATS])
 def test_random_programs_on_shards_of_every_size(format, programs):
     for seed in range(programs):
         rng = random.Random(seed)
