@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -17,9 +18,9 @@ WARNING = "DeepSpeed's engine", "fully_shard or DistributedDataParallel"
 def new_engine(model, **zero):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
-    import deepspeed.comm.torch
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # it would compile an all-reduce of its own
+    # Or it would compile an all-reduce of its own, which bypasses PyTorch's.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": zero}
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
