@@ -110,16 +110,16 @@ def test_the_distributed_optimizer_keeps_stocks_bits():
 
 def _tensor_parallel(sequence_parallel):
     def step(config):
-        gpt, seen = new_gpt(megatron).bfloat16(), {}
+        gpt, outputs = new_gpt(megatron).bfloat16(), []
         if config:
             quantize_(gpt, config)
-        gpt.decoder.register_forward_hook(lambda _, __, out: seen.update(hidden=out.detach()))
+        gpt.decoder.register_forward_hook(lambda _, __, out: outputs.append(out.detach()))
         logits = logits_of(gpt)
         logits.float().square().mean().backward()
         gradient = gpt.decoder.layers[0].mlp.linear_fc1.weight.grad.clone()
         with measured() as blocks:
-            gpt.decoder(seen["hidden"].clone().requires_grad_(), None).sum().backward()
-        return logits, gradient, seen["hidden"], blocks
+            gpt.decoder(outputs[0].clone().requires_grad_(), None).sum().backward()
+        return logits, gradient, outputs[0], blocks
 
     megatron = start(2, params_dtype=torch.bfloat16, bf16=True, sequence_parallel=sequence_parallel)
     # Without Apex, Megatron takes PyTorch's norm, and refuses it under sequence parallelism.
