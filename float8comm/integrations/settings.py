@@ -1,6 +1,6 @@
 """What every integration is given, and does with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -44,10 +44,18 @@ class Settings:
             config = replace(config, activation_min_bytes=min_bytes)
         return Settings(config, filter_fn, is_default)
 
-    def quantize_(self, model: nn.Module, *, is_sharded: bool, has_activations: bool) -> None:
+    def quantize_(
+        self,
+        model: nn.Module,
+        *,
+        is_sharded: bool,
+        has_activations: bool,
+        extra_layers: Iterable[nn.Module] = (),
+    ) -> None:
         """Quantizes a model.
 
         Without ``has_activations``, a model that sends none is spared their hooks.
+        ``extra_layers`` lie outside the blocks, but are known to send only activations.
         """
         # Frozen weights that FSDP2 does not send need no hardware that has FP8.
         config = replace(self.config, emulate=self.config.emulate or not is_sharded)
@@ -56,3 +64,5 @@ class Settings:
         quantize_(model, config, self.filter_fn)
         if self.spares_fast_links:
             activations.attach(model, config, spares_fast_links=True)
+        for layer in extra_layers:
+            activations.attach(layer, config, spares_fast_links=self.spares_fast_links)

@@ -93,7 +93,11 @@ class _Engine(TrainingEngine):
         meshes = map(self.parallelism_context.get_optional_mesh, ("tp", "ep", "cp"))
         has_activations = any(mesh is not None for mesh in meshes)
         for part in self.model_parts:
-            self._settings.quantize_(part, is_sharded=True, has_activations=has_activations)
+            # Tensor parallelism splits the vocabulary, so an embedding sums a whole hidden state.
+            tables = [layer for layer in part.children() if isinstance(layer, nn.Embedding)]
+            self._settings.quantize_(
+                part, is_sharded=True, has_activations=has_activations, extra_layers=tables
+            )
         if self._settings.config.activation_format:
             _warn_of_own_kernels(self.model_parts)
         if self._compresses_stages:
