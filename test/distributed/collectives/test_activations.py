@@ -150,11 +150,13 @@ def test_blocks_that_are_compiled_whole(sequence, wrap):
 @slow_on_strict
 @on_ranks(2)
 def test_a_sequential_block_that_is_compiled_in_place(is_compiled_first):
-    expected, plain = block_step(model := Stack(parallel_block(False)[:-1]), nullcontext())
+    torch.compiler.reset()
+    expected, plain = block_step(model := Stack(nn.Sequential(Sum(), Sum())), nullcontext())
     for prepare in [compressed, compile_blocks][:: -1 if is_compiled_first else 1]:
         prepare(model)
     found, sent = block_step(model, nullcontext())
-    assert_near(found[1], expected[1], 0.08)
+    assert_near(found[0], expected[0], 0.1)
+    assert compressed_calls(sent.traffic) == {"all_reduce": 4}
     assert_between(sent.wire / plain.wire, 0.5, 0.54)
     dequantize_(model)
     assert_equal(block_step(model, nullcontext())[0][0], expected[0])
