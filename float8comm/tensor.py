@@ -334,7 +334,8 @@ class Float8CommTensor(Tensor):
         block, block_size_may_differ, dtype, read_only, mode = context
         blocks = Blocks(inner["qdata"], inner["_stored_scale"], block, block_size_may_differ)
         like = None
-        if read_only and stride is not None:  # its codes may be a copy, with other strides
+        # Its codes may be a copy with other strides, as the compiler makes of an empty tensor.
+        if stride is not None and (read_only or tuple(stride) != blocks.qdata.stride()):
             like = torch.empty_strided(size, stride, device="meta")
         return Float8CommTensor(
             blocks,

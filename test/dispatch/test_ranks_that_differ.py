@@ -10,7 +10,7 @@ import wiretap
 from ranks import DEVICE, ON_GLOO, measured, on_ranks, topology
 from support import assert_equal, assert_near, gather, randn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import float8comm.distributed as dist8
 from float8comm import MXFP8, Float8CommTensor, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
@@ -166,3 +166,19 @@ def test_a_flattened_all_to_all_of_one_row_and_two():
         splits = [each[rank] for each in sent], sent[rank], dist.group.WORLD
         expected = funcol.all_to_all_single(flat.dequantize(), *splits)
         assert_equal(funcol.all_to_all_single(flat, *splits).dequantize(), expected + 0)
+
+
+@on_ranks(2)
+def test_uneven_shards_take_writes_on_every_rank():
+    mesh = init_device_mesh(DEVICE, (2,))
+    terms = DTensor.from_local(made("whole", (33,), 0), mesh, [Partial()])
+    for redistribute in DTensor.redistribute, dist8.functional.redistribute:
+        assert not redistribute(terms, mesh, [Shard(0)]).zero_().to_local().dequantize().any()
+
+
+@on_ranks(2)
+def test_a_compiled_write_to_an_empty_shard():
+    mesh = init_device_mesh(DEVICE, (2,))
+    empty = DTensor.from_local(made("whole", (0, 2), 0), mesh, [Replicate()])
+    write = torch.compile(lambda x: x.redistribute(mesh, [Shard(1)]).zero_(), backend="aot_eager")
+    assert write(empty).to_local().shape == (0, 1)

@@ -80,11 +80,11 @@ class _Layout(NamedTuple):
 def _room(shape: Shape) -> int:
     """Returns the bytes that a first message has for scales.
 
-    That is enough for one scale, or for one in each row of 32 elements or more. The rows of a
-    transposed tensor must have 512, since every tensor of its shape pays for their room.
+    That is enough for one scale, or one for each row. Every tensor of the shape pays for the room,
+    so rows have none if they are many and short, or if they are transposed and not long.
     """
     numel, rows = math.prod(shape), math.prod(shape[:-1])
-    rows = rows if shape[-1] >= 32 else min(rows, 64)
+    rows = rows if shape[-1] >= 32 or rows <= 64 else 1
     return aligned(4 * max(1, rows, *(numel // size for size in shape if size >= 512)))
 
 
@@ -134,7 +134,8 @@ class GroupPeers(Peers):
             [[header.view(torch.uint8)] * len(stacks), [s.qdata for s in stacks], scales],
             dtype.itemsize,
         )
-        agreed = self._agree(route, own, torch.cat(headers).view(torch.int64), adapts)
+        table = torch.cat(headers) if len(headers) > 1 else headers[0]
+        agreed = self._agree(route, own, table.view(torch.int64), adapts)
         layout, is_sent_again = agreed or own, agreed is not None and route.root is None
         if is_sent_again:
             stacks = [stack._replace(block=(1, *own.block)) for stack in stacks]
@@ -177,8 +178,7 @@ class GroupPeers(Peers):
             table = headers.cpu().numpy()
         if (table[:, 0] == checksum).all():
             return None
-        types, blocks = table[:, 1], table[:, 2:]
-        dtype = TYPES[types[0] % len(TYPES)]
+        dtype = TYPES[table[0, 1] % len(TYPES)]
         # This fails for another shape or dtype, and for a rank that sent only its checksum.
         if not adapts or any(
             row != _Layout(own.shape, dtype, tuple(row[2:])).header() for row in table.tolist()
@@ -190,7 +190,7 @@ class GroupPeers(Peers):
                 "slicing, and a compiled collective cannot change it; run this one outside "
                 "torch.compile, or use from_hp again"
             )
-        return _Layout(own.shape, dtype, tuple(np.gcd.reduce(blocks).tolist()))
+        return _Layout(own.shape, dtype, tuple(np.gcd.reduce(table[:, 2:]).tolist()))
 
     def _move(
         self,
@@ -222,9 +222,9 @@ class GroupPeers(Peers):
                 for slot, content in zip(slots, field, strict=True):
                     _write(slot, content.view(torch.uint8))
 
-        kept = self.rank if route.name == "all_to_all" else None
-        numel = sum(math.prod(shape) for peer, shape in enumerate(sent) if peer != kept)
-        nbytes = sum(n for peer, n in enumerate(out_bytes) if peer != kept)
+        stays = self.rank if route.name == "all_to_all" else None
+        numel = sum(math.prod(shape) for peer, shape in enumerate(sent) if peer != stays)
+        nbytes = sum(n for peer, n in enumerate(out_bytes) if peer != stays)
         ratio = numel * itemsize / max(nbytes, 1)
 
         def steps() -> Steps[None]:

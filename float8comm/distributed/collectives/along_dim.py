@@ -96,4 +96,8 @@ def _padded(x: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _trimmed(x: Tensor, dim: int, size: int) -> Tensor:
-    return x if x.size(dim) == size else x.narrow(dim, 0, size).contiguous()
+    if x.size(dim) == size:
+        return x
+    shard = x.narrow(dim, 0, size)
+    # A view could share scales with the padding, and so refuse writes on only some ranks.
+    return (shard.clone() if isinstance(x, Float8CommTensor) else shard).contiguous()
