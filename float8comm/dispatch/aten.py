@@ -66,7 +66,7 @@ def _record_stream(x: Float8CommTensor, stream: torch.Stream) -> None:
 def _new_shard(x: Float8CommTensor, shape: Sequence[int], **options: Any) -> Tensor:
     dtype, device = options.get("dtype") or x.dtype, options.get("device") or x.device
     if dtype not in HIGH_PRECISION_DTYPES or len(shape) != x.ndim or not is_making_shards():
-        return torch.zeros(shape, **options | {"dtype": dtype, "device": device})
+        return torch.ops.aten.zeros(shape, **options | {"dtype": dtype, "device": device})
     like = x._blocks
     block = like.extents()
     if is_sharding_a_parameter():  # whose shards may end at any row

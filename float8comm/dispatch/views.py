@@ -158,7 +158,8 @@ def _split(x: Float8CommTensor, size: int, dim: int = 0) -> list[Tensor]:
 
 @handles("aten::split_with_sizes", "aten::unsafe_split_with_sizes")
 def _split_with_sizes(x: Float8CommTensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    dim, blocks, views = dim % x.ndim, x._blocks, []
+    dim, blocks = dim % x.ndim, x._blocks
+    views: list[Tensor] = []
     if len(sizes) == 1 and sizes[0] == x.size(dim):
         return [_alias(x)]
     with torch.inference_mode(x.is_inference()):

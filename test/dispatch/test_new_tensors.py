@@ -55,7 +55,7 @@ def test_random_functions_give_stocks_result(function):
 def test_gathering_objects():
     every, found = [from_hp(randn(rank + 1, 64, seed=rank)) for rank in range(2)], [None, None]
     dist.all_gather_object(found, every[dist.get_rank()])
-    assert_equal([t.dequantize() for t in found], [t.dequantize() for t in every])
+    assert_equal([t.cpu().dequantize() for t in found], [t.cpu().dequantize() for t in every])
 
 
 @on_ranks(2)

@@ -148,9 +148,11 @@ def calls(op, samples, in_every_format):
 
 def check_operators(samples, in_every_format):
     from torch.testing._internal.common_methods_invocations import op_db
+    from torch.testing._internal.common_utils import set_rng_seed
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    set_rng_seed(0)
     counts, faults = Counter(), defaultdict(list)
     for op in op_db:
         if torch.float32 not in op.supported_dtypes("cpu"):
