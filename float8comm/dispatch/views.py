@@ -166,10 +166,10 @@ def _split_with_sizes(x: Float8CommTensor, sizes: Sequence[int], dim: int = 0) -
         for piece, size, stop in zip(
             blocks.split(dim, sizes), sizes, accumulate(sizes), strict=True
         ):
-            cut = {"dim": dim, "start": stop - size, "stop": stop}
+            start = stop - size
             step = deferred.Step(
-                partial(Blocks.sliced, **cut, size=piece.block[dim]),
-                partial(Blocks.is_cut_between_blocks, **cut),
+                partial(Blocks.sliced, dim=dim, start=start, stop=stop, size=piece.block[dim]),
+                partial(Blocks.is_cut_between_blocks, dim=dim, start=start, stop=stop),
             )
             views.append(_wrap(x, blocks, step, piece))
     return views
