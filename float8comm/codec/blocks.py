@@ -180,7 +180,7 @@ class Blocks(NamedTuple):
             return Blocks(qdata, self.scale.new_ones(qdata.shape), (1,) * qdata.ndim, True)
         # Where each element would lie, if the base were contiguous.
         place = view(qdata.new_empty(shape, device="meta"))
-        position: Tensor = qdata.new_zeros((), dtype=torch.int64) + place.storage_offset()
+        position = qdata.new_zeros((), dtype=torch.int64).add(place.storage_offset())
         for size, stride in zip(place.shape, place.stride(), strict=True):
             position = position.unsqueeze(-1) + _multiples(stride, size, qdata)
         index = torch.zeros_like(position)
