@@ -23,7 +23,7 @@ from float8comm import (
     PerTensor,
     WireFormat,
 )
-from float8comm.check.measure import Row, alternate
+from float8comm.cli.measure import Row, alternate
 from float8comm.distributed import compress_gradients
 
 # isort: split

@@ -15,8 +15,8 @@ from report import Table, report
 from torch import Tensor
 
 from float8comm import WireFormat
-from float8comm.check import launcher
-from float8comm.check.measure import COLLECTIVES, Row, alternate, collective, synchronize
+from float8comm.cli import launcher
+from float8comm.cli.measure import COLLECTIVES, Row, alternate, collective, synchronize
 from float8comm.distributed import set_topology
 
 SIDES = {"PyTorch": None, "float8comm": WireFormat()}

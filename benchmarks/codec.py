@@ -12,7 +12,7 @@ from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_am
 from torchao.quantization import Float8Tensor
 
 from float8comm import MXFP8, NVFP4, Float8CommTensor, PerRow, WireFormat, codec
-from float8comm.check.measure import alternate
+from float8comm.cli.measure import alternate
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
 

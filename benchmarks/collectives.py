@@ -10,7 +10,7 @@ from report import Plot, Table, report
 
 import float8comm.distributed as dist8
 from float8comm import WireFormat
-from float8comm.check.measure import COLLECTIVES, Row, alternate, collective
+from float8comm.cli.measure import COLLECTIVES, Row, alternate, collective
 from float8comm.distributed.transport.state import state_of
 
 MIB = 1 << 20

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from report import Plot, Table, report
 
 from float8comm import AutoScaling, DelayedScaling, Float8CommConfig, PerTensor, WireFormat, track
-from float8comm.check.measure import Row
+from float8comm.cli.measure import Row
 
 # isort: split
 import train_fsdp2

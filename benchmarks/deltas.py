@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from float8comm import Float8CommConfig, quantize_, track
-from float8comm.check.measure import Row, alternate
+from float8comm.cli.measure import Row, alternate
 from float8comm.codec import deltas, native
 
 # isort: split

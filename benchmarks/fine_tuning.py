@@ -11,9 +11,9 @@ from report import Table, report
 from torch import Tensor, nn
 
 from float8comm import Float8CommConfig
-from float8comm.check import accuracy_command
-from float8comm.check.accuracy import compare_logits
-from float8comm.check.measure import Row
+from float8comm.accuracy.check import compare_logits
+from float8comm.cli import accuracy
+from float8comm.cli.measure import Row
 from float8comm.config import RECIPES
 
 # isort: split
@@ -41,7 +41,7 @@ def weights_in_forward(model: nn.Module) -> Iterator[Weights]:
 @torch.no_grad()
 def divergences(masters: Weights, seen: Weights) -> tuple[float, float]:
     """From the masters' predictions: those of the weights seen, and of the masters in bf16."""
-    model, batch = accuracy_command.load(MODEL, accuracy_command.default_text())
+    model, batch = accuracy.load(MODEL, accuracy.default_text())
 
     def logits(weights: Weights) -> Tensor:
         for name, parameter in model.named_parameters():

@@ -25,7 +25,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
 from float8comm import Float8CommConfig, WireFormat, quantize_, track
-from float8comm.check.measure import Row, alternate
+from float8comm.cli.measure import Row, alternate
 from float8comm.distributed import compress_collectives
 
 # isort: split

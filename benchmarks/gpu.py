@@ -14,7 +14,7 @@ from torch import Tensor
 from torchao.quantization import Float8Tensor
 
 from float8comm import MXFP8, NVFP4, PerBlock, PerRow, WireFormat, codec, hardware
-from float8comm.check.measure import COLLECTIVES, Row, alternate, collective, synchronize
+from float8comm.cli.measure import COLLECTIVES, Row, alternate, collective, synchronize
 from float8comm.codec import deltas
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment

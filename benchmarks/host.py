@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, WireFormat, codec, quantize_
-from float8comm.check.measure import COLLECTIVES, Row, collective
+from float8comm.cli.measure import COLLECTIVES, Row, collective
 from float8comm.codec.layout import SKIP, Layout
 from float8comm.distributed.algorithms import plans
 

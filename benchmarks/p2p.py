@@ -15,8 +15,8 @@ from report import Plot, Table, report
 from torch import Tensor
 
 from float8comm import WireFormat, codec
-from float8comm.check import launcher
-from float8comm.check.measure import Row, alternate
+from float8comm.cli import launcher
+from float8comm.cli.measure import Row, alternate
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
 from float8comm.format import FP8_DTYPES

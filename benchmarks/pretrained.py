@@ -13,11 +13,11 @@ from report import Table, report
 from torch import Tensor, nn
 
 from float8comm import Float8CommConfig, Float8CommTensor, check_accuracy, track
-from float8comm.check import accuracy_command
-from float8comm.check.accuracy import compare_logits
-from float8comm.check.measure import Row, alternate
+from float8comm.accuracy.check import compare_logits
+from float8comm.cli import accuracy
+from float8comm.cli.measure import Row, alternate
 from float8comm.config import RECIPES
-from float8comm.distributed.data_parallel.selection import default_weights
+from float8comm.selection import default_weights
 
 MODELS = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADVICE = {
@@ -41,7 +41,7 @@ def kl_by_hand(model: nn.Module, batch: Tensor) -> float:
 @cache
 def block_gradients(name: str) -> list[Tensor]:
     """Of the matrices in the first, middle and last blocks, on 512 new tokens at each step."""
-    model, batch = accuracy_command.load(name, accuracy_command.default_text(), STEPS * 512)
+    model, batch = accuracy.load(name, accuracy.default_text(), STEPS * 512)
     blocks = next(module for module in model.modules() if isinstance(module, nn.ModuleList))
     chosen = blocks[0], blocks[len(blocks) // 2], blocks[-1]
     matrices = [p for block in chosen for p in block.parameters() if p.ndim == 2]
@@ -80,10 +80,10 @@ def by_recipe(kls: dict[str, float]) -> list[Row]:
 
 
 def measure(name: str, repeats: int) -> tuple[list[Row], Row]:
-    model, batch = accuracy_command.load(name, accuracy_command.default_text())
-    reports = accuracy_command.reports_for(model, batch, [accuracy_command.BASELINE, *RECIPES])
+    model, batch = accuracy.load(name, accuracy.default_text())
+    reports = accuracy.reports_for(model, batch, [accuracy.BASELINE, *RECIPES])
     label = {"model": name.split("/")[1]}
-    rows = [label | row for row in accuracy_command.rows_of(reports)]
+    rows = [label | row for row in accuracy.rows_of(reports)]
     for row in rows:
         del row["worst parameter"]
 

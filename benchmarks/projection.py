@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from report import Table, report
 
-from float8comm.check import launcher, links, machine
-from float8comm.check.measure import COLLECTIVES, Row
+from float8comm.cli import launcher, links, machine
+from float8comm.cli.measure import COLLECTIVES, Row
 from float8comm.distributed.algorithms.cost_model import (
     DELTA_RECIPES,
     Cluster,

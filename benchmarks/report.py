@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from harness import ROOT
 
-from float8comm.check.measure import Row, markdown
+from float8comm.cli.measure import Row, markdown
 
 
 class Plot(NamedTuple):

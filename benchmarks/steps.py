@@ -16,7 +16,7 @@ from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, quantize_
-from float8comm.check.measure import Row, alternate
+from float8comm.cli.measure import Row, alternate
 
 # isort: split
 from llama import Llama, next_token_loss

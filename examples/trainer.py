@@ -17,7 +17,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import float8comm
-from float8comm.check import launcher
+from float8comm.cli import launcher
 
 
 class Run(NamedTuple):

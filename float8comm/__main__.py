@@ -8,8 +8,8 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from float8comm.check import accuracy_command, launcher, links, machine
-from float8comm.check.measure import markdown
+from float8comm.cli import accuracy, launcher, links, machine
+from float8comm.cli.measure import markdown
 from float8comm.distributed.algorithms.cost_model import (
     DELTA_RECIPES,
     Cluster,
@@ -132,8 +132,8 @@ def _project(args: argparse.Namespace, measured: dict[str, float]) -> None:
 
 def main() -> None:
     if sys.argv[1:2] == ["accuracy"]:
-        accuracy_command.add_arguments(parser := _Parser(prog="python -m float8comm accuracy"))
-        accuracy_command.run(parser, parser.parse_args(sys.argv[2:]))
+        accuracy.add_arguments(parser := _Parser(prog="python -m float8comm accuracy"))
+        accuracy.run(parser, parser.parse_args(sys.argv[2:]))
         return
     args, measured = _options(), {}
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

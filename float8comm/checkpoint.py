@@ -8,7 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from float8comm.distributed.data_parallel import ddp, fsdp, module_config
+from float8comm import module_formats
+from float8comm.distributed.data_parallel import ddp, fsdp
 from float8comm.distributed.data_parallel.gradients import check_is_wrapped
 from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.format import check_model
@@ -181,7 +182,7 @@ class CommState:
         return found
 
     def _named_states(self) -> Iterator[tuple[CompressionState, list[str]]]:
-        paths = dict(module_config.prefixes(self._model))
+        paths = dict(module_formats.prefixes(self._model))
         for compression in self._compressions:
             if compression.scales or compression.feedback or compression.is_stochastic:
                 owners = [param.owner for param in compression.params]

@@ -12,7 +12,7 @@ from torch import nn
 from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
-from float8comm import _compat, hardware, stored_weights
+from float8comm import _compat, hardware, module_formats, selection, stored_weights
 from float8comm.attach import activations
 from float8comm.attach.attachment import Attachment, detach
 from float8comm.config import (
@@ -21,13 +21,7 @@ from float8comm.config import (
     sends_weights_compressed,
     weight_spec,
 )
-from float8comm.distributed.data_parallel import (
-    ddp,
-    foreign_weights,
-    fsdp,
-    module_config,
-    selection,
-)
+from float8comm.distributed.data_parallel import ddp, foreign_weights, fsdp
 from float8comm.distributed.data_parallel.ddp_parameters import check_has_its_parameters
 from float8comm.format import check_model
 
@@ -109,13 +103,13 @@ def quantize_(
             stacklevel=2,
         )
     attachment = Attachment()
-    attachment.add(module_config.unwrapped(model))
+    attachment.add(module_formats.unwrapped(model))
     for module in configs if gradients is not None else ():
         attachment.configure(module, configs[module], forgets_weights=replaces_earlier)
     for choice in named.values():
         _apply(attachment, choice)
-    for module, prefix in module_config.prefixes(model):
-        if comm_config := module_config.comm_config_of(module):
+    for module, prefix in module_formats.prefixes(model):
+        if comm_config := module_formats.comm_config_of(module):
             comm_config.prefix = prefix
     if gradients is not None:
         activations.attach(model, gradients)
@@ -148,7 +142,7 @@ def dequantize_(module: nn.Module) -> None:
         fsdp.prepare_for_change(root)
     stored_weights.restore(module)
     detach(module)
-    module_config.mark_exact(filter(_has_parameters, parts))
+    module_formats.mark_exact(filter(_has_parameters, parts))
     for root in roots:
         fsdp.undo(root)
     for replica in replicas:
@@ -282,7 +276,7 @@ class _Checks:
         for group in {found[0] for found in map(self.shardings.group_of, new) if found}:
             owners = [parameter.owners for parameter in group.parameters]
             owners = [o for o in owners if o[0] in new or o[0][0] not in replaced]
-            fsdp.check_together([new.get(o[0]) or module_config.weight_config(o) for o in owners])
+            fsdp.check_together([new.get(o[0]) or module_formats.weight_config(o) for o in owners])
 
     def check_gradients(self, module: nn.Module, config: Float8CommConfig) -> None:
         if _compat.is_managed_by_fsdp(module) and self.shardings.root_of(module) is None:

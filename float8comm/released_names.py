@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import _compat
+from float8comm import _compat, module_formats
 from float8comm.attach import attachment
 from float8comm.distributed import tensor_parallel
-from float8comm.distributed.data_parallel import ddp, module_config
+from float8comm.distributed.data_parallel import ddp
 
 
-class _Mark(module_config.ModuleCommConfig):
+class _Mark(module_formats.ModuleCommConfig):
     """The first release's modules had no owner, so their configs hold the process-wide hooks."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -47,6 +47,9 @@ _NAMES: dict[str, dict[str, Any]] = {
         "_join_hook": DistributedDataParallel.join_hook,
     },
     "distributed.data_parallel.fsdp": {"install_comms": id},  # likewise
+    "distributed.data_parallel.module_config": {
+        "ModuleCommConfig": module_formats.ModuleCommConfig
+    },
     "marks": {"Mark": _Mark},
     "module_hooks": {
         "_Watch": _owner_of,

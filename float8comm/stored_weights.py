@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, hardware
 from float8comm._compat.fsdp_weights import ShardedWeights
-from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, block_of
+from float8comm.blocks.blocks import INFER_BLOCK_SIZE, Blocks, block_of
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.format import WireFormat
 from float8comm.tensor import Float8CommTensor

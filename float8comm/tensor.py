@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from torchao.quantization import Float8Tensor, PerRow
 
 from float8comm import _compat
-from float8comm.codec import deferred, foreign, gathered
-from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, block_of, grid_shape, has_groups
-from float8comm.codec.recovery import rounded_once
+from float8comm.blocks import deferred, foreign, gathered
+from float8comm.blocks.blocks import INFER_BLOCK_SIZE, Blocks, block_of, grid_shape, has_groups
+from float8comm.blocks.recovery import rounded_once
 from float8comm.dispatch_table import dispatch
 from float8comm.format import (
     E8M0,
@@ -128,7 +128,7 @@ class Float8CommTensor(Tensor):
             ValueError: its codes and scales do not fit together, or are another MX format.
         """
         if not isinstance(t, Float8Tensor):
-            from float8comm.codec import mx_tensors
+            from float8comm.blocks import mx_tensors
 
             return Float8CommTensor(mx_tensors.blocks_of(t), t.dtype)
         shape, grid, block = t.qdata.shape, t.scale.shape, None
@@ -149,7 +149,7 @@ class Float8CommTensor(Tensor):
         """
         blocks = self._unshared_blocks()
         if blocks.wire_dtype == E8M0:
-            from float8comm.codec import mx_tensors
+            from float8comm.blocks import mx_tensors
 
             return mx_tensors.mx_tensor_of(blocks, self.dtype)
         sizes = zip(blocks.extents(), self.shape, strict=True)

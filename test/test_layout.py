@@ -15,11 +15,12 @@ pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
 ROOT = Path(float8comm.__file__).parent
 # A module may import from its own layer and from earlier ones.
 LAYERS = """
-    _compat format hardware switch tracking codec dispatch_table tensor scaling config
-    distributed.transport distributed.algorithms distributed.collectives distributed.functional
-    distributed.data_parallel distributed.tensor_parallel distributed.pipeline
-    distributed.weight_export distributed.weight_sync distributed dispatch stored_weights attach
-    quantize checkpoint released_names check integrations __main__
+    _compat format hardware switch tracking codec blocks dispatch_table tensor scaling config
+    watch module_formats structure selection distributed.transport distributed.algorithms
+    distributed.collectives distributed.interception distributed.functional
+    distributed.data_parallel distributed.tensor_parallel distributed.pipeline export distributed
+    dispatch stored_weights attach quantize checkpoint released_names accuracy cli integrations
+    __main__
 """.split()  # noqa: SIM905
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(

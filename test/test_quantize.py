@@ -30,12 +30,12 @@ from float8comm import (
     UnsupportedHardwareError,
     WireFormat,
     hardware,
+    module_formats,
     quantize_,
     track,
 )
 from float8comm._compat import versions
 from float8comm.distributed import compress_gradients, set_topology
-from float8comm.distributed.data_parallel import module_config
 
 GPU = torch.device("cuda", 0)
 
@@ -44,7 +44,7 @@ def chosen(model):
     return {
         f"{path}.{name}": config
         for path, module in model.named_modules()
-        if (comm_config := module_config.comm_config_of(module))
+        if (comm_config := module_formats.comm_config_of(module))
         for name, config in comm_config.weights.items()
     }
 
@@ -121,7 +121,7 @@ def test_bad_input_leaves_the_model_alone():
         quantize_(model, FqnToConfig(by_name))
     with pytest.raises(TypeError, match="not a config"):
         quantize_(model, Float8CommConfig)
-    assert not module_config.comm_configs_under(model) and not model._forward_pre_hooks
+    assert not module_formats.comm_configs_under(model) and not model._forward_pre_hooks
     with pytest.raises(TypeError, match="'rowwise'"):
         Float8CommConfig(granularity="rowwise")
     with pytest.raises(TypeError, match="grad_format"):

@@ -1,6 +1,8 @@
 """Steps of a small model, for comparing a compressed run with a plain one."""
 
 import copy
+import warnings
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from ranks import shared_directory
 from support import error
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from float8comm import Float8CommConfig, WireFormat, hardware, quantize_
 
@@ -93,3 +96,17 @@ def assert_same_gradients(ours, plain, limit=0.12):
         if expected.grad is not None:
             found = error(full(actual.grad), full(expected.grad))
             assert found <= limit, f"{name}: relative error {found} > {limit}"
+
+
+@contextmanager
+def our_warnings():
+    found = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield found
+    found += [str(each.message) for each in caught if "quantize_" in str(each.message)]
+
+
+def python_reducer(model):
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        return DDP(model)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from float8comm._compat import c10d_operators
-from float8comm.distributed.collectives.interception import engine
+from float8comm.distributed.interception.engine import engine
 
 
 class Form(NamedTuple):

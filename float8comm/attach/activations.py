@@ -10,15 +10,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from float8comm import _compat
+from float8comm import _compat, structure
 from float8comm._compat import module_calls
 from float8comm.config import Float8CommConfig
-from float8comm.distributed.collectives import regions
-from float8comm.distributed.collectives.interception import engine
-from float8comm.distributed.collectives.payloads import BlockCall, model_memory
-from float8comm.distributed.collectives.requests import Rule
-from float8comm.distributed.data_parallel import structure
-from float8comm.distributed.data_parallel.module_config import unwrapped
+from float8comm.distributed.interception import regions
+from float8comm.distributed.interception.engine import engine
+from float8comm.distributed.interception.payloads import BlockCall, model_memory
+from float8comm.distributed.interception.requests import Rule
+from float8comm.module_formats import unwrapped
 
 _KEY = "_float8comm_activations"  # of a module's mark, and of its hooks
 _REASON = (

@@ -10,14 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from float8comm import _compat, switch
+from float8comm import _compat, module_formats, switch
 from float8comm.attach.frameworks import traffic_out_of_reach
 from float8comm.config import rounds_parameters
-from float8comm.distributed.collectives.interception import compressed_group_names
-from float8comm.distributed.collectives.requests import Rule
-from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.data_parallel.ddp import PYTHON_REDUCER
 from float8comm.distributed.data_parallel.fsdp import Shardings
+from float8comm.distributed.interception.engine import compressed_group_names
+from float8comm.distributed.interception.requests import Rule
 from float8comm.distributed.transport.state import states
 
 _NOTHING_COMPRESSED = (
@@ -55,7 +54,7 @@ class Audit:
                 return
         self._remove_hooks()  # the last forward had no backward
         trained = [p for m in self.modules for p in m.parameters(recurse=False) if p.requires_grad]
-        configs = module_config.configs_in(self._comm_configs())
+        configs = module_formats.configs_in(self._comm_configs())
         if problem := traffic_out_of_reach(self.modules):
             self.finish(problem)
         elif not any(map(rounds_parameters, configs)):
@@ -86,7 +85,7 @@ class Audit:
         if self.is_done:
             return
         used = {name for name, n in _calls_by_group().items() if n != self._calls.get(name, 0)}
-        if any(c.activation_format for c in module_config.configs_in(self._comm_configs())):
+        if any(c.activation_format for c in module_formats.configs_in(self._comm_configs())):
             ruled = (g for g, state in list(states.items()) if isinstance(state.last_rule, Rule))
             self._in_context |= {group.group_name for group in ruled}
             used |= self._in_context
@@ -106,8 +105,8 @@ class Audit:
         while self._handles:
             self._handles.pop().remove()
 
-    def _comm_configs(self) -> Iterator[module_config.ModuleCommConfig]:
-        return filter(None, map(module_config.comm_config_of, self.modules))
+    def _comm_configs(self) -> Iterator[module_formats.ModuleCommConfig]:
+        return filter(None, map(module_formats.comm_config_of, self.modules))
 
     def _is_carried(self) -> bool:
         return any(c.sharded or c.replicated or c.pipelined for c in self._comm_configs())
@@ -129,7 +128,7 @@ class Audit:
         shardings = Shardings()
         layouts = cache(lambda group: dict(zip(group.parameters, group.placements, strict=True)))
         for module in self.modules:
-            comm_config = module_config.comm_config_of(module)
+            comm_config = module_formats.comm_config_of(module)
             for name, weight in module.named_parameters(recurse=False):
                 if comm_config is None or name not in comm_config.weights:
                     continue

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from float8comm import _compat, hardware, switch
+from float8comm import _compat, hardware, module_formats, switch
 from float8comm.config import weight_spec
-from float8comm.distributed.data_parallel import module_config
 
 
 def runs_unsharded(module: nn.Module) -> bool:
@@ -38,8 +37,8 @@ def warn_if_policy_is_rounded(model: nn.Module) -> None:
         )
 
 
-def _is_rounded(owners: module_config.Owners) -> bool:
-    config = module_config.weight_config(owners)
+def _is_rounded(owners: module_formats.Owners) -> bool:
+    config = module_formats.weight_config(owners)
     return config is not None and weight_spec(config).format is not None
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from float8comm import _compat
 from float8comm._compat.callers import is_making_shards, is_sharding_a_parameter
-from float8comm.codec import deferred
-from float8comm.codec.blocks import Blocks, concatenated, grid_shape
-from float8comm.codec.recovery import rounded_once
+from float8comm.blocks import deferred
+from float8comm.blocks.blocks import Blocks, concatenated, grid_shape
+from float8comm.blocks.recovery import rounded_once
 from float8comm.dispatch.views import unsqueeze
 from float8comm.dispatch_table import dequantized, handles
 from float8comm.format import HIGH_PRECISION_DTYPES

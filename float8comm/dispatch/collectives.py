@@ -9,9 +9,9 @@ from torch import Tensor
 
 from float8comm import _compat
 from float8comm._compat.c10d_operators import returns_to_python_from_subclass
-from float8comm.codec import deferred
-from float8comm.codec.blocks import Blocks
-from float8comm.codec.recovery import recovered
+from float8comm.blocks import deferred
+from float8comm.blocks.blocks import Blocks
+from float8comm.blocks.recovery import recovered
 from float8comm.dispatch.aten import check_writable
 from float8comm.dispatch_table import dequantized, handles
 from float8comm.distributed.algorithms import stored

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat, hardware
-from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks
+from float8comm.blocks.blocks import INFER_BLOCK_SIZE, Blocks
 from float8comm.dispatch_table import handles
 from float8comm.tensor import Float8CommTensor, MatmulMode
 

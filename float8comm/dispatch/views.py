@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from float8comm._compat.callers import is_dropping_padding
-from float8comm.codec import deferred
-from float8comm.codec.blocks import Blocks
+from float8comm.blocks import deferred
+from float8comm.blocks.blocks import Blocks
 from float8comm.dispatch_table import handles
 from float8comm.tensor import Float8CommTensor
 

@@ -1,7 +1,6 @@
 """Compressed forms of ``torch.distributed``'s collectives and parallel styles."""
 
 from float8comm.distributed import functional
-from float8comm.distributed.collectives.context import compress_collectives
 from float8comm.distributed.collectives.drop_in import (
     all_gather,
     all_gather_into_tensor,
@@ -22,6 +21,7 @@ from float8comm.distributed.collectives.point_to_point import (
 )
 from float8comm.distributed.data_parallel.ddp import DDPHookState, ddp_hook
 from float8comm.distributed.data_parallel.gradients import compress_gradients
+from float8comm.distributed.interception.context import compress_collectives
 from float8comm.distributed.pipeline.stage import Float8CommPipelineStage
 from float8comm.distributed.tensor_parallel import (
     Float8CommColwiseParallel,
@@ -29,9 +29,9 @@ from float8comm.distributed.tensor_parallel import (
     Float8CommRowwiseParallel,
 )
 from float8comm.distributed.transport.nodes import set_topology
-from float8comm.distributed.weight_export.gather import gather_weights
-from float8comm.distributed.weight_sync.receiver import WeightReceiver
-from float8comm.distributed.weight_sync.sender import WeightSender
+from float8comm.export.gather import gather_weights
+from float8comm.export.receiver import WeightReceiver
+from float8comm.export.sender import WeightSender
 
 all_gather_single = all_gather_into_tensor
 reduce_scatter_single = reduce_scatter_tensor

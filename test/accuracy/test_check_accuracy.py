@@ -21,7 +21,7 @@ from training import full, shard, step, tokens, twins
 
 import float8comm.__main__ as command
 from float8comm import Float8CommConfig, PerBlock, PerTensor, check_accuracy
-from float8comm.check.rounded_weights import Rounder
+from float8comm.accuracy.rounded_weights import Rounder
 from float8comm.config import RECIPES
 
 pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]

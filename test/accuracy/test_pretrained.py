@@ -7,7 +7,7 @@ from pretrained import MODELS, kl_by_hand
 from support import each
 
 from float8comm import Float8CommConfig, PerTensor, WireFormat, check_accuracy
-from float8comm.check import accuracy_command
+from float8comm.cli import accuracy
 
 pytestmark = pytest.mark.same_on_any_torch
 
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.same_on_any_torch
 @parameterized.expand(each(*MODELS))
 @pytest.mark.slow
 def test_kl_of_each_recipe(name):
-    model, batch = accuracy_command.load(name, accuracy_command.default_text())
-    reports = accuracy_command.reports_for(model, batch, ["fp8", "accurate", "4bit"])
+    model, batch = accuracy.load(name, accuracy.default_text())
+    reports = accuracy.reports_for(model, batch, ["fp8", "accurate", "4bit"])
     coarse = WireFormat(torch.float8_e5m2, PerTensor())
     config = Float8CommConfig(weight_format=coarse, grad_format=coarse)
     control = check_accuracy(model, lambda model: model(batch, labels=batch), config)

@@ -13,7 +13,7 @@ from support import FLOATS, FP8, GRANULARITIES, assert_equal, each, expand, rand
 from torch import nn
 
 from float8comm import Float8CommTensor, PerBlock, PerGroup, WireFormat
-from float8comm.codec.recovery import recovered
+from float8comm.blocks.recovery import recovered
 
 pytestmark = pytest.mark.one_process
 

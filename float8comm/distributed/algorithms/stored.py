@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from float8comm import codec, hardware
-from float8comm.codec.blocks import INFER_BLOCK_SIZE, Blocks, concatenated
+from float8comm.blocks.blocks import INFER_BLOCK_SIZE, Blocks, concatenated
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment, ceil_div
 from float8comm.distributed.algorithms import reduce

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat, hardware
-from float8comm.codec.blocks import Blocks, grid_shape
+from float8comm.blocks.blocks import Blocks, grid_shape
 from float8comm.codec.layout import TYPE_IDS, TYPES
 from float8comm.codec.segment import UNBOUNDED, aligned
 from float8comm.distributed.transport.base import Signature, Steps

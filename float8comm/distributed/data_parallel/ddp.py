@@ -10,11 +10,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import _compat, switch
+from float8comm import _compat, module_formats, switch
 from float8comm.codec.segment import Segment
 from float8comm.config import Float8CommConfig, config_or_default
 from float8comm.distributed.collectives.arguments import parameter_rows
-from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.data_parallel.ddp_parameters import (
     check_has_its_parameters,
     model_of,
@@ -23,12 +22,12 @@ from float8comm.distributed.data_parallel.ddp_parameters import (
 )
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
-from float8comm.distributed.data_parallel.watch import Watch
 from float8comm.distributed.transport.agreement import check_same_config, check_same_nodes
 from float8comm.distributed.transport.launch import connect_early
 from float8comm.distributed.transport.own_calls import sending_exact
 from float8comm.scaling.state import CompressionState, Contents
 from float8comm.tracking import all_reduce_bytes
+from float8comm.watch import Watch
 
 _OPERATION = "ddp all_reduce"
 PYTHON_REDUCER = (
@@ -78,12 +77,12 @@ class DDPHookState:
         model, group = model_of(ddp), self.process_group or ddp.process_group
         if not (self._compression or self._follows_marks or self._is_copy):
             for module in model.modules():  # the user's hook overrules an earlier dequantize_
-                module_config.unmark_exact(module, made_before=self._asked_at)
+                module_formats.unmark_exact(module, made_before=self._asked_at)
         owners = ([(module, name)] for module, name, _, _ in parameters_of(ddp))
         # DDP cannot give up a hook, so after dequantize_ ours stays, and follows the modules.
-        if self._follows_marks or all(map(module_config.is_exact, owners)):
-            found = module_config.comm_configs_under(model)
-            self.config, self._follows_marks = module_config.commonest_config(found), True
+        if self._follows_marks or all(map(module_formats.is_exact, owners)):
+            found = module_formats.comm_configs_under(model)
+            self.config, self._follows_marks = module_formats.commonest_config(found), True
         params = param_infos(ddp, group, self._config_of)
         self._ddp, self._bound_to, self._buckets = ref(ddp), self._sources(model), {}
         self.process_group, self._keys = group, {found: key for key, found in enumerate(params)}
@@ -96,12 +95,12 @@ class DDPHookState:
 
     def _sources(self, model: nn.Module) -> object:
         """Returns what the formats depend on. While it stays equal, so do scales and residuals."""
-        exact = [module for module in model.modules() if module_config.is_exact([(module, "")])]
-        return type(model), exact, self._follows_marks and module_config.comm_configs_under(model)
+        exact = [module for module in model.modules() if module_formats.is_exact([(module, "")])]
+        return type(model), exact, self._follows_marks and module_formats.comm_configs_under(model)
 
-    def _config_of(self, owners: module_config.Owners) -> Float8CommConfig:
-        if self._follows_marks or module_config.is_exact(owners):
-            return module_config.gradient_config(owners, self.config)
+    def _config_of(self, owners: module_formats.Owners) -> Float8CommConfig:
+        if self._follows_marks or module_formats.is_exact(owners):
+            return module_formats.gradient_config(owners, self.config)
         return self.config
 
     def _contents_of(self, index: int, parameters: list[Tensor], dtype: torch.dtype) -> Contents:
@@ -204,8 +203,8 @@ def _install(ddp: DistributedDataParallel) -> list[DistributedDataParallel]:
     """Follows the configs of the modules that DDP has wrapped, unless the user gave it our hook."""
     if _compat.ddp_uses_python_reducer(ddp):
         return [ddp]
-    state, found = _own_state(ddp), module_config.comm_configs_under(model := model_of(ddp))
-    if state is None and any(config.grad_format for config in module_config.configs_in(found)):
+    state, found = _own_state(ddp), module_formats.comm_configs_under(model := model_of(ddp))
+    if state is None and any(config.grad_format for config in module_formats.configs_in(found)):
         _refuse_other_hook(ddp)
         state = DDPHookState()
         state._follows_marks = True
@@ -314,7 +313,7 @@ def _compare_in_first_backward(ddp: DistributedDataParallel) -> None:
             _compat.after_backward(handles.pop().remove)
         # Under join(), a rank may never run a backward.
         if ddp is not None and not _compat.ddp_hook_name(ddp) and not _compat.ddp_may_join(ddp):
-            params = param_infos(ddp, ddp.process_group, lambda _: module_config.EXACT).values()
+            params = param_infos(ddp, ddp.process_group, lambda _: module_formats.EXACT).values()
             compression = CompressionState("replicate", list(params), ddp.device)
             check_same_config(compression, ddp.process_group)
 

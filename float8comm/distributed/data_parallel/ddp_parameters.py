@@ -7,9 +7,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import _compat
+from float8comm import _compat, module_formats
 from float8comm.config import Float8CommConfig, gradient_spec
-from float8comm.distributed.data_parallel import module_config
 from float8comm.format import HIGH_PRECISION_DTYPES
 from float8comm.scaling.state import CommSpec, ParamInfo
 
@@ -18,7 +17,7 @@ def model_of(ddp: DistributedDataParallel) -> nn.Module:
     """Returns the model, or where ``replicate()`` hides it, its parts that have a config."""
     if type(model := _compat.ddp_model(ddp)) is not nn.ParameterList:
         return model
-    owners = {p: m for m in module_config.configured for p in m.parameters(recurse=False)}
+    owners = {p: m for m in module_formats.configured for p in m.parameters(recurse=False)}
     return nn.ModuleList([*dict.fromkeys(owners[p] for p in model if p in owners), model])
 
 
@@ -30,7 +29,7 @@ def parameters_of(
     The full name is ``None`` if DDP ignores it.
     """
     model = model_of(ddp)
-    names, ignored = module_config.names_under(model), ddp.parameters_to_ignore
+    names, ignored = module_formats.names_under(model), ddp.parameters_to_ignore
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             is_ignored = f"{path}.{name}".lstrip(".") in ignored or f"{path}.{name}" in ignored
@@ -40,7 +39,7 @@ def parameters_of(
 def param_infos(
     ddp: DistributedDataParallel,
     group: dist.ProcessGroup,
-    config_of: Callable[[module_config.Owners], Float8CommConfig],
+    config_of: Callable[[module_formats.Owners], Float8CommConfig],
 ) -> dict[int, ParamInfo]:
     """Describes each parameter, under its id."""
     params: dict[int, ParamInfo] = {}

@@ -7,10 +7,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from float8comm import _compat, hardware
+from float8comm import _compat, hardware, module_formats
 from float8comm._compat import ParameterGroup, ShardedParameter
 from float8comm.config import Float8CommConfig, gradient_spec, weight_spec
-from float8comm.distributed.data_parallel import fp8_weights, module_config
+from float8comm.distributed.data_parallel import fp8_weights
 from float8comm.distributed.data_parallel.copy_budget import CopyBudget
 from float8comm.distributed.data_parallel.fsdp_comms import (
     AllGather,
@@ -21,10 +21,10 @@ from float8comm.distributed.data_parallel.fsdp_comms import (
 )
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
-from float8comm.distributed.data_parallel.watch import Watch
 from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.distributed.transport.launch import connect_early
 from float8comm.scaling.state import CommSpec, CompressionState, Owner, ParamInfo
+from float8comm.watch import Watch
 
 Names = dict[nn.Module, str]
 SpecOf = Callable[[ShardedParameter], CommSpec]
@@ -74,7 +74,7 @@ def _install_around(stock_group: Any) -> list[Any]:
     group = ParameterGroup(stock_group)
     trees = [list(root.modules()) for root in _compat.sharded_modules()]
     root = max((tree for tree in trees if group.module in tree), key=len, default=[group.module])[0]
-    if not all(comm_config.sharded for comm_config in module_config.comm_configs_under(root)):
+    if not all(comm_config.sharded for comm_config in module_formats.comm_configs_under(root)):
         install(root)
         group.gather_after_current_stream()  # on which the new state was made
         GatherMode.of(group).before_unshard()
@@ -87,18 +87,18 @@ watch: Watch[Any] = Watch(_install_around, lambda: _compat.watch_unshards(watch.
 @_compat.outside_modes()
 def install(root: nn.Module) -> None:
     """Makes the comms match the modules' configs, whatever they were before."""
-    found, groups = module_config.comm_configs_under(root), groups_under(root)
-    default, names = module_config.commonest_config(found), module_config.names_under(root)
+    found, groups = module_formats.comm_configs_under(root), groups_under(root)
+    default, names = module_formats.commonest_config(found), module_formats.names_under(root)
 
     def of_gradient(parameter: ShardedParameter) -> CommSpec:
-        return gradient_spec(module_config.gradient_config(parameter.owners, default))
+        return gradient_spec(module_formats.gradient_config(parameter.owners, default))
 
     # A group that compress_gradients has set up keeps that setting.
     fresh = [group for group in groups if not getattr(group.reduce_scatter, "fixed_specs", None)]
     for group in groups:
         for parameter in group.parameters:
-            check_weight(group, parameter, module_config.weight_config(parameter.owners))
-        check_together([module_config.weight_config(p.owners) for p in group.parameters])
+            check_weight(group, parameter, module_formats.weight_config(parameter.owners))
+        check_together([module_formats.weight_config(p.owners) for p in group.parameters])
     for group in fresh:
         if any(of_gradient(parameter).format for parameter in group.parameters):
             check_gradients(group)
@@ -123,7 +123,7 @@ def install(root: nn.Module) -> None:
 
 @_compat.outside_modes()
 def compress_gradients(root: nn.Module, shard: CommSpec, replicate: CommSpec) -> None:
-    groups, names = groups_under(root), module_config.names_under(root)
+    groups, names = groups_under(root), module_formats.names_under(root)
     for group in groups:
         check_gradients(group, shard=bool(shard.format), replicate=bool(replicate.format))
     _fix_gradient_comms(groups, names, shard, replicate, lambda _: False)
@@ -146,15 +146,15 @@ def undo(root: nn.Module) -> None:
     by_setting: dict[CompressionState, list[ParameterGroup]] = {}
     for group in groups_under(root):
         if isinstance(comm := group.reduce_scatter, ReduceScatter) and comm.fixed_specs:
-            if all(module_config.is_exact(parameter.owners) for parameter in group.parameters):
+            if all(module_formats.is_exact(parameter.owners) for parameter in group.parameters):
                 comm.fixed_specs = None
             else:
                 by_setting.setdefault(comm.compression, []).append(group)
     install(root)
     for groups in by_setting.values():
         shard, replicate = groups[0].reduce_scatter.fixed_specs  # type: ignore[union-attr]
-        names = module_config.names_under(root)
-        _fix_gradient_comms(groups, names, shard, replicate, module_config.is_exact)
+        names = module_formats.names_under(root)
+        _fix_gradient_comms(groups, names, shard, replicate, module_formats.is_exact)
 
 
 def _fix_gradient_comms(
@@ -162,7 +162,7 @@ def _fix_gradient_comms(
     names: Names,
     shard: CommSpec,
     replicate: CommSpec,
-    is_exact: Callable[[module_config.Owners], bool],
+    is_exact: Callable[[module_formats.Owners], bool],
 ) -> None:
     def unless_exact(spec: CommSpec) -> SpecOf:
         return lambda parameter: CommSpec() if is_exact(parameter.owners) else spec
@@ -180,7 +180,7 @@ def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> bool:
     for group in groups:
         hooks, rounded = {}, set()
         for parameter in group.parameters:
-            config = module_config.weight_config(parameter.owners)
+            config = module_formats.weight_config(parameter.owners)
             if own := fp8_weights.hooks_for(parameter, config, group.device):
                 hooks[parameter.owners[0]] = own
                 rounded |= set() if fp8_weights.is_stored(parameter) else {parameter.owners[0]}
@@ -211,7 +211,7 @@ def _rounds_any(groups: Sequence[ParameterGroup]) -> bool:
 
 
 def _of_weight(parameter: ShardedParameter) -> CommSpec:
-    config = module_config.weight_config(parameter.owners)
+    config = module_formats.weight_config(parameter.owners)
     if config is None or (parameter.has_own_all_gather and not config.weight_deltas):
         return CommSpec()
     return weight_spec(config)
@@ -293,7 +293,7 @@ def _compression(
             numel = parameter.padded_shard_shape.numel() * shards
             info = ParamInfo(owner, label, spec_of(parameter), ranks_of(group), numel, get)
             if name == "weights" and parameter.has_our_hooks:
-                config = module_config.weight_config(parameter.owners)
+                config = module_formats.weight_config(parameter.owners)
                 info = info._replace(gathered_as=config and config.weight_format)
             params.append(info)
     return CompressionState(name, params, groups[0].device)

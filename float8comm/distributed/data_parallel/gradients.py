@@ -2,8 +2,9 @@
 
 from torch import nn
 
+from float8comm import module_formats
 from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
-from float8comm.distributed.data_parallel import ddp, fsdp, module_config
+from float8comm.distributed.data_parallel import ddp, fsdp
 from float8comm.format import check_flags, check_model
 from float8comm.scaling.state import CommSpec
 
@@ -36,7 +37,7 @@ def compress_gradients(
     on, off = gradient_spec(config), CommSpec()
     fsdp.compress_gradients(model, on if shard else off, on if replicate else off)
     for module in model.modules():
-        module_config.unmark_exact(module)
+        module_formats.unmark_exact(module)
     for replica in ddp.replicas_under(model):
         ddp.compress_gradients(replica, config if replicate else Float8CommConfig(grad_format=None))
 

@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import Pipe, PipelineStage
 
-from float8comm import _compat
+from float8comm import _compat, module_formats
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
 from float8comm.distributed.collectives.transfers import pack
-from float8comm.distributed.data_parallel import module_config
 from float8comm.distributed.pipeline.edges import Edges, Options
 from float8comm.format import WireFormat, refuse_wide
 from float8comm.tracking import TrafficMeter
@@ -34,7 +33,7 @@ class _CompressedStage:
         super().__init__(*args, **kwargs)
         for name, parameter in self.submod.named_parameters() if format else ():  # type: ignore[attr-defined]
             refuse_wide(name, parameter.dtype)
-        for comm_config in module_config.comm_configs_under(self.submod):  # type: ignore[attr-defined]
+        for comm_config in module_formats.comm_configs_under(self.submod):  # type: ignore[attr-defined]
             comm_config.pipelined = True
         self._edges = Edges(_compat.Stage(self), options)
         self._to_decode: dict[tuple[str, int], list[Callable[[], None]]] = {}

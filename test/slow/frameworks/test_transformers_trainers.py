@@ -6,7 +6,7 @@ from support import assert_between, assert_equal, each
 from trainers import FSDP2, launch, losses_of, new_model, new_trainer
 
 from float8comm import DelayedScaling, Float8CommConfig, _compat, track
-from float8comm.distributed.collectives import regions
+from float8comm.distributed.interception import regions
 from float8comm.integrations.transformers import enable
 
 LAYOUTS = {

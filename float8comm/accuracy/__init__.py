@@ -1,0 +1,1 @@
+"""What a config would cost a model, found in one process."""

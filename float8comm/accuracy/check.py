@@ -1,0 +1,205 @@
+"""``check_accuracy``: what a config would cost a model, found in one process."""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tabulate import tabulate
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from tqdm import tqdm
+
+from float8comm.accuracy.rounded_weights import Bf16Rounder, RoundedWeights, Rounder
+from float8comm.config import Float8CommConfig, config_or_default
+
+_LAYERS_SHOWN = 10
+_LOGITS_AT_ONCE = 1 << 22
+
+
+class LayerError(NamedTuple):
+    name: str
+    weight_snr: float  # in dB; infinite if it travels exact
+    gradient_snr: float  # from all the rounding in the model, not only its own
+
+
+@dataclass(repr=False)
+class AccuracyReport:
+    loss: float
+    exact_loss: float
+    kl: float | None  # of the compressed from the exact distribution, in nats a token
+    top1_changed: float | None  # the share of tokens
+    gradient_snr: float  # in dB
+    layers: list[LayerError]  # worst first
+
+    def __repr__(self) -> str:
+        summary = [
+            ("loss", f"{self.loss:.5g}"),
+            ("exact loss", f"{self.exact_loss:.5g}"),
+            ("KL, nats a token", None if self.kl is None else f"{self.kl:.3g}"),
+            ("top token changed", None if self.kl is None else f"{self.top1_changed:.2%}"),
+            ("gradient SNR, dB", f"{self.gradient_snr:.1f}"),
+        ]
+        headers = "worst parameters", "weight SNR, dB", "gradient SNR, dB"
+        return "\n\n".join(
+            [
+                tabulate(summary, tablefmt="plain", missingval="-", disable_numparse=True),
+                tabulate(self.layers[:_LAYERS_SHOWN], headers, "plain", floatfmt=".1f"),
+            ]
+        )
+
+
+def check_accuracy(
+    model: nn.Module, run: Callable[[nn.Module], Any], config: Float8CommConfig
+) -> AccuracyReport:
+    """Runs a forward and backward with the config's rounding and without, and compares them.
+
+    Weights are rounded as FSDP2 on two ranks would gather them, each when it is used, and each
+    gradient is rounded once. With ``weight_deltas`` the weights are exact. The
+    model, its gradients and the random streams are left as they were.
+
+    Args:
+        model: not sharded.
+        run: given the model, returns a loss, or an object with ``loss`` and ``logits``. It is
+            called twice, and must use the same batch.
+        config: as for ``quantize_``.
+
+    Raises:
+        TypeError: an argument has the wrong type, or ``run`` returns no loss.
+        ValueError: the model is sharded, or on the meta device.
+    """
+    _check_arguments(model, run, config)
+    return _compare(model, run, Rounder(model, config_or_default(config)))
+
+
+def check_bf16(model: nn.Module, run: Callable[[nn.Module], Any]) -> AccuracyReport:
+    """Runs ``check_accuracy`` for the bf16 weights and gradients that a stock run sends."""
+    return _compare(model, run, Bf16Rounder(model))
+
+
+def _compare(
+    model: nn.Module, run: Callable[[nn.Module], Any], rounder: Rounder | Bf16Rounder
+) -> AccuracyReport:
+    leaves = {
+        name: parameter.detach().requires_grad_(parameter.requires_grad)
+        for name, parameter in model.named_parameters()
+    }
+    trained = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    signals = dict.fromkeys(trained, 0.0)
+    with tqdm(desc="check_accuracy", total=2 * len(trained) + 2, delay=3, leave=False) as progress:
+        for leaf in trained.values():
+            leaf.register_post_accumulate_grad_hook(lambda _: progress.update() and None)
+        weights = RoundedWeights(rounder, leaves)
+        with weights.not_kept_for_backward():
+            loss, logits = _step(model, run, weights.stand_ins, progress.update)
+        # The exact gradients are added to these, which leaves the error and needs no second set.
+        for name, leaf in trained.items():
+            if leaf.grad is not None:
+                leaf.grad = rounder.gradient(name, leaf.grad).neg_()
+            leaf.register_hook(partial(_add_energy, signals, name))
+        exact_loss, exact_logits = _step(model, run, leaves, progress.update)
+
+    noises = {name: _energy(leaf.grad) for name, leaf in trained.items()}
+    layers = [
+        LayerError(
+            name,
+            _decibels(*weights.energies.get(name, (0, 0))),
+            _decibels(signals.get(name, 0), noises.get(name, 0)),
+        )
+        for name in leaves
+    ]
+    kl, changed = (None, None) if logits is None else compare_logits(exact_logits, logits)
+    gradient_snr = _decibels(sum(signals.values()), sum(noises.values()))
+    layers.sort(key=lambda layer: min(layer[1:]))
+    return AccuracyReport(loss, exact_loss, kl, changed, gradient_snr, layers)
+
+
+def _check_arguments(model: object, run: object, config: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if not callable(run):
+        raise TypeError(f"run must be a function of the model, got {type(run).__name__}")
+    if config is None:
+        raise TypeError("config=None is not a config; pass Float8CommConfig(...)")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise ValueError(f"{name} is sharded; pass check_accuracy the model before sharding")
+        if parameter.is_meta:
+            raise ValueError(f"{name} is on the meta device, so it has no values to round")
+
+
+class _Step(nn.Module):
+    """Backward is inside, since recomputation must see the same stand-ins."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, run: Callable[[nn.Module], Any], tick: Callable[[], Any]
+    ) -> tuple[float, Any]:
+        result = run(self.model)
+        loss, logits = getattr(result, "loss", result), getattr(result, "logits", None)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise TypeError(
+                "run must return a loss with one element, or an object with one as its loss; "
+                "for a Hugging Face model, pass labels"
+            )
+        tick()
+        if loss.requires_grad:
+            loss.backward()
+        return loss.item(), None if logits is None else logits.detach()
+
+
+def _step(
+    model: nn.Module,
+    run: Callable[[nn.Module], Any],
+    parameters: dict[str, Tensor],
+    tick: Callable[[], Any],
+) -> tuple[float, Any]:
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    tensors = {f"model.{name}": tensor for name, tensor in (parameters | buffers).items()}
+    devices = {tensor.device for tensor in tensors.values() if tensor.device.type == "cuda"}
+    with torch.random.fork_rng(devices), _fork_python_rng(), torch.enable_grad():
+        return torch.func.functional_call(_Step(model), tensors, (run, tick))
+
+
+@contextmanager
+def _fork_python_rng() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def compare_logits(exact: Tensor, found: Tensor) -> tuple[float, float]:
+    """Returns the mean KL over tokens, and the share whose likeliest next token differs."""
+    exact, found = (x.reshape(-1, x.size(-1)) for x in (exact, found))
+    rows, kl = max(_LOGITS_AT_ONCE // exact.size(1), 1), 0.0
+    for pair in zip(exact.split(rows), found.split(rows), strict=True):
+        p, q = (x.double().log_softmax(-1) for x in pair)
+        kl += torch.where(p.isneginf(), 0, p.exp() * (p - q)).sum().item()
+    return kl / len(exact), (exact.argmax(-1) != found.argmax(-1)).sum().item() / len(exact)
+
+
+def _add_energy(totals: dict[str, float], name: str, gradient: Tensor) -> None:
+    totals[name] += _energy(gradient)
+
+
+def _energy(x: Tensor | None) -> float:
+    if x is None:
+        return 0.0
+    return torch.linalg.vector_norm(x.to_dense().float()).item() ** 2
+
+
+def _decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal > 0 and math.isfinite(noise) else -math.inf

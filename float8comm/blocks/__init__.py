@@ -1,0 +1,1 @@
+"""FP8 codes with a grid of scales, as a ``Float8CommTensor`` stores them."""

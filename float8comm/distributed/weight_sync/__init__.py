@@ -1,1 +1,0 @@
-"""Sends a trainer's weights to inference engines as exact differences, through a directory."""

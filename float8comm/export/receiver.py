@@ -1,0 +1,188 @@
+"""``WeightReceiver``: follows a ``WeightSender``'s directory, and yields what has changed."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from float8comm.codec import deltas
+from float8comm.export import chunks
+from float8comm.export.files import (
+    DTYPES,
+    DataFile,
+    Directory,
+    Manifest,
+    UnreadableError,
+    for_delta_code,
+    manifest_name,
+)
+from float8comm.export.sharding import Box
+
+_FILES_AT_ONCE = 8
+
+
+@dataclass
+class _Chunk:
+    values: Tensor
+    pieces: list[tuple[str, Box]]
+    version_id: str  # so that a version that failed halfway can be tried again
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [box.shape for _, box in self.pieces]
+
+
+class WeightReceiver:
+    """Reads the weights that a ``WeightSender`` publishes. It needs no process group.
+
+    It keeps one copy of the model in host memory. ``version`` is the number of the version that
+    ``updates()`` last yielded in full, or ``None`` before the first.
+
+    Args:
+        directory: the sender's path or fsspec URL. It need not exist yet.
+
+    Raises:
+        TypeError: ``directory`` is not a path or a URL.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        self.version: int | None = None
+        self._directory = Directory(directory)
+        self._chunks: list[list[_Chunk]] = []  # for each of the sender's ranks
+        self._places: dict[str, list[tuple[tuple[slice, ...], Tensor]]] = {}
+        self._tensors: list[list[Any]] = []
+        self._held: Manifest | None = None  # the last version that was read to its end
+        self._is_mixed = False  # with some chunks of the next version, whose reading failed
+        self._changed = set[str]()  # since ``version``
+        self._is_all_new = True
+        self._calls = 0
+
+    def updates(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields ``(name, tensor)`` for all that has changed, up to the newest version.
+
+        The first call yields everything. Tensors are whole, on the CPU, and the caller's to keep.
+        An FP8 weight is followed by its scales. If the loop ends early, the next call yields those
+        tensors again. With no new version it yields nothing, and does not wait.
+
+        Raises:
+            OSError: a file that is needed is missing or damaged. This comes before any tensor, and
+                a later call works once the file is back or a newer version is complete.
+        """
+        call = self._calls = self._calls + 1
+        self._catch_up()
+        if (held := self._held) is None or self._is_mixed:
+            return
+        for group in self._tensors:
+            names = [twin or name for name, _, _, twin in group]
+            if self._is_all_new or not self._changed.isdisjoint(names):
+                for (name, shape, dtype, _), stored in zip(group, names, strict=True):
+                    yield name, self._assembled(stored, shape, DTYPES[dtype])
+                    if call != self._calls:
+                        raise RuntimeError("updates() was called again before this loop ended")
+        self.version, self._changed, self._is_all_new = held.version, set(), False
+
+    def _assembled(self, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+        whole = torch.empty(shape, dtype=dtype, device="cpu")
+        for slices, values in self._places.get(name, ()):
+            whole[slices] = values
+        return whole
+
+    def _catch_up(self) -> None:
+        """Tries again if the sender has moved on, since it may have removed what was being read."""
+        while (newest := self._directory.newest()) is not None:
+            try:
+                return self._read_up_to(newest)
+            except UnreadableError:
+                if self._directory.newest() == newest:
+                    raise
+
+    def _read_up_to(self, newest: int) -> None:
+        """Follows the deltas from the version that is held, or else the last complete version."""
+        chain, held = [self._directory.manifest(newest)], self._held
+        if held and chain[0].id == held.id and not self._is_mixed:
+            return
+        while not (self._follows_held(chain[0]) or chain[0].tensors is not None):
+            chain.insert(0, self._parent_of(chain[0]))
+        if chain[0].tensors is not None:
+            self._reach_complete(chain.pop(0))
+        for manifest in chain:
+            self._apply(manifest)
+
+    def _follows_held(self, manifest: Manifest) -> bool:
+        return self._held is not None and manifest.parent == self._held.id
+
+    def _parent_of(self, manifest: Manifest) -> Manifest:
+        parent = self._directory.manifest(manifest.version - 1)
+        if parent.id != manifest.parent:
+            path = self._directory.path(manifest_name(parent.version))
+            raise UnreadableError(f"{path} was written by another sender than the next version")
+        return parent
+
+    def _reach_complete(self, complete: Manifest) -> None:
+        """Uses deltas while they are there and sound, since they are smaller."""
+        try:
+            chain = [complete]
+            while self._held and chain[0].parent and chain[0].version > self._held.version + 1:
+                chain.insert(0, self._parent_of(chain[0]))
+            if self._follows_held(chain[0]):
+                for manifest in chain:
+                    self._apply(manifest)
+                return
+        except UnreadableError:
+            pass
+        self._load(complete)
+
+    def _apply(self, manifest: Manifest) -> None:
+        self._is_mixed = True
+        self._read_files(partial(self._apply_file, manifest.id), manifest.deltas)
+        self._held, self._is_mixed = manifest, False
+
+    def _load(self, manifest: Manifest) -> None:
+        """Overwrites the copy chunk by chunk, so that there are never two."""
+        self._held, self._is_mixed, self._places = None, False, {}
+        if manifest.tensors != self._tensors or len(manifest.wholes) != len(self._chunks):
+            self._chunks, self._is_all_new = [[] for _ in manifest.wholes], True
+        self._read_files(partial(self._load_file, manifest.id), manifest.wholes)
+        places = defaultdict(list)
+        for chunk in (chunk for own in self._chunks for chunk in own):
+            found = chunks.places_in(chunk.values, chunk.shapes)
+            for (name, box), values in zip(chunk.pieces, found, strict=True):
+                places[name].append((box.slices, values))
+        self._places, self._tensors, self._held = dict(places), manifest.tensors or [], manifest
+
+    def _read_files(
+        self, read: Callable[[DataFile, list[_Chunk]], None], files: list[DataFile]
+    ) -> None:
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            list(pool.map(read, files, self._chunks))
+
+    def _apply_file(self, version_id: str, file: DataFile, own: list[_Chunk]) -> None:
+        for (header, message), chunk in zip(self._directory.records(file), own, strict=True):
+            if len(message) and chunk.version_id != version_id:
+                changed = int(header["changed"], 16)
+                self._changed.update(n for i, (n, _) in enumerate(chunk.pieces) if changed >> i & 1)
+                deltas.apply_(message[None], for_delta_code(chunk.values)[None])
+                if int(deltas.checksum(chunk.values)) != header["checksum"]:
+                    self._held, self._is_all_new = None, True
+                    path = self._directory.path(file.name)
+                    raise UnreadableError(f"{path} did not give the sender's weights")
+            chunk.version_id = version_id
+
+    def _load_file(self, version_id: str, file: DataFile, own: list[_Chunk]) -> None:
+        for index, (header, payload) in enumerate(self._directory.records(file)):
+            values = payload.view(DTYPES[header["dtype"]])
+            pieces = [(name, Box(*map(tuple, box))) for name, *box in header["pieces"]]
+            chunk = _Chunk(values, pieces, version_id)
+            if index < len(own) and own[index].pieces == pieces and not self._is_all_new:
+                changed = chunks.changed_pieces(values, own[index].values, chunk.shapes)
+                self._changed.update(pieces[piece][0] for piece in changed)
+            else:
+                self._is_all_new = True
+            own[index : index + 1] = [chunk]
+        del own[file.records :]

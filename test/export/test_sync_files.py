@@ -1,0 +1,318 @@
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import ranks
+import torch
+from support import assert_same_bits, randn
+from torch import nn
+
+from float8comm import PerBlock, WireFormat
+from float8comm.distributed import WeightReceiver, WeightSender, gather_weights
+from float8comm.export import chunks, files
+
+pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
+
+BLOCKS = WireFormat(granularity=PerBlock([128, 128]))
+SAMPLE = Path(__file__).parents[2] / "samples" / "sync-1"
+
+
+class Run:
+    """A trainer that remembers each version, and an engine that follows it."""
+
+    def __init__(self, folder, **options):
+        torch.manual_seed(0)
+        self.folder, self.model = folder, nn.Sequential(*(nn.Linear(40, 40) for _ in range(3)))
+        self.sender = WeightSender(self.model, folder, **options)
+        self.receiver, self.held, self.versions = WeightReceiver(folder), {}, {None: {}}
+
+    def step(self, count=1):
+        for _ in range(count):
+            for parameter in self.model.parameters():
+                parameter.data += 1e-5 * torch.randn_like(parameter)
+            version = self.sender.send()
+            self.versions[version] = {n: t.bfloat16() for n, t in self.model.state_dict().items()}
+        return self
+
+    def receive(self):
+        try:
+            self.held.update(self.receiver.updates())
+        finally:
+            assert_same_bits(self.held, self.versions[self.receiver.version])
+        return self.receiver.version
+
+    def file(self, pattern):
+        [found] = self.folder.glob(pattern)
+        return found
+
+
+@pytest.fixture
+def run(tmp_path):
+    with mock.patch.object(chunks, "CHUNK_BYTES", 3000):
+        yield Run(tmp_path / "sync", complete_every=5)
+
+
+def test_only_what_has_changed_is_yielded(run):
+    assert run.receive() is None
+    assert run.step().receive() == 1
+    assert not list(run.receiver.updates())
+    for version in range(2, 8):  # through a complete version
+        run.model[1].bias.data += 1
+        run.sender.send()
+        assert [name for name, _ in run.receiver.updates()] == ["1.bias"]
+        assert run.receiver.version == version
+    WeightSender(run.model, run.folder).send()
+    assert not list(run.receiver.updates()) and run.receiver.version == 8
+
+
+def test_inference_mode_may_come_and_go(run):
+    for version, is_on in enumerate([True, False, True], 1):
+        run.model[0].weight.data += 1e-3
+        with torch.inference_mode(is_on):
+            assert run.sender.send() == version
+            run.held.update(run.receiver.updates())
+        assert torch.equal(run.held["0.weight"], run.model[0].weight.bfloat16())
+
+
+def test_a_weight_comes_with_its_scales_and_has_the_values_of_gather_weights(tmp_path):
+    model = nn.Sequential(nn.Linear(200, 130), nn.Linear(130, 3))
+    sender = WeightSender(model, tmp_path, format=BLOCKS, dtype=torch.float32)
+    receiver = WeightReceiver(tmp_path)
+    sender.send()
+    assert_same_bits(dict(receiver.updates()), dict(gather_weights(model)))
+    model[0].weight.data *= 2  # which changes no code
+    sender.send()
+    assert [name for name, _ in receiver.updates()] == ["0.weight", "0.weight_scale_inv"]
+
+
+def test_every_kind_of_tensor_survives_and_tied_ones_are_written_once():
+    model = nn.ModuleDict({"a": nn.Embedding(1000, 8), "b": nn.Linear(8, 1000, bias=False)})
+    model.b.weight = model.a.weight
+    odd = {
+        "mask": torch.tensor([True, False, True]),
+        "count": torch.tensor(2**60),
+        "nothing": torch.zeros(0, 3),
+        "special": torch.tensor([torch.nan, -0.0, torch.inf]),
+        "turned": randn(3, 5, seed=0).T,
+        "waves": torch.tensor([1 + 2j]),
+    }
+    for name, tensor in odd.items():
+        model.register_buffer(name, tensor)
+    url = "memory://kinds"
+    sender, receiver, held = WeightSender(model, url, dtype=torch.float32), WeightReceiver(url), {}
+    for _ in range(2):
+        sender.send()
+        held.update(receiver.updates())
+        assert_same_bits(held, model.state_dict())
+        model.count += 1
+        model.mask.logical_not_(), model.special.neg_(), model.a.weight.data[3].zero_()
+    assert files.Directory(url).manifest(1).wholes[0].nbytes < 1.05 * model.a.weight.nbytes
+
+
+@pytest.mark.parametrize(("format", "most"), [(None, 0.012), (BLOCKS, 0.003)])
+def test_the_bytes_of_a_small_step(tmp_path, format, most):
+    model = nn.Linear(2048, 2048, bias=False)
+    model.weight.data = 0.02 * randn(2048, 2048, seed=0)
+    sender = WeightSender(model, tmp_path, format=format)
+    sender.send()
+    model.weight.data += 2e-7 * randn(2048, 2048, seed=1)
+    sender.send()
+    written = [*tmp_path.glob("*2.json"), *tmp_path.glob("000000002-*/*")]
+    assert most / 4 < sum(file.stat().st_size for file in written) / (2 * 2048**2) < most
+
+
+def test_late_and_lagging_receivers_and_the_removal_of_old_files(run):
+    run.step().receive()
+    (own := run.folder / "1767068385.json").write_text("the user's own")
+    assert run.step(3).receive() == 4
+    run.step(3)
+    run.file("000000006-*/*.whole").write_bytes(b"")  # one that lags a little reads only deltas
+    assert run.receive() == 7
+    assert run.step(10).receive() == 17
+    own.unlink()
+    kept = sorted(int(file.stem) for file in run.folder.glob("*.json"))
+    assert kept == [*range(12, 18)] and len(list(run.folder.iterdir())) == 2 * 6
+    assert_same_bits(dict(WeightReceiver(run.folder).updates()), run.held)
+
+
+def test_large_changes_bring_a_complete_version_sooner(run):
+    for _ in range(3):
+        nn.init.normal_(run.model[0].weight), nn.init.normal_(run.model[1].weight)
+        run.step()
+    run.step()
+    assert run.file("000000004-*/*.whole")
+
+
+def cut(data):
+    return [data[:length] for length in (0, 10, len(data) // 2, len(data) - 1)]
+
+
+def flipped(data):
+    places = [*range(0, 60, 3), *range(60, len(data), max(len(data) // 40, 1)), len(data) - 1]
+    return [data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :] for at in places]
+
+
+@pytest.mark.parametrize("pattern", ["000000003-*/*", "000000002.json", "000000001-*/*"])
+@pytest.mark.parametrize("damage", [cut, flipped, lambda _: [None]])
+def test_damage_is_named_before_any_tensor_and_a_repair_is_used(run, pattern, damage):
+    run.step()
+    version = None if "1" in pattern else run.receive()
+    file = run.step(2).file(pattern)
+    sound = file.read_bytes()
+    for data in damage(sound):
+        file.unlink() if data is None else file.write_bytes(data)
+        with pytest.raises(OSError, match=str(file)):
+            run.receive()
+        assert run.receiver.version == version
+    file.write_bytes(sound)
+    assert run.receive() == 3
+
+
+@pytest.mark.parametrize("removed", ["000000002.json", "*.json"])
+def test_a_half_read_version_that_then_disappears_is_never_yielded(run, removed):
+    run.step().receive()
+    file = run.step().file("000000002-*/*")
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(OSError, match="cut short"):
+        run.receive()
+    for manifest in run.folder.glob(removed):
+        manifest.unlink()
+    assert run.receive() == 1
+    assert run.step().receive() == 3
+
+
+def test_old_files_that_cannot_be_removed_only_warn(run):
+    denied = mock.patch.object(files.Directory, "remove_up_to", side_effect=PermissionError)
+    with denied, pytest.warns(UserWarning, match="could not remove"):
+        assert run.step(7).receive() == 7
+    assert len(list(run.folder.glob("*/*.whole"))) == 2
+
+
+def test_a_later_complete_version_heals_damage(run):
+    run.step().receive()
+    file = run.step().file("000000002-*/*")
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(OSError, match="cut short"):
+        run.receive()
+    assert run.step(5).receive() == 7
+
+
+def test_the_file_of_another_version_and_a_damaged_copy_are_noticed(run):
+    run.step(2).receive()
+    file = run.step().file("000000003-*/*")
+    sound = file.read_bytes()
+    shutil.copy(run.file("000000002-*/*"), file)
+    with pytest.raises(OSError, match=str(file)):
+        run.receive()
+    file.write_bytes(sound)
+    run.receiver._chunks[0][0].values[0] += 1
+    with pytest.raises(OSError, match="did not give the sender's weights"):
+        run.receive()
+    assert run.receive() == 3
+
+
+def test_versions_that_are_removed_while_they_are_read(run):
+    run.step(3)
+    records = files.Directory.records
+
+    def overtaken(directory, file):
+        if file.name.startswith("000000002"):
+            run.step(9)
+        return records(directory, file)
+
+    with mock.patch.object(files.Directory, "records", overtaken):
+        assert run.receive() == 12
+
+
+def _killed_while_writing(folder, method):
+    run, real = Run(folder).step(), getattr(files.Directory, method)
+
+    def killed(directory, *args):
+        if method == "writing":
+            with real(directory, *args) as writer:
+                writer.add({}, torch.ones(3))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with mock.patch.object(files.Directory, method, killed):
+        run.step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["writing", "publish"])
+def test_a_sender_that_is_killed_and_restarted(tmp_path, method):
+    process = ranks.context.Process(target=_killed_while_writing, args=(tmp_path / "a", method))
+    process.start(), process.join(100)
+    run = Run(tmp_path / "a")
+    assert process.exitcode == -signal.SIGKILL and run.file("000000002-*/*")
+    run.versions = Run(tmp_path / "b").step().versions
+    assert run.receive() == 1
+    assert run.step(2).receive() == 3
+
+
+def test_a_directory_that_is_emptied_for_a_new_run(run):
+    run.step(2).receive()
+    shutil.rmtree(run.folder)
+    run.model[0].weight.data += 1
+    run.sender = WeightSender(run.model, run.folder)
+    assert run.step(3).receive() == 3
+    shutil.rmtree(run.folder)
+    assert run.step().receive() == 4
+
+
+def test_a_loop_that_ends_early_loses_nothing_and_tensors_are_the_callers(run):
+    run.step().receive()
+    run.step()
+    next(older := run.receiver.updates())[1].zero_()
+    assert run.receiver.version == 1 and run.receive() == 2
+    with pytest.raises(RuntimeError, match="called again"):
+        next(older)
+
+
+@pytest.mark.parametrize("name", ["../outside/0.whole", "/etc/hostname", "file:///0.whole"])
+def test_a_name_outside_the_directory_is_refused(run, name):
+    run.step()
+    directory = files.Directory(run.folder)
+    directory.publish(directory.manifest(1)._replace(wholes=[files.DataFile(name, 100, 1)]))
+    with pytest.raises(OSError, match="no file of this directory"):
+        run.receive()
+
+
+def test_a_newer_format_is_named(run):
+    file = run.step().file("*.json")
+    file.write_text(json.dumps({"format": 2}))
+    with pytest.raises(OSError, match="has format 2"):
+        run.receive()
+
+
+def test_format_1_opens():
+    found = dict((receiver := WeightReceiver(SAMPLE)).updates())
+    assert_same_bits(found, torch.load(SAMPLE / "expected.pt"))
+    assert receiver.version == 3
+
+
+class WithExtraState(nn.Linear):
+    def get_extra_state(self):
+        return {}
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"model": {}}, TypeError, "nn.Module"),
+        ({"model": WithExtraState(1, 1)}, TypeError, "_extra_state is a dict"),
+        ({"directory": None}, TypeError, "directory=None"),
+        ({"directory": "nowhere://x"}, ValueError, "nowhere"),
+        ({"directory": "memory://run[0]"}, ValueError, "for a pattern"),
+        ({"format": "fp8"}, TypeError, "not a WireFormat"),
+        ({"format": WireFormat(torch.int8)}, ValueError, "FP8"),
+        ({"dtype": torch.int8}, TypeError, "dtype=torch.int8"),
+        ({"complete_every": 0}, ValueError, "complete_every=0"),
+    ],
+)
+def test_bad_input(tmp_path, options, kind, message):
+    with pytest.raises(kind, match=message):
+        WeightSender(**{"model": nn.Linear(1, 1), "directory": tmp_path} | options)
