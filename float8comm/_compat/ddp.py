@@ -12,7 +12,7 @@ from torch.distributed._composable.replicate import DDP as _Replicated
 from torch.distributed._composable.replicate import _ReplicateState
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm._compat.overrides import Undo, call_before
+from float8comm._compat.patches import Undo, call_before
 
 # replicate() gives its DDP only a list of the parameters. These are the models, by that list.
 _replicated: WeakKeyDictionary[nn.Module, Callable[[], nn.Module | None]] = WeakKeyDictionary()

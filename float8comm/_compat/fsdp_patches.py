@@ -10,7 +10,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-from float8comm._compat.overrides import Undo, call_before
+from float8comm._compat.patches import Undo, call_before
 
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]  # before and after an all-gather
 

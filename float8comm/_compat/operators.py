@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from float8comm._compat.inductor import run_between_cuda_graphs
+from float8comm._compat.patches import run_between_cuda_graphs
 
 to_copy = torch.ops.aten._to_copy
 assert_on_device = torch._assert_async

@@ -1,0 +1,172 @@
+"""Every override that float8comm makes of PyTorch or another library, and the means to make one.
+
+Each entry starts with the function that makes it. ``test/test_patches.py`` checks this list.
+
+Process-wide, until the last user is freed or dequantized:
+
+- ``watch_unshards``: ``FSDPParamGroup.unshard``, while a model is quantized. FSDP2 calls no hook on
+  a module before it gathers, which is when a new config must be in place.
+- ``watch_ddps``: DDP's forward, joined step and ``register_comm_hook``, and ``replicate()``'s
+  start, while a model is quantized or a ``DDPHookState`` compresses. It has the same reason, and a
+  comm hook is not told its DDP.
+- ``_hold_module_hooks``: a hook on the registration of submodules, while a model is quantized. It
+  sees the model being wrapped, or a layer being replaced.
+- ``_OptimizerWatcher``: hooks around every optimiser's step, while a model has state that follows
+  steps. A model is never shown its optimiser.
+
+Process-wide, from first need on, since they cannot be removed safely. They pass other calls on:
+
+- ``intercept``: c10d's collectives, from the first ``compress_collectives`` or
+  ``activation_format``. A process group cannot be wrapped for all who hold it.
+- ``before_barriers``: c10d's barrier, from the first asynchronous call, which it must wait for.
+- ``_guard_data_assignment``: the check in ``tensor.data = other``, from the first
+  ``Float8CommTensor``. PyTorch would give a plain tensor a null pointer.
+- ``run_between_cuda_graphs``: Inductor's test for operators that a CUDA graph cannot hold, from our
+  import on. It does not read their tag through ``with_effects``.
+- ``run_collectives_between_cuda_graphs``: Inductor's cache key, from the first interception on a
+  machine with a GPU. A graph that stock PyTorch has cached holds its collectives.
+
+On one object:
+
+- ``observe``: four methods of an FSDP2 group, while its model is quantized. FSDP2 has no hook
+  before each use of the weights, or after each backward.
+- ``change_form``, ``ParamWithHooks``: the class of an FSDP2 parameter, while its weight stays in
+  FP8. FSDP2's extension hooks would need a tensor subclass.
+- ``AllReduceRedirect``: the group of HSDP's all-reduce, while that is compressed. Before 2.16 it
+  has no comm.
+- ``Attachment``: a module's ``extra_repr`` and ``__prepare_scriptable__``, until ``dequantize_``.
+  Neither printing nor scripting has a hook.
+- ``rebuild``: a module's ``__setstate__``, while it is being loaded.
+- ``add_call_hooks``: the ``compile`` of a block whose forward is PyTorch's own, while its
+  activations are compressed. The compiler would trace such a block's hooks.
+- ``surround``: a module's ``forward``, while ``compress_collectives`` excludes it. Code that was
+  compiled earlier looks for no new hooks.
+
+Of other libraries:
+
+- ``_import_with_known_keys``: ``triton.autotune``, while torchao's prototypes are imported for
+  torchtitan. They name an argument that their kernel lacks.
+- ``_initialize_model``: torchtitan's ``PipelineStage``, while it builds its model. It has no option
+  for the class.
+- ``with_optimizer_state``, ``_Steps``: four methods of a transformers ``Trainer`` that was given to
+  ``enable``. Its callbacks cannot surround a step, add to a log, or find a checkpoint.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, TypeVar
+from weakref import finalize, ref
+
+import torch
+from torch._dynamo.eval_frame import set_code_exec_strategy, skip_code
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._inductor import utils as inductor_utils
+
+Undo = Callable[[], None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class _Token:
+    pass
+
+
+def while_held(install: Callable[[], Iterable[Undo]]) -> Callable[[], object]:
+    """Returns a function that gives a token. What ``install`` did lasts as long as the token."""
+    current: Callable[[], _Token | None] = lambda: None  # noqa: E731
+
+    def hold() -> object:
+        nonlocal current
+        if (token := current()) is None:
+            current = ref(token := _Token())
+            for undo in install():
+                finalize(token, undo)
+        return token
+
+    return hold
+
+
+def override(owner: object, name: str, function: Callable[..., Any]) -> Undo:
+    """Replaces a function of a class or a Python module. Undoing that spares a later override."""
+    stock = vars(owner).get(name)
+    setattr(owner, name, function)
+
+    def undo() -> None:
+        if vars(owner).get(name) is function:
+            setattr(owner, name, stock) if stock else delattr(owner, name)
+
+    return undo
+
+
+def call_before(
+    kind: type, name: str, callback: Callable[..., None], *, is_traced: Callable[[Any], bool]
+) -> Undo:
+    """Calls back eagerly with a method's arguments, except where the compiler must trace it."""
+    stock, eager = getattr(kind, name), torch.compiler.disable(callback)
+
+    @wraps(stock)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.compiler.is_dynamo_compiling() and is_traced(self)):
+            eager(self, *args, **kwargs)
+        return stock(self, *args, **kwargs)
+
+    skip_code(method.__code__)  # so that the compiler starts no graph where stock starts none
+    return override(kind, name, method)
+
+
+def compiled_only_inline(function: _Function) -> _Function:
+    """Lets the compiler trace a function into its caller's graph, but start no graph inside it.
+
+    A function with many callers would otherwise reach the limit on recompilations.
+    """
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    return function
+
+
+class WeakMethod:
+    """A bound method that makes no reference cycle, and follows its object into copies."""
+
+    def __init__(self, function: Callable[..., Any], owner: object) -> None:
+        self._function, self._owner = function, ref(owner)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._owner(), *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        return WeakMethod, (self._function, self._owner())
+
+
+def run_between_cuda_graphs(namespace: str) -> None:
+    """Makes Inductor run these operators between its CUDA graphs, as in ``"reduce-overhead"``.
+
+    Inside one, the kernels' cached tables would land in the graph's private pool, and a replay
+    would take no notice of ``disabled()`` or of a context.
+    """
+    stock = inductor_utils.is_cudagraph_unsafe_fx_node
+
+    def is_unsafe(node: torch.fx.Node) -> bool:
+        is_ordered = node.target is torch.ops.higher_order.with_effects
+        op = node.args[1] if is_ordered else node.target
+        return stock(node) or getattr(op, "namespace", None) == namespace
+
+    override(inductor_utils, "is_cudagraph_unsafe_fx_node", is_unsafe)
+
+
+def run_collectives_between_cuda_graphs() -> None:
+    """Does that for PyTorch's own collectives, and caches such graphs apart from stock's.
+
+    It holds for exact ones too, since one compiled graph may serve both a policy that has a format
+    and a reference model that has none.
+    """
+    if not torch.cuda.is_available():
+        return
+    from torch._inductor.codecache import FxGraphHashDetails  # which is slow to import
+
+    for namespace in "_c10d_functional", "_dtensor":
+        run_between_cuda_graphs(namespace)
+    stock = FxGraphHashDetails.__init__
+
+    def describe(details: Any, *args: Any, **kwargs: Any) -> None:
+        stock(details, *args, **kwargs)
+        details.cache_key_tag += " float8comm"
+
+    override(FxGraphHashDetails, "__init__", describe)
