@@ -317,13 +317,17 @@ def _regrouped(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, 
                 i, old_count = i - 1, old_count * old[i - 1]
             else:
                 j, new_count = j - 1, new_count * new[j - 1]
-        # A shard of one column may be any of several dimensions of 1, so all take its blocks.
-        while old_count == 1 and j > i and new[j - 1] == 1:
+        # A shard of one column may be any of several new dimensions of 1, so all take its blocks.
+        while old_count == 1 and j > i and _ones_at_end(new[:j]) > _ones_at_end(old[:i]):
             j -= 1
         if not (i and j):
             i = j = 0
         if old_stop - i > 1 or new_stop - j > 1:
             yield slice(i, old_stop), new[j:new_stop]
+
+
+def _ones_at_end(shape: Sequence[int]) -> int:
+    return next((count for count, size in enumerate(reversed(shape)) if size != 1), len(shape))
 
 
 def concatenated(pieces: Sequence[Blocks], dim: int) -> Blocks:

@@ -182,3 +182,11 @@ def test_a_compiled_write_to_an_empty_shard():
     empty = DTensor.from_local(made("whole", (0, 2), 0), mesh, [Replicate()])
     write = torch.compile(lambda x: x.redistribute(mesh, [Shard(1)]).zero_(), backend="aot_eager")
     assert write(empty).to_local().shape == (0, 1)
+
+
+@on_ranks(2)
+def test_a_view_of_shards_that_end_in_dimensions_of_one():
+    mesh, whole = init_device_mesh(DEVICE, (2,)), made("rows", (4, 3, 1), 0)
+    shards = distribute_tensor(whole, mesh, [Shard(1)], src_data_rank=None)
+    found = shards.view(1, 4, 3, 1).full_tensor()
+    assert_equal(found.dequantize()[0], whole.dequantize())
