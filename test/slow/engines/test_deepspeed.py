@@ -3,8 +3,10 @@ import sys
 
 import pytest
 import torch
-from engines import ACTIVATIONS_ALONE, Blocks, assert_compressed, batches, needs, warns_once
-from support import assert_equal
+import torch.distributed as dist
+from engines import ACTIVATIONS_ALONE, WIDTH, Blocks, assert_compressed, batches, needs, warns_once
+from support import assert_equal, assert_near
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from trainers import launch
@@ -15,15 +17,20 @@ pytestmark = needs("deepspeed")
 WARNING = "DeepSpeed's engine", "fully_shard or DistributedDataParallel"
 
 
-def new_engine(model, **zero):
+def start():
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
     # Or it would compile an all-reduce of its own, which bypasses PyTorch's.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    deepspeed.init_distributed(auto_mpi_discovery=False)
+    return deepspeed
+
+
+def new_engine(model, **zero):
     config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": zero}
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    return start().initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def train(engine, batches):
@@ -57,6 +64,39 @@ def _zero3(prefetched):
 @pytest.mark.parametrize("prefetched", [0, 150_000])
 def test_zero3_keeps_stocks_bits(prefetched):
     launch(_zero3, prefetched)
+
+
+def _model_parallel():
+    start()
+    from deepspeed.moe.layer import MoE
+    from deepspeed.sequence.layer import DistributedAttention
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ulysses = DistributedAttention(lambda q, k, v: q + k + v, dist.group.WORLD)
+            self.experts = MoE(WIDTH, nn.Linear(WIDTH, WIDTH), 4, ep_size=2, use_rts=False)
+            self.experts.set_deepspeed_parallelism()
+
+        def forward(self, x):
+            heads = self.experts(x)[0].unflatten(-1, (4, -1))
+            return self.ulysses(heads, heads, heads, 0)
+
+    model = Blocks()
+    model.layers, x = nn.ModuleList([Block()]), batches()
+    torch.manual_seed(0)
+    expected = model(x)
+    quantize_(model, ACTIVATIONS_ALONE)
+    torch.manual_seed(0)
+    with track() as traffic:
+        (found := model(x)).sum().backward()
+    assert_near(found, expected, 0.1)
+    assert_compressed(traffic, "all_to_all")
+    assert traffic.bytes_sent < 0.3 * traffic.bytes_uncompressed  # so none of it stayed exact
+
+
+def test_ulysses_and_experts_are_compressed():
+    launch(_model_parallel)
 
 
 def _warning_and_advice():
