@@ -82,8 +82,21 @@ def enable(
             _warn_if_coarse(settings.config)
         _treat_alike(reference, policy, settings, rounding)
     if rounding or is_sharded or settings.config.activation_format or not _groups_of(policy):
-        settings.quantize_(policy, is_sharded=is_sharded, has_activations=bool(_groups_of(policy)))
+        _quantize(policy, settings, is_sharded)
     _Steps(trainer).install()
+
+
+def _quantize(model: nn.Module, settings: Settings, is_sharded: bool) -> None:
+    try:  # tensor parallelism may split the vocabulary, and then sums a whole hidden state
+        table = _unwrapped(model).get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        table = None
+    settings.quantize_(
+        model,
+        is_sharded=is_sharded,
+        has_activations=bool(_groups_of(model)),
+        extra_layers=[table] if isinstance(table, nn.Embedding) else [],
+    )
 
 
 def _check_supported(trainer: Trainer) -> None:
@@ -154,8 +167,7 @@ def _treat_alike(
                 'or use the "lossless" recipe'
             )
         if own or is_sharded or (settings.config.activation_format and _groups_of(reference)):
-            has_activations = bool(_groups_of(reference))
-            settings.quantize_(reference, is_sharded=is_sharded, has_activations=has_activations)
+            _quantize(reference, settings, is_sharded)
 
 
 def _warn_if_coarse(config: Float8CommConfig) -> None:
