@@ -74,9 +74,10 @@ def nested_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def compressed_modules(model: nn.Module) -> dict[nn.Module, frozenset[int]]:
     """Returns the modules whose activations are compressed, each with its ``input_widths``."""
+    if isinstance(model, EMBEDDINGS):
+        return {model: frozenset([model.embedding_dim])}
     if not _parts(model):  # a bare layer has only its own code, so that is what is meant
-        is_table = isinstance(model, EMBEDDINGS)
-        return {model: frozenset([model.embedding_dim]) if is_table else input_widths(model)}
+        return {model: input_widths(model)}
     return _without_heads(model, declared_heads(model))
 
 
