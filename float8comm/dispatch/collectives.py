@@ -269,7 +269,7 @@ def _finished(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> Any:
         work = finished(tensors)
     else:
         stream = torch.accelerator.current_stream(device)
-        work = StreamWork(lambda: None, stream, [], tensors, group)
+        work = StreamWork(stream, [], tensors, group)
     return JoinedWork([work]).boxed_for(returns_to_python_from_subclass())
 
 

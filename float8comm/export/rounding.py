@@ -55,7 +55,7 @@ def _share_largest(amax: Tensor, group: dist.ProcessGroup) -> None:
     Integers sort like the floats, but put NaN on top on every backend.
     """
     TrafficMeter("gather_weights").add(all_reduce_bytes(amax.nbytes, group.size()), 1.0)
-    with own_calls():
+    with own_calls:
         dist.all_reduce(amax.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
 
 

@@ -21,8 +21,7 @@ from torch.distributed import pipelining
 from training import assert_same_gradients
 
 from float8comm import WireFormat
-from float8comm.distributed import Float8CommPipelineStage
-from float8comm.distributed.pipeline import edges
+from float8comm.distributed import Float8CommPipelineStage, pipeline
 
 pytestmark = pytest.mark.route(part="model-parallel")
 
@@ -192,7 +191,7 @@ def test_a_first_output_that_is_a_mask_travels_exact():
         ((hidden, hidden.long()), 0, None),
     ]:
         stage = Float8CommPipelineStage(module := Passing(), rank, 2, torch.device(DEVICE))
-        with torch.no_grad(), mock.patch.object(edges.logger, "warning") as log:
+        with torch.no_grad(), mock.patch.object(pipeline.logger, "warning") as log:
             pipelining.ScheduleGPipe(stage, 1).step(*inputs * (rank == 0))
         expected = [
             rounded_flat(x) if rank and i == compressed else x for i, x in enumerate(inputs)

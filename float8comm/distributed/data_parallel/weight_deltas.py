@@ -130,7 +130,7 @@ def _resume(finish: Callable[[Tensor], None], stream: torch.Stream | None, outpu
 
     See [Note: when the host waits for sizes].
     """
-    with own_calls():
+    with own_calls:
         if stream is None:
             return finish(output)
         with stream:

@@ -21,8 +21,9 @@ from float8comm._compat.c10d_operators import Request, Start
 from float8comm._compat.callers import Caller
 from float8comm.distributed.interception import ordering, payloads, regions, requests
 from float8comm.distributed.interception.requests import Rule
-from float8comm.distributed.transport import agreement, own_calls
+from float8comm.distributed.transport import agreement
 from float8comm.distributed.transport.nodes import has_only_fast_links
+from float8comm.distributed.transport.own_calls import own_calls
 from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.work import JoinedWork
 from float8comm.tracking import TrafficMeter
@@ -80,7 +81,7 @@ class _Engine:
             self.rules = {g: rule for each in self._contexts.values() for g, rule in each.items()}
 
     def is_watching(self) -> bool:
-        if own_calls.depth.value:
+        if own_calls.depth:
             return False
         if self._contexts or ordering.unfinished:
             return True

@@ -6,7 +6,7 @@ or a list of those, and resumes once those bytes have moved. ``Transport.run`` o
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -143,12 +143,6 @@ class Transport(ABC):
 
         The rows of ranks that are not among ``owners`` hold nothing, and need not move.
         """
-
-    @abstractmethod
-    def start(
-        self, job: Callable[[], None], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> dist.Work:
-        """Runs a job in the background, after those started before it."""
 
     @abstractmethod
     def run(self, signature: Signature, chunks: Iterable[Steps[None]]) -> None: ...

@@ -5,7 +5,7 @@ threads call the group's collectives. Both levels use the group's own connection
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 
 import torch
@@ -16,7 +16,6 @@ from float8comm import _compat
 from float8comm.distributed.transport.base import Communicator, Signature, Steps, Transport, Tuning
 from float8comm.distributed.transport.signatures import Exchange, Signatures, Transfers
 from float8comm.distributed.transport.state import state_of
-from float8comm.distributed.transport.work import ThreadWork
 from float8comm.tracking import TrafficMeter
 
 _POOLED = range(1 << 16, 1 << 24)  # bytes of a buffer
@@ -94,12 +93,6 @@ class GlooTransport(Transport):
         self, level: str, ranks: list[int], owners: list[int | None] | None
     ) -> Communicator:
         return _Peers(self.rank, ranks, owners or ranks)
-
-    def start(
-        self, job: Callable[[], None], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> dist.Work:
-        self._state.worker.submit(work := ThreadWork(job, outputs))
-        return work
 
     def run(self, signature: Signature, chunks: Iterable[Steps[None]]) -> None:
         """Runs the chunks.

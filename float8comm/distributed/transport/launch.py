@@ -14,13 +14,19 @@ from torch import Tensor
 
 from float8comm import _compat, hardware
 from float8comm.codec.rounding import DEFAULT_ROUNDING, AmaxState, Rounding, seed_from
-from float8comm.distributed.transport import own_calls
 from float8comm.distributed.transport.base import Transport
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
+from float8comm.distributed.transport.own_calls import own_calls
 from float8comm.distributed.transport.state import state_of, states
 from float8comm.distributed.transport.store import agree_via_store
-from float8comm.distributed.transport.work import JoinedWork
+from float8comm.distributed.transport.work import (
+    JoinedWork,
+    StreamWork,
+    ThreadWork,
+    finished,
+    has_streams,
+)
 from float8comm.scaling.state import CollectiveContext
 from float8comm.tracking import TrafficMeter
 
@@ -64,7 +70,7 @@ def connect_early(group: dist.ProcessGroup, device: torch.device, will_reduce: b
     if not _compat.is_reconfigurable(group) and agree_via_store(
         group, "wish to connect", will_reduce, all
     ):
-        with own_calls.own_calls():
+        with own_calls:
             transport_of(group, device).connect()
 
 
@@ -82,21 +88,38 @@ def launch(
     state, device = state_of(group), outputs[0].device
     if state.due_checks:
         collective, state.due_checks = partial(_after_checks, state.due_checks, collective), []
-    transports = state.transports
-    transport = transports[device] if device in transports else transport_of(group, device)
+    if (transport := state.transports.get(device)) is None:
+        transport = transport_of(group, device)
     call = Call(transport, TrafficMeter(operation), state.next_seed())
-    if not async_op and (state.worker.is_idle or device.type != "cpu"):
-        # A call may read what an earlier one writes. A graph cannot wait for a stream outside it.
-        if device in state.streams and not hardware.is_capturing(device):
-            torch.accelerator.current_stream(device).wait_stream(state.streams[device])
-        _run(group, collective, call)
-        return None
-    _make_barriers_wait()
-    work = transport.start(partial(_run, group, collective, call), inputs, outputs)
     if async_op:
-        return work
-    work.wait()
-    return None
+        _make_barriers_wait()
+
+    if type(transport) is GlooTransport and (async_op or not state.worker.is_idle):
+        work = ThreadWork(partial(_run_on_worker, group, collective, call), outputs)
+        state.worker.submit(work)
+        if async_op:
+            return work
+        work.wait()
+        return None
+
+    if async_op and has_streams(outputs[0]):
+        if device not in state.streams:
+            state.streams[device] = torch.Stream(device, priority=-1)
+        stream = state.streams[device]
+        stream.wait_stream(torch.accelerator.current_stream(device))
+        try:
+            with stream, own_calls:
+                collective(call)
+        finally:  # the stream may be using the tensors even after an error
+            enqueued = StreamWork(stream, inputs, outputs, group)
+        return enqueued
+
+    # A call may read what an earlier one writes. A graph cannot wait for a stream outside it.
+    if device in state.streams and not hardware.is_capturing(device):
+        torch.accelerator.current_stream(device).wait_stream(state.streams[device])
+    with own_calls:
+        collective(call)
+    return finished(outputs) if async_op else None
 
 
 def _in_profiler_range(name: str, collective: Callable[[Call], None], call: Call) -> None:
@@ -112,16 +135,12 @@ def _after_checks(
     collective(call)
 
 
-def _run(group: dist.ProcessGroup, collective: Callable[[Call], None], call: Call) -> None:
-    """Runs a collective as one of our own calls.
-
-    The group must outlive a job in the background, and the transport holds it only weakly.
-    """
-    own_calls.depth.value += 1  # as `own_calls()` would, without its four calls
-    try:
+def _run_on_worker(
+    group: dist.ProcessGroup, collective: Callable[[Call], None], call: Call
+) -> None:
+    """Takes the group to keep it alive, since the transport holds it only weakly."""
+    with own_calls:
         collective(call)
-    finally:
-        own_calls.depth.value -= 1
 
 
 @cache

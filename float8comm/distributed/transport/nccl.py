@@ -6,7 +6,7 @@ high-priority stream stays there. Chunks overlap by taking turns on that stream 
 
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
@@ -26,7 +26,6 @@ from float8comm.distributed.transport.base import (
 )
 from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.topology import Topology
-from float8comm.distributed.transport.work import StreamWork, finished, has_streams
 from float8comm.tracking import TrafficMeter
 
 # [Note: the memory of an all-to-all inside a node]
@@ -167,17 +166,6 @@ class NcclTransport(Transport):
         for communicator in rails:
             inbox, outbox = boxes[:, : communicator.size]
             communicator.all_to_all(inbox, outbox, meter, 1.0)
-
-    def start(
-        self, job: Callable[[], None], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> dist.Work:
-        if not has_streams(outputs[0]):
-            job()
-            return finished(outputs)
-        streams = self._state.streams
-        if self.device not in streams:
-            streams[self.device] = torch.Stream(self.device, priority=-1)
-        return StreamWork(job, streams[self.device], inputs, outputs, self.group())
 
     def run(self, signature: Signature, chunks: Iterable[Steps[None]]) -> None:
         if self._state.subgroups and (timeout := self._timeout()) != self._subgroups_timeout:

@@ -7,25 +7,22 @@ from contextlib import contextmanager
 from float8comm.tracking import TrafficMeter
 
 
-class _Depth(threading.local):
-    value = 0
+class _OwnCalls(threading.local):
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
 
 
-depth = _Depth()
-
-
-@contextmanager
-def own_calls() -> Iterator[None]:
-    depth.value += 1
-    try:
-        yield
-    finally:
-        depth.value -= 1
+own_calls = _OwnCalls()
 
 
 @contextmanager
 def sending_exact(operation: str, nbytes: int) -> Iterator[None]:
     """Surrounds a call of PyTorch's own collective, for which ``track()`` counts these bytes."""
     TrafficMeter(operation).add(nbytes, 1.0)
-    with own_calls():
+    with own_calls:
         yield

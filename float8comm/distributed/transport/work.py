@@ -70,7 +70,7 @@ class ThreadWork(dist.Work):
 
 
 class StreamWork(dist.Work):
-    """A job that has been enqueued on a side stream.
+    """A job that has just been enqueued on a stream.
 
     [Note: lifetimes of a job's tensors]
     The allocator hands a freed tensor's memory straight back to the stream that allocated it, which
@@ -86,7 +86,6 @@ class StreamWork(dist.Work):
 
     def __init__(
         self,
-        job: Job,
         stream: torch.Stream,
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
@@ -96,9 +95,6 @@ class StreamWork(dist.Work):
         self._group, self._error = group and weakref.ref(group), ""
         self._outputs, self._held, self._stream = list(outputs), (*inputs, *outputs), stream
         self._callers_stream = torch.accelerator.current_stream(stream.device)
-        stream.wait_stream(self._callers_stream)
-        with stream:
-            job()
         self._event, self._enqueued_at = stream.record_event(), time.monotonic()
 
     def __del__(self) -> None:
@@ -178,7 +174,8 @@ class DeferredWork(_compat.WorkWithSource):
         if self._started is None and self._on_gpu:
             # A new stream would come from a small pool, and might be another communicator's.
             stream = torch.accelerator.current_stream(self._outputs[0].device)
-            self._started = StreamWork(job, stream, [], self._outputs)
+            job()
+            self._started = StreamWork(stream, [], self._outputs)
         elif self._started is None:
             self._started = work = ThreadWork(job, self._outputs)
             work.run() if here else start_thread(work.run)

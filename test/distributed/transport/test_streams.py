@@ -28,7 +28,7 @@ from float8comm.distributed.algorithms import node_copy
 from float8comm.distributed.algorithms.node_copy import NodeCopy
 from float8comm.distributed.data_parallel import weight_deltas
 from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
-from float8comm.distributed.transport import nccl
+from float8comm.distributed.transport import launch, nccl
 
 pytestmark = pytest.mark.one_process
 
@@ -103,7 +103,7 @@ def simulated_streams():
         patch.setattr(
             torch.Tensor, "record_stream", lambda t, _: recorded.append(t.data_ptr()), raising=False
         )
-        patch.setattr(nccl, "has_streams", lambda _: True)
+        patch.setattr(launch, "has_streams", lambda _: True)
         patch.setattr(nccl.NcclTransport, "_second_stream", Stream())
         patch.setattr(
             nccl.NcclTransport, "tuning", nccl.NcclTransport.tuning._replace(**SMALL_CHUNKS)
