@@ -3,8 +3,7 @@
 from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
 import float8comm.dispatch  # noqa: F401  (registers the subclass's handlers)
-from float8comm import released_names
-from float8comm._compat import versions
+from float8comm import _compat, released_names
 from float8comm.accuracy.check import check_accuracy
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
@@ -17,7 +16,7 @@ from float8comm.switch import disabled
 from float8comm.tensor import Float8CommTensor
 from float8comm.tracking import track
 
-versions.warn_if_untested()
+_compat.warn_if_untested()
 released_names.register()
 
 __all__ = [

@@ -29,12 +29,12 @@ from float8comm import (
     PerTensor,
     UnsupportedHardwareError,
     WireFormat,
+    _compat,
     hardware,
     module_formats,
     quantize_,
     track,
 )
-from float8comm._compat import versions
 from float8comm.distributed import compress_gradients, set_topology
 
 GPU = torch.device("cuda", 0)
@@ -230,7 +230,7 @@ def test_a_pytorch_beyond_the_newest_tested_gets_a_warning():
     major, minor, _ = map(int, newest.split("."))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        versions.warn_if_untested(f"{major}.{minor}.3+cu130")
+        _compat.warn_if_untested(f"{major}.{minor}.3+cu130")
     for version in f"{major}.{minor + 1}.0.dev20270101", f"{major}.{minor + 1}.0a0+git1", "3.0.0":
         with pytest.warns(UserWarning, match=f"tested up to {major}.{minor}"):
-            versions.warn_if_untested(version)
+            _compat.warn_if_untested(version)

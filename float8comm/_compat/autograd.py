@@ -11,13 +11,11 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-# PROFILER[IS_PROFILING] costs no call, which a function would.
-PROFILER, IS_PROFILING = vars(torch.autograd.profiler), "_is_profiler_enabled"
-
 backward_id = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 next_node_number = torch.autograd._get_sequence_nr
+version_of = attrgetter("_version")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _LEAF_NUMBER = 2**64 - 1
@@ -74,13 +72,17 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
 def profiled(name: str) -> Callable[[_Function], _Function]:
     """Gives each call a range, while a profiler runs."""
 
     def decorate(function: Any) -> Any:
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if not PROFILER[IS_PROFILING]:
+            if not is_profiling():
                 return function(*args, **kwargs)
             with torch.profiler.record_function(name):
                 return function(*args, **kwargs)
@@ -88,6 +90,3 @@ def profiled(name: str) -> Callable[[_Function], _Function]:
         return call
 
     return decorate
-
-
-version_of = attrgetter("_version")

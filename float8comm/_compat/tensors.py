@@ -1,8 +1,10 @@
-"""Wrapper subclasses, and who shares a tensor's memory."""
+"""Tensors and their operators: wrapper subclasses, shared memory, schemas and custom operators."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,12 +12,26 @@ import torch.distributed._functional_collectives as funcol
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from float8comm._compat.patches import run_between_cuda_graphs
+
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+storage_id: Callable[[Tensor], int] = torch._C._storage_id
+to_copy = torch.ops.aten._to_copy
+assert_on_device = torch._assert_async
 
-
+_UPDATE_STATISTICS = {
+    "aten::native_batch_norm",
+    "aten::native_batch_norm.out",
+    "aten::cudnn_batch_norm",
+    "aten::miopen_batch_norm",
+    "aten::batch_norm_update_stats",
+    "aten::batch_norm_gather_stats",
+    "aten::batch_norm_gather_stats_with_counts",
+}
 _data_guards: dict[type, torch.library.Library] = {}
 
 
@@ -77,9 +93,6 @@ def has_other_users(tensors: list[Tensor]) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > sharers + 1
 
 
-storage_id: Callable[[Tensor], int] = torch._C._storage_id
-
-
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -101,3 +114,65 @@ def mode_for(tensor: Tensor) -> AbstractContextManager:
     if isinstance(tensor, FunctionalTensor):
         return FunctionalTensorMode()  # which does nothing inside another
     return nullcontext() if has_own_dispatch(tensor) else unset_fake_temporarily()
+
+
+def is_composite(op: Any) -> bool:
+    return op._can_decompose()
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the arguments that an operator changes, whether or not its schema says so."""
+    schema = op._schema.arguments
+    named = {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
+    is_silent_writer = op.name() in _UPDATE_STATISTICS and named.get("training", True)
+    return [
+        named.get(argument.name)
+        for argument in schema
+        if (argument.alias_info is not None and argument.alias_info.is_write)
+        or (is_silent_writer and argument.name in ("running_mean", "running_var"))
+    ]
+
+
+def foreach_amax(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Returns the largest magnitude in each. None may be empty."""
+    return torch._foreach_norm(list(tensors), torch.inf)
+
+
+def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if destinations:
+        torch._foreach_copy_(list(destinations), list(sources))
+
+
+run_between_cuda_graphs("float8comm")
+
+
+def custom_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+    return torch.library.custom_op(f"float8comm::{name}", mutates_args=())
+
+
+def in_order(op: Any) -> Callable[..., Any]:
+    """Stops the compiler from reordering, repeating or dropping calls of a custom operator."""
+    op.register_effect(torch.library.EffectType.ORDERED)
+    return partial(call_once, op)
+
+
+def call_once(op: Any, *args: Any) -> Any:
+    """Calls an operator, and keeps the compiler from recomputing it.
+
+    Before 2.16, activation checkpointing would try to repeat an ordered call, and fail.
+    """
+    if (mode := get_proxy_mode()) is None:
+        return op(*args)
+    nodes = mode.tracer.graph.nodes
+    before, result = len(nodes), op(*args)
+    for node in islice(reversed(nodes), len(nodes) - before):
+        node.meta.pop("recompute", None)
+    return result
+
+
+def scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Tensor:
+    """Multiplies FP8 matrices, with a scale for each row of ``a`` and column of ``b``.
+
+    Only a bf16 result works on every GPU.
+    """
+    return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.bfloat16)

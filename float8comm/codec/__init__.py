@@ -166,7 +166,7 @@ def select(*tensors: Tensor) -> ModuleType:
     if not has_memory:
         return reference
     kernels = _load(os.environ.get("FLOAT8COMM_KERNELS", ""), device.type)
-    return _with_profiler_ranges(kernels) if _compat.PROFILER[_compat.IS_PROFILING] else kernels
+    return _with_profiler_ranges(kernels) if _compat.is_profiling() else kernels
 
 
 @cache

@@ -83,7 +83,7 @@ def launch(
     async_op: bool = False,
 ) -> dist.Work | None:
     """Runs ``collective``, which reads ``inputs`` and writes ``outputs``, all detached."""
-    if _compat.PROFILER[_compat.IS_PROFILING]:
+    if _compat.is_profiling():
         collective = partial(_in_profiler_range, f"float8comm::{operation}", collective)
     state, device = state_of(group), outputs[0].device
     if state.due_checks:
