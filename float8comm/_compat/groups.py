@@ -1,31 +1,36 @@
-"""Process groups and their collectives."""
+"""Process groups, their collectives, and subgroups that end with their parent."""
 
+import copy
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 functional_ops = torch.ops._c10d_functional
 
+_FIRST_FREE_BACKEND_TYPE = 32
+
 
 def default_group() -> dist.ProcessGroup:
-    return dist.distributed_c10d._world.default_pg or dist.distributed_c10d._get_default_group()
+    return c10d._world.default_pg or c10d._get_default_group()
 
 
 def group_named(group: Any) -> dist.ProcessGroup:
     """Returns the group that an operator's argument names, or since 2.13 perhaps is."""
-    return dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    return c10d._resolve_process_group(group) if isinstance(group, str) else group
 
 
 def is_listed(group: dist.ProcessGroup) -> bool:
     """Returns whether ``torch.distributed`` made the group."""
-    return group in dist.distributed_c10d._world.pg_map
+    return group in c10d._world.pg_map
 
 
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
@@ -38,7 +43,7 @@ def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     """Returns the backend's name, as given to ``init_process_group`` if that made the group."""
     backend = backend_of(group, device)
-    config = dist.distributed_c10d._world.pg_backend_config.get(group, "")
+    config = c10d._world.pg_backend_config.get(group, "")
     names = dict(entry.split(":") for entry in config.split(",") if ":" in entry)
     return names.get(device.type) or backend.name()
 
@@ -246,7 +251,7 @@ def group_name(group: Any, tag: str = "") -> str:
         return group._dim_group_names[0]
     if isinstance(group, str):
         return group
-    return dist.distributed_c10d._resolve_group_name_by_ranks_and_tag(group, tag)
+    return c10d._resolve_group_name_by_ranks_and_tag(group, tag)
 
 
 @torch.compiler.assume_constant_result
@@ -258,3 +263,97 @@ def wait_for(boxed_work: Any) -> None:
     """Waits for what a ``c10d`` operator returned. NCCL returns no work for a blocking call."""
     if boxed_work is not None and (work := dist.Work.unbox(boxed_work)) is not None:
         work.wait()
+
+
+class Subgroup(NamedTuple):
+    group: dist.ProcessGroup
+    flight_recorder_hook: Any  # since 2.16; it records for as long as it lives
+
+
+def can_make_subgroups(parent: dist.ProcessGroup, device: torch.device) -> bool:
+    """Returns whether a group may have subgroups.
+
+    A parent that adopted one could no longer be reconfigured.
+    """
+    return (
+        is_listed(parent)
+        and backend_name(parent, device) != "mpi"
+        and not is_reconfigurable(parent)
+    )
+
+
+def new_subgroup(
+    parent: dist.ProcessGroup,
+    device: torch.device,
+    ranks: list[int],
+    purpose: str,
+    number: int,
+    max_ctas: int | None = None,
+) -> Subgroup:
+    """Makes a group of some of a parent's ranks, with no call on the others.
+
+    ``ranks`` are the parent's, and ``number`` counts the subgroups it has on this rank.
+
+    ``new_group`` needs every rank of the world, ``split_group`` a default group that is bound to a
+    device, and neither ties the result to a parent. A ``split_group`` that did would replace this.
+    """
+    world, global_ranks = default_group(), c10d.get_process_group_ranks(parent)
+    digest = hashlib.sha256(repr((device.type, ranks)).encode()).hexdigest()[:16]
+    # Under a bound default group, PyTorch would split its communicator, which takes all its ranks.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(parent.rank()),
+            [global_ranks[rank] for rank in ranks],
+            backend_name(parent, device),
+            parent.get_group_store(),
+            f"{parent.group_name}_{purpose}_{digest}",
+            backend_options=subgroup_options(backend_of(parent, device), max_ctas),
+            timeout=timeout_reader(parent, device)(),
+            device_id=device if device.type != "cpu" and torch.accelerator.is_available() else None,
+            group_desc=f"float8comm_{purpose}",
+        )
+    finally:
+        world.bound_device_id = bound
+    # Some versions name later groups by how many are listed, which must not differ between ranks.
+    hook = getattr(c10d._world, "pg_flight_recorder_hooks", {}).pop(group, None)
+    c10d._cleanup_process_group_global_state(group)
+    c10d._world.tags_to_pg[""] = [
+        other for other in c10d._world.tags_to_pg[""] if other is not group
+    ]
+    _adopt(parent, group, device, number)
+    return Subgroup(group, hook)
+
+
+def subgroup_options(backend: Any, max_ctas: int | None) -> Any:
+    """Returns a copy of NCCL's options, with at most ``max_ctas``. Other backends take none."""
+    options: Any = getattr(backend, "options", None)
+    if not hasattr(options, "split_from"):
+        return None
+    options = copy.copy(options)
+    options.split_from, options.split_color = None, type(options)().split_color
+    if max_ctas is not None:
+        config = options.config  # a field that is not set is negative
+        config.max_ctas = min(config.max_ctas, max_ctas) if config.max_ctas > 0 else max_ctas
+        config.min_ctas = min(config.min_ctas, config.max_ctas)
+    return options
+
+
+def _adopt(
+    parent: dist.ProcessGroup, child: dist.ProcessGroup, device: torch.device, number: int
+) -> None:
+    """Ties a subgroup's life to its parent's.
+
+    A group shuts down, aborts and times out every backend that it has, even an unused one.
+    """
+    kinds, own = dist.ProcessGroup.BackendType, backend_of(parent, device)
+    own_kind = dist.Backend.backend_type_map.get(backend_name(parent, device), kinds.CUSTOM)
+    backend, bound = backend_of(child, device), parent.bound_device_id
+    # Registering binds a backend to its new group's device, and this one has its own.
+    parent.bound_device_id = child.bound_device_id
+    try:
+        parent._register_backend(device, kinds(_FIRST_FREE_BACKEND_TYPE + number), backend)
+    finally:  # it also sends the device's calls to that backend
+        parent.bound_device_id = bound
+        parent._register_backend(device, own_kind, own)

@@ -8,8 +8,7 @@ import torch
 import torch.distributed as dist
 
 from float8comm import _compat
-from float8comm.distributed.transport.nodes import discover_nodes
-from float8comm.distributed.transport.topology import Topology
+from float8comm.distributed.transport.topology import Topology, discover_nodes
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _TIMEOUT = timedelta(minutes=10)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from float8comm import _compat
 from float8comm.cli.measure import COLLECTIVES, Row, alternate, collective
-from float8comm.distributed.transport.base import Signature, Steps
+from float8comm.distributed.transport import Signature, Steps
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.format import WireFormat
 from float8comm.tracking import track

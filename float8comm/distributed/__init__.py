@@ -28,7 +28,7 @@ from float8comm.distributed.tensor_parallel import (
     Float8CommPrepareModuleInput,
     Float8CommRowwiseParallel,
 )
-from float8comm.distributed.transport.nodes import set_topology
+from float8comm.distributed.transport.topology import set_topology
 from float8comm.export.gather import gather_weights
 from float8comm.export.receiver import WeightReceiver
 from float8comm.export.sender import WeightSender

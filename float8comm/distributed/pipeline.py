@@ -1,6 +1,5 @@
 """A pipeline stage whose activations and gradients travel compressed."""
 
-import json
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch.distributed.pipelining import Pipe, PipelineStage
 from float8comm import _compat, hardware, module_formats
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
 from float8comm.distributed.collectives.transfers import pack
+from float8comm.distributed.transport.agreement import publish, read
 from float8comm.format import (
     HIGH_PRECISION_DTYPES,
     WireFormat,
@@ -182,11 +182,11 @@ class _Edges:
         # The other end may have another kind of GPU, so it is told the very dtype.
         self._format, grad_format = (name_of(hardware.resolved(f, stage.device)) for f in route)
         self._stage, self._chosen_outputs = stage, outputs
-        self._store = stage.group.get_group_store()
         # A group may serve several pipelines, one after another.
-        built = self._store.add(f"float8comm/pipeline/{stage.count}/built/{stage.index}", 1)
-        self._prefix = f"float8comm/pipeline/{stage.count}/{built}"
-        self._store_set(f"receiver options/{stage.index}", [grad_format, inputs])
+        store = stage.group.get_group_store()
+        built = store.add(f"float8comm/pipeline/{stage.count}/built/{stage.index}", 1)
+        self._prefix = f"pipeline/{stage.count}/{built}"
+        self._publish(f"receiver options/{stage.index}", [grad_format, inputs])
         # By whether the stage is training.
         self._outgoing: dict[bool, list[_Route]] = {}
         self._incoming: dict[bool, list[_Route]] = {}
@@ -204,7 +204,7 @@ class _Edges:
                     answer: Any = self._decide(to, positions, outputs, floating)
                 except ValueError as error:
                     answer = str(error)  # for both ends to raise
-                self._store_set(f"routes/{stage.trains}/{stage.index}/{to}", answer)
+                self._publish(f"routes/{stage.trains}/{stage.index}/{to}", answer)
             self._outgoing[stage.trains] = self._routes(
                 [(stage.index, to) for _, to in destinations]
             )
@@ -231,7 +231,7 @@ class _Edges:
     def _decide(
         self, to: int, positions: list[int], outputs: Sequence[Tensor], floating: list[int]
     ) -> list[tuple[str, str]]:
-        grad_format, inputs = self._store_get(f"receiver options/{to}", to)
+        grad_format, inputs = self._read(f"receiver options/{to}", to)
         index, chosen = self._stage.index, self._chosen_outputs
         _check_range(f"outputs={chosen} of stage {index}", chosen, len(outputs))
         _check_range(f"inputs={inputs} of stage {to}", inputs, len(positions))
@@ -258,7 +258,7 @@ class _Edges:
     def _routes(self, edges: list[tuple[int, int]]) -> list[_Route]:
         answers = {}
         for source, to in dict.fromkeys(edges):
-            answer = self._store_get(f"routes/{self._stage.trains}/{source}/{to}", source)
+            answer = self._read(f"routes/{self._stage.trains}/{source}/{to}", source)
             if isinstance(answer, str):
                 raise ValueError(answer)
             answers[source, to] = iter(answer)
@@ -267,17 +267,15 @@ class _Edges:
             for edge in edges
         ]
 
-    def _store_set(self, key: str, value: Any) -> None:
-        self._store.set(f"{self._prefix}/{key}", json.dumps(value))
+    def _publish(self, key: str, value: Any) -> None:
+        publish(self._stage.group, f"{self._prefix}/{key}", value)
 
-    def _store_get(self, key: str, stage: int) -> Any:
-        try:
-            return json.loads(self._store.get(f"{self._prefix}/{key}"))
-        except dist.DistStoreError as error:
-            raise RuntimeError(
-                f"stage {self._stage.index} heard nothing from stage {stage}; check that it is "
-                "running, and that every stage is a Float8CommPipelineStage"
-            ) from error
+    def _read(self, key: str, stage: int) -> Any:
+        complaint = (
+            f"stage {self._stage.index} heard nothing from stage {stage}; check that it is "
+            "running, and that every stage is a Float8CommPipelineStage"
+        )
+        return read(self._stage.group, [f"{self._prefix}/{key}"], complaint)[0]
 
 
 def _check_range(name: str, positions: _Positions, count: int) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from float8comm.blocks.blocks import Blocks
 from float8comm.blocks.grids import block_amax, grid_shape
 from float8comm.codec.segment import ceil_div
-from float8comm.distributed.transport.own_calls import own_calls
+from float8comm.distributed.transport.state import own_calls
 from float8comm.export.sharding import Sharding
 from float8comm.tracking import TrafficMeter, all_reduce_bytes
 

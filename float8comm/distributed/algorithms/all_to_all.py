@@ -24,7 +24,7 @@ from float8comm import codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import Rounding
 from float8comm.codec.segment import TILE, UNBOUNDED, Segment, ceil_div
-from float8comm.distributed.transport.base import Geometry, Signature, Steps
+from float8comm.distributed.transport import Geometry, Signature, Steps
 from float8comm.distributed.transport.launch import Call
 from float8comm.format import NVFP4, TokenFormat, WireFormat
 from float8comm.hardware import wire_dtype

@@ -6,7 +6,6 @@ of its slowest resource, plus what the chunks cannot hide of the others.
 
 from typing import NamedTuple
 
-from float8comm.distributed.algorithms.chunking import chunk_sizes
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 
@@ -163,7 +162,7 @@ def _chunk_count(cluster: Cluster, collective: str, nbytes: float) -> int:
     parts = 1 if collective in ("broadcast", "send/recv") else cluster.ranks
     hops = max(cluster.nodes, cluster.ranks_per_node) if parts > 1 else cluster.ranks
     numel = max(int(nbytes) // 2 // parts, 1)
-    return len(chunk_sizes(tuning, numel, parts, hops))
+    return len(tuning.chunk_sizes(numel, parts, hops))
 
 
 def _ring_latency(cluster: Cluster, collective: str) -> tuple[float, float]:

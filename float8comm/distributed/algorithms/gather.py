@@ -6,8 +6,8 @@ from torch import Tensor
 
 from float8comm import codec
 from float8comm.distributed.algorithms import plans
-from float8comm.distributed.algorithms.chunking import Segments
-from float8comm.distributed.transport.base import Signature, Steps
+from float8comm.distributed.algorithms.plans import Segments
+from float8comm.distributed.transport import Signature, Steps
 from float8comm.distributed.transport.launch import Call
 
 

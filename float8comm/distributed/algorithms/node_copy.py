@@ -22,8 +22,8 @@ from float8comm.codec.delta_reference import INTEGERS
 from float8comm.codec.layout import SKIP
 from float8comm.codec.segment import Segment, aligned
 from float8comm.distributed.algorithms import plans
-from float8comm.distributed.algorithms.chunking import chunk_sizes, chunked
-from float8comm.distributed.transport.base import Geometry, Signature, Steps
+from float8comm.distributed.algorithms.plans import chunked
+from float8comm.distributed.transport import Geometry, Signature, Steps
 from float8comm.distributed.transport.launch import Call
 from float8comm.distributed.transport.work import has_streams
 
@@ -80,7 +80,7 @@ class NodeCopy:
                 # This changes nothing. It compiles a kernel that the first change would wait for.
                 nothing = self.rows.new_zeros((1, deltas.message_bytes(self.numel, 0)))
                 deltas.apply_(nothing, self._values[:1])
-        sizes = chunk_sizes(geometry.tuning, self.numel, geometry.size, self._order.hops)
+        sizes = geometry.tuning.chunk_sizes(self.numel, geometry.size, self._order.hops)
         whole = [Segment.uncompressed(self.numel, torch.float32)]
         self._spans = [
             slice(*(end * own.itemsize // self._word.itemsize for end in (span.start, span.stop)))

@@ -5,9 +5,10 @@ every rank on its rails. Each level's collective then moves contiguous blocks of
 kernels put the parts in that order as they encode them.
 """
 
+import sys
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,19 +16,97 @@ from typing import NamedTuple
 import torch
 
 from float8comm.codec.layout import SKIP, Layout
-from float8comm.codec.segment import Segment, ceil_div
-from float8comm.distributed.algorithms.chunking import (
-    Segments,
-    chunk_limit,
-    chunk_sizes,
-    chunked,
-    partitioned,
-    with_tail_apart,
-)
+from float8comm.codec.segment import ALIGNMENT, Segment, ceil_div
 from float8comm.distributed.algorithms.cost_model import packing_pays
-from float8comm.distributed.transport.base import Geometry, Signature
+from float8comm.distributed.transport import Geometry, Signature
+
+Segments = tuple[Segment, ...]
 
 PLANS_KEPT = 512  # of each kind
+_SHORT = 1 << 14  # elements: too few for the speed of their kernel to matter
+
+
+def chunked(segments: Iterable[Segment], sizes: Sequence[int]) -> Iterator[tuple[slice, Segments]]:
+    """Chunks of at most these sizes, and a last that takes the rest: each one's span and pieces."""
+    pieces: list[Segment] = []
+    limits = iter(sizes[:-1])
+    limit = next(limits, sys.maxsize)
+    start = stop = 0
+    for segment in segments:
+        multiple, done = segment.split_multiple if segment.group else ALIGNMENT, 0
+        while left := segment.numel - done:
+            room = max(start + limit - stop, 0)
+            if left > room < multiple and pieces:
+                yield slice(start, stop), tuple(pieces)
+                pieces, start, limit = [], stop, next(limits, sys.maxsize)
+                continue
+            taken = left if left <= room else min(max(room // multiple, 1) * multiple, left)
+            pieces += with_tail_apart(segment.resized(taken, done))
+            done, stop = done + taken, stop + taken
+    if pieces:
+        yield slice(start, stop), tuple(pieces)
+
+
+def with_tail_apart(segment: Segment) -> list[Segment]:
+    """Splits off a segment's odd tail.
+
+    An odd length would cost the whole of a long segment its wide loads on a GPU.
+    """
+    multiple = segment.split_multiple if segment.group else ALIGNMENT
+    if (
+        segment.numel < max(_SHORT, multiple)
+        or multiple % ALIGNMENT
+        or not segment.numel % ALIGNMENT
+    ):
+        return [segment]
+    body = segment.numel // multiple * multiple
+    return [segment.resized(body), segment.resized(segment.numel - body, body)]
+
+
+def partitioned(
+    segments: Sequence[Segment], ranks: int, limits: Sequence[int], limit: int
+) -> Iterator[tuple[slice, Segments, tuple[int, ...]]]:
+    """Chunks of about ``limit`` elements: the span, a rank's shares, and the pieces' sizes.
+
+    Each segment is cut by its own entry of ``limits``. So who sums an element depends on that
+    segment alone, and a parameter that is replicated over another mesh dimension gets the same
+    bits there, whatever lies beside it.
+    """
+    batch: list[Segment] = []
+    start = stop = 0
+
+    def chunk() -> tuple[slice, Segments, tuple[int, ...]]:
+        shares = tuple(_share(piece, ranks) for piece in batch)
+        return slice(start, stop), shares, tuple(piece.numel for piece in batch)
+
+    for segment, own_limit in zip(segments, limits, strict=True):
+        for piece in _divisible_pieces(segment, ranks, own_limit):
+            if batch and stop + piece.numel - start > limit:
+                yield chunk()
+                batch, start = [], stop
+            batch.append(piece)
+            stop += piece.numel
+    if batch:
+        yield chunk()
+
+
+def _divisible_pieces(segment: Segment, ranks: int, limit: int) -> Iterator[Segment]:
+    """Pieces of about ``limit`` elements that the ranks can share with little padding."""
+    one_each = segment.share_multiple * ranks
+    even = segment.numel // one_each * one_each
+    yield from segment.resized(even).cut(max(limit // one_each, 1) * one_each)
+    if even < segment.numel:
+        # Fewer groups than ranks are left. Pad short ones; share out a long one, such as a row.
+        rest = segment.resized(segment.numel - even, even)
+        is_long = segment.share_multiple > max(2 * ALIGNMENT * ranks, 128)
+        yield from rest.cut(1) if is_long else [rest]
+
+
+def _share(segment: Segment, ranks: int) -> Segment:
+    multiple = segment.share_multiple if segment.group else 1
+    if segment.numel <= multiple:
+        return segment.resized(ceil_div(segment.numel, ranks))
+    return segment.resized(min(ceil_div(segment.numel, multiple * ranks) * multiple, segment.numel))
 
 
 class RankOrder(NamedTuple):
@@ -180,7 +259,7 @@ def _plan(operation: str, segments: Segments, chunks: Iterable[Chunk]) -> Plan:
 def by_parts(operation: str, geometry: Geometry, segments: Segments, parts: int) -> Plan:
     """Plans for a tensor of so many ``parts``, each with these segments."""
     numel = sum(segment.numel for segment in segments)
-    sizes = chunk_sizes(geometry.tuning, numel, parts, rank_order(geometry).hops)
+    sizes = geometry.tuning.chunk_sizes(numel, parts, rank_order(geometry).hops)
     return _plan(operation, segments, (Chunk(geometry, *c) for c in chunked(segments, sizes)))
 
 
@@ -191,7 +270,7 @@ def for_reduce_scatter(geometry: Geometry, segments: Segments) -> Plan:
     But only whole rows are contiguous, so one chunk may spare the packing.
     """
     numel = sum(segment.numel for segment in segments)
-    sizes = chunk_sizes(geometry.tuning, numel, geometry.size, rank_order(geometry).hops)
+    sizes = geometry.tuning.chunk_sizes(numel, geometry.size, rank_order(geometry).hops)
     if sizes and _backend_sums_in_node(geometry) and not _must_pack(geometry, numel, len(sizes)):
         sizes = [numel]
     chunks = (Chunk(geometry, *c, is_whole_rows=len(sizes) == 1) for c in chunked(segments, sizes))
@@ -204,7 +283,7 @@ def by_partition(geometry: Geometry, segments: Segments) -> Plan:
     size, numels = geometry.size, [segment.numel for segment in segments]
     hops = rank_order(geometry).hops
     *limits, limit = (
-        chunk_limit(geometry.tuning, n // size, size, hops) * size for n in (*numels, sum(numels))
+        geometry.tuning.chunk_limit(n // size, size, hops) * size for n in (*numels, sum(numels))
     )
     chunks = partitioned(segments, size, limits, limit)
     return _plan("all_reduce", segments, (Chunk(geometry, *chunk) for chunk in chunks))

@@ -13,12 +13,12 @@ from float8comm import codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import ALIGNMENT, Segment, aligned
 from float8comm.distributed.algorithms import plans
-from float8comm.distributed.algorithms.chunking import Segments
 from float8comm.distributed.algorithms.gather import (
     gather_buffer,
     gather_messages,
 )
-from float8comm.distributed.transport.base import Communicator, Steps
+from float8comm.distributed.algorithms.plans import Segments
+from float8comm.distributed.transport import Communicator, Steps
 from float8comm.distributed.transport.launch import Call
 from float8comm.distributed.transport.topology import Topology
 from float8comm.scaling.feedback import Residual

@@ -26,9 +26,9 @@ from float8comm import _compat, hardware
 from float8comm.blocks.blocks import Blocks, grid_shape
 from float8comm.codec.layout import TYPE_IDS, TYPES
 from float8comm.codec.segment import UNBOUNDED, aligned
-from float8comm.distributed.transport.base import Signature, Steps
+from float8comm.distributed.transport import Signature, Steps
+from float8comm.distributed.transport.agreement import agree_via_store
 from float8comm.distributed.transport.launch import Call
-from float8comm.distributed.transport.store import agree_via_store
 from float8comm.format import stored_dtypes
 
 Shape = Sequence[int]

@@ -21,7 +21,7 @@ from float8comm.distributed.collectives.arguments import (
     split_sizes,
 )
 from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
-from float8comm.distributed.transport.own_calls import sending_exact
+from float8comm.distributed.transport.state import sending_exact
 from float8comm.format import WireFormat
 from float8comm.tracking import all_reduce_bytes
 

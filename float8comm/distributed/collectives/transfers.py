@@ -14,8 +14,8 @@ from float8comm import _compat, codec, hardware, switch
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import DEFAULT_ROUNDING, Rounding, seed_from
 from float8comm.codec.segment import ALIGNMENT, Segment
-from float8comm.distributed.algorithms.chunking import chunk_sizes, chunked
-from float8comm.distributed.transport.agreement import announce_send, expect_send, is_debugging
+from float8comm.distributed.algorithms.plans import chunked
+from float8comm.distributed.transport.agreement import expect, is_debugging, tell
 from float8comm.distributed.transport.gloo import GlooTransport, tag_for
 from float8comm.distributed.transport.launch import uses_gloo
 from float8comm.distributed.transport.state import state_of
@@ -29,7 +29,7 @@ def start_send(
     tensor: Tensor, group: dist.ProcessGroup, peer: int, tag: int, format: WireFormat
 ) -> dist.Work:
     if is_debugging():
-        announce_send(group, peer, tag, _described(tensor, format))
+        tell(group, peer, f"a transfer with tag {tag}", _described(tensor, format))
     transfer, works, number = _transfer_of(tensor, group, format), [], 0
     values, meter = tensor.contiguous().view(1, -1), TrafficMeter("send")
     if transfer.checksum is not None:
@@ -101,7 +101,7 @@ def _transfer(
     shape: torch.Size, format: WireFormat, dtype: torch.dtype, device: torch.device, on_gloo: bool
 ) -> _Transfer:
     segment = Segment.of(shape, format, dtype, device)
-    sizes = chunk_sizes(GlooTransport.tuning, segment.numel) if on_gloo else []
+    sizes = GlooTransport.tuning.chunk_sizes(segment.numel) if on_gloo else []
     chunks = [(span, Layout.packed(pieces)) for span, pieces in chunked([segment], sizes)]
     if not on_gloo:
         return _Transfer(
@@ -173,8 +173,8 @@ class Receive:
         group, peer, transfer = self._group, self._source(), self._transfer
         self._check_in_store: Callable[[], None] = _nothing
         if is_debugging():
-            description = _described(self._tensor, self._format)
-            self._check_in_store = expect_send(group, peer, self._tag, description)
+            topic, own = f"a transfer with tag {self._tag}", _described(self._tensor, self._format)
+            self._check_in_store = expect(group, peer, topic, own, on_any_thread=True)
         self._messages = []
         for _, layout in transfer.chunks:
             self._messages.append(self._tensor.new_empty((1, layout.nbytes), dtype=torch.uint8))

@@ -17,11 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm.distributed.algorithms import plans
-from float8comm.distributed.transport.base import Geometry
+from float8comm.distributed.transport import Geometry
+from float8comm.distributed.transport.agreement import agree_via_store
 from float8comm.distributed.transport.launch import transport_of
-from float8comm.distributed.transport.nodes import has_only_fast_links
-from float8comm.distributed.transport.store import agree_via_store
-from float8comm.distributed.transport.topology import Topology
+from float8comm.distributed.transport.topology import Topology, has_only_fast_links
 
 logger = logging.getLogger("float8comm")
 

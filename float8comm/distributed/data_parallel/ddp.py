@@ -22,9 +22,10 @@ from float8comm.distributed.data_parallel.ddp_parameters import (
 )
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
-from float8comm.distributed.transport.agreement import check_same_config, check_same_nodes
+from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import connect_early
-from float8comm.distributed.transport.own_calls import sending_exact
+from float8comm.distributed.transport.state import sending_exact
+from float8comm.distributed.transport.topology import check_same_nodes
 from float8comm.scaling.state import CompressionState, Contents
 from float8comm.tracking import all_reduce_bytes
 from float8comm.watch import Watch

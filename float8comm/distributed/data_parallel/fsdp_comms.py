@@ -20,9 +20,10 @@ from float8comm.distributed import algorithms
 from float8comm.distributed.collectives.arguments import parameter_rows, reduction_factor
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
-from float8comm.distributed.transport.agreement import check_same_config, check_same_nodes
+from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import Call, connect_early, launch
-from float8comm.distributed.transport.own_calls import sending_exact
+from float8comm.distributed.transport.state import sending_exact
+from float8comm.distributed.transport.topology import check_same_nodes
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, is_storable
 from float8comm.scaling.state import CommSpec, CompressionState, Contents
 from float8comm.tracking import all_reduce_bytes

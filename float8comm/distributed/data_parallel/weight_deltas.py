@@ -22,8 +22,7 @@ from float8comm.distributed.data_parallel.copy_budget import CopyBudget
 from float8comm.distributed.data_parallel.fsdp_comms import WeightComm
 from float8comm.distributed.data_parallel.open_forwards import OpenForwards
 from float8comm.distributed.transport.launch import Call, launch, uses_gloo
-from float8comm.distributed.transport.own_calls import own_calls
-from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.state import own_calls, state_of
 from float8comm.distributed.transport.work import has_streams
 from float8comm.scaling.state import CompressionState
 

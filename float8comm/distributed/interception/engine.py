@@ -22,9 +22,8 @@ from float8comm._compat.callers import Caller
 from float8comm.distributed.interception import ordering, payloads, regions, requests
 from float8comm.distributed.interception.requests import Rule
 from float8comm.distributed.transport import agreement
-from float8comm.distributed.transport.nodes import has_only_fast_links
-from float8comm.distributed.transport.own_calls import own_calls
-from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.state import own_calls, state_of
+from float8comm.distributed.transport.topology import has_only_fast_links
 from float8comm.distributed.transport.work import JoinedWork
 from float8comm.tracking import TrafficMeter
 

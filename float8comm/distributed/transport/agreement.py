@@ -1,26 +1,94 @@
-"""Checks that ranks are about to do the same thing, by comparing through the store."""
+"""Small facts that ranks settle or compare through the group's store, which involves no GPU.
+
+There are two ways. In ``agree_via_store`` all ranks meet. With ``tell`` and ``expect``, one rank
+checks what another has said, and the teller waits for nobody.
+"""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 from weakref import ref
 
-import torch
 import torch.distributed as dist
 
-from float8comm import hardware
-from float8comm.distributed.transport.nodes import topology_of
+from float8comm import _compat, hardware
 from float8comm.distributed.transport.state import state_of
-from float8comm.distributed.transport.store import agree_via_store, has_shared_store, read
 from float8comm.scaling.state import CompressionState
+
+_ADVICE = "make it the same on every rank"
+_SILENCE = (
+    "some ranks never told this one their {}; check that all are running, and that all make the "
+    "same float8comm calls"
+)
+
+
+def publish(group: dist.ProcessGroup, key: str, value: Any) -> None:
+    """Leaves a JSON value for other ranks to ``read``."""
+    _client(group).set(f"float8comm/{key}", json.dumps(value))
+
+
+def read(
+    group: dist.ProcessGroup, keys: list[str], complaint: str, client: dist.Store | None = None
+) -> list[Any]:
+    """Waits for the values of these keys. After the group's time-out it raises the complaint."""
+    client, keys = client or _client(group), [f"float8comm/{key}" for key in keys]
+    try:
+        client.wait(keys, _compat.timeout_of(group))
+    except dist.DistStoreError as error:
+        raise RuntimeError(complaint) from error
+    return [json.loads(text) for text in client.multi_get(keys)]
+
+
+def _delete(group: dist.ProcessGroup, key: str) -> None:
+    _client(group).delete_key(f"float8comm/{key}")
+
+
+def _client(group: dist.ProcessGroup) -> dist.Store:
+    state = state_of(group)
+    if not state.worker.is_current_thread:
+        return group.get_group_store()
+    # A client serves one thread at a time, and this wait may outlast another group's.
+    state.worker_store = state.worker_store or group.get_group_store().clone()  # type: ignore[attr-defined]
+    return state.worker_store
+
+
+def has_shared_store(group: dist.ProcessGroup) -> bool:
+    is_real = group.size() > 1 and _compat.is_listed(group) and dist.get_backend(group) != "fake"
+    return is_real and not _compat.is_reconfigurable(group)
 
 
 def is_debugging() -> bool:
     return os.environ.get("FLOAT8COMM_DEBUG", "0") not in ("", "0")
 
 
-def check_same(group: dist.ProcessGroup, topic: str, facts: dict[str, object]) -> None:
+def agree_via_store(
+    group: dist.ProcessGroup, topic: str, value: Any, decide: Callable[[list[Any]], Any]
+) -> Any:
+    """Returns ``decide`` of every rank's value, once all have made as many calls on this topic.
+
+    The first rank alone reads the values and decides, so the store sees two reads for each rank.
+    """
+    rank, size, complaint = group.rank(), group.size(), _SILENCE.format(topic)
+    if size == 1 or dist.get_backend(group) == "fake":
+        return decide([value] * size)
+    call = next(state_of(group).store_calls[topic])
+    publish(group, f"{topic}/{call}/{rank}", value)
+    if rank == 0:
+        answer = decide(read(group, [f"{topic}/{call}/{r}" for r in range(size)], complaint))
+        publish(group, f"{topic}/{call}/answer", answer)
+    else:
+        (answer,) = read(group, [f"{topic}/{call}/answer"], complaint)
+    if call:  # every rank has reached this call, so none still reads the last
+        for name in [rank] if rank else ["answer", rank]:
+            _delete(group, f"{topic}/{call - 1}/{name}")
+    return answer
+
+
+def check_same(
+    group: dist.ProcessGroup, topic: str, facts: Mapping[str, object], advice: str = _ADVICE
+) -> None:
     """Raises on every rank unless all have the same facts."""
     texts = {name: str(value) for name, value in facts.items()}
     digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()
@@ -29,18 +97,14 @@ def check_same(group: dist.ProcessGroup, topic: str, facts: dict[str, object]) -
     ranks = dist.get_process_group_ranks(group)
 
     def difference(every: list[dict[str, str]]) -> str | None:
-        first, *others = every
-        for rank, other in zip(ranks[1:], others, strict=True):
-            for name in first | other:
-                if first.get(name) != other.get(name):
-                    return (
-                        f"{name}: rank {ranks[0]} has {first.get(name, 'none')} and "
-                        f"rank {rank} has {other.get(name, 'none')}"
-                    )
+        for rank, other in zip(ranks, every, strict=True):
+            for name in texts | other:
+                if (ours := texts.get(name, "none")) != (theirs := other.get(name, "none")):
+                    return f"{name}: rank {ranks[0]} has {ours} and rank {rank} has {theirs}"
         return None
 
     if found := agree_via_store(group, topic, texts, difference):
-        raise ValueError(f"ranks disagree on {found}; make it the same on every rank")
+        raise ValueError(f"ranks disagree on {found}; {advice}")
 
 
 def check_same_config(compression: CompressionState, group: dist.ProcessGroup) -> None:
@@ -58,79 +122,6 @@ def check_same_config(compression: CompressionState, group: dist.ProcessGroup) -
     compression.checked_groups.add(group)
 
 
-def check_same_nodes(
-    group: dist.ProcessGroup, twins: dist.ProcessGroup, device: torch.device
-) -> None:
-    """Raises unless the ranks of ``twins``, which each have their own ``group``, round alike."""
-    if not has_shared_store(twins):
-        return
-    topology = topology_of(group, device)
-    own = f"{topology.nodes}{' compressed' * topology.compress_intra_node}"
-    layouts = agree_via_store(
-        twins, "layout", own if topology.has_two_levels else "flat", _distinct
-    )
-    if len(layouts) > 1:
-        raise ValueError(
-            f"ranks {dist.get_process_group_ranks(twins)} hold replicas of a parameter, but their "
-            f"data-parallel groups lie differently on nodes ({' and '.join(layouts[:2])}), so the "
-            "replicas would drift apart; use a mesh whose inner dimensions divide a node's ranks, "
-            "or call set_topology with nodes that make the groups alike"
-        )
-
-
-def _distinct(values: list[str]) -> list[str]:
-    return list(dict.fromkeys(values))
-
-
-def announce(group: dist.ProcessGroup, rule: str) -> None:
-    """Publishes a rule that a collective is about to follow, and waits for nobody.
-
-    The next compressed call, at which ranks meet anyway, compares it with the following rank's. If
-    some ranks would compress and others not, one that would is followed by one that would not.
-    """
-    state, rank, size = state_of(group), group.rank(), group.size()
-    if rule in state.announced or not has_shared_store(group):
-        return
-    state.announced.append(rule)
-    prefix, peer, weak = f"float8comm/rule/{len(state.announced)}", (rank + 1) % size, ref(group)
-    group.get_group_store().set(f"{prefix}/{rank}", rule)
-
-    def check() -> None:
-        (other,) = read(weak(), "format and min_bytes", [f"{prefix}/{peer}"])  # type: ignore[arg-type]
-        if other != rule:
-            raise ValueError(
-                f"ranks disagree on how to compress PyTorch's collectives: rank {rank} of the "
-                f"group has {rule} and rank {peer} has {other}; make it the same on every rank"
-            )
-
-    state.due_checks.append(check)
-
-
-def announce_send(group: dist.ProcessGroup, peer: int, tag: int, description: str) -> None:
-    store, edge = group.get_group_store(), f"float8comm/p2p/{group.rank()}/{peer}/{tag}"
-    store.set(f"{edge}/{store.add(f'{edge}/sent', 1)}", description)
-
-
-def expect_send(
-    group: dist.ProcessGroup, peer: int, tag: int, description: str
-) -> Callable[[], None]:
-    """Returns the check, which waits until the peer has made its call."""
-    store, edge = group.get_group_store(), f"float8comm/p2p/{peer}/{group.rank()}/{tag}"
-    key = f"{edge}/{store.add(f'{edge}/received', 1)}"
-
-    def check() -> None:
-        # On a client of its own, since this may be another thread, and may wait long.
-        sent = store.clone().get(key).decode()  # type: ignore[attr-defined]
-        store.delete_key(key)
-        if sent != description:
-            raise ValueError(
-                f"ranks disagree on a transfer: rank {peer} of the group sends {sent}, but rank "
-                f"{group.rank()} expects {description}"
-            )
-
-    return check
-
-
 def check_splits(group: dist.ProcessGroup, sent: object, received: object) -> None:
     """Compares the elements that each rank of an all-to-all sends with those that are expected."""
 
@@ -146,3 +137,53 @@ def check_splits(group: dist.ProcessGroup, sent: object, received: object) -> No
 
     if found := agree_via_store(group, "splits", [sent, received], difference):
         raise ValueError(f"ranks disagree on the splits: {found}")
+
+
+def tell(group: dist.ProcessGroup, peer: int, topic: str, description: str) -> None:
+    publish(group, _next_key(group, topic, group.rank(), peer), description)
+
+
+def expect(
+    group: dist.ProcessGroup,
+    peer: int,
+    topic: str,
+    description: str,
+    *,
+    on_any_thread: bool = False,
+) -> Callable[[], None]:
+    """Returns a check that waits for the peer's next ``tell``, and raises unless that matches."""
+    rank = group.rank()
+    key = _next_key(group, topic, peer, rank)
+    weak_group: Callable[[], Any] = ref(group)  # the group's state may hold the check
+
+    def check() -> None:
+        # Any other thread may need the shared client while this one waits.
+        client = weak_group().get_group_store().clone() if on_any_thread else None
+        (told,) = read(weak_group(), [key], _SILENCE.format(f"view on {topic}"), client)
+        _delete(weak_group(), key)
+        if told != description:
+            raise ValueError(
+                f"ranks disagree on {topic}: rank {rank} of the group has {description} and rank "
+                f"{peer} has {told}; {_ADVICE}"
+            )
+
+    return check
+
+
+def _next_key(group: dist.ProcessGroup, topic: str, source: int, to: int) -> str:
+    edge = f"{topic}/{source}/{to}"
+    return f"{edge}/{next(state_of(group).store_calls[edge])}"
+
+
+def announce(group: dist.ProcessGroup, rule: str) -> None:
+    """Publishes a rule that a collective is about to follow, and waits for nobody.
+
+    The next compressed call, at which ranks meet anyway, compares it with the following rank's. If
+    some ranks would compress and others not, one that would is followed by one that would not.
+    """
+    state, rank, size = state_of(group), group.rank(), group.size()
+    if rule not in state.announced and has_shared_store(group):
+        state.announced.add(rule)
+        topic = "how to compress PyTorch's collectives"
+        tell(group, (rank - 1) % size, topic, rule)
+        state.due_checks.append(expect(group, (rank + 1) % size, topic, rule))

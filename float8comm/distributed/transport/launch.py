@@ -14,12 +14,11 @@ from torch import Tensor
 
 from float8comm import _compat, hardware
 from float8comm.codec.rounding import DEFAULT_ROUNDING, AmaxState, Rounding, seed_from
-from float8comm.distributed.transport.base import Transport
+from float8comm.distributed.transport import Transport
+from float8comm.distributed.transport.agreement import agree_via_store
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
-from float8comm.distributed.transport.own_calls import own_calls
-from float8comm.distributed.transport.state import state_of, states
-from float8comm.distributed.transport.store import agree_via_store
+from float8comm.distributed.transport.state import own_calls, state_of, states
 from float8comm.distributed.transport.work import (
     JoinedWork,
     StreamWork,

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from float8comm import _compat
 from float8comm.codec.segment import aligned
-from float8comm.distributed.transport.base import (
+from float8comm.distributed.transport import (
     Communicator,
     Levels,
     Signature,

@@ -1,8 +1,10 @@
-"""All that float8comm keeps for a process group. It goes when the group does."""
+"""What float8comm keeps for each process group, and for each thread that calls one."""
 
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,6 +13,7 @@ import torch.distributed as dist
 
 from float8comm import _compat
 from float8comm.distributed.transport.work import Worker
+from float8comm.tracking import TrafficMeter
 
 
 class TopologyOverride(NamedTuple):
@@ -19,7 +22,7 @@ class TopologyOverride(NamedTuple):
 
 
 class GroupState:
-    """Nothing in here may hold the group itself, except weakly."""
+    """It goes when the group does, so nothing in here may hold the group, except weakly."""
 
     def __init__(self, membership: str | None) -> None:
         self.membership = membership
@@ -29,12 +32,12 @@ class GroupState:
         self.discovered_nodes: dict[torch.device, list[int]] = {}
         self.has_only_fast_links: dict[torch.device, bool] = {}
         self.subgroups: dict[tuple[torch.device, tuple[int, ...], int | None], Any] = {}
-        self.store_calls: Counter[str] = Counter()  # by topic
+        self.store_calls: defaultdict[str, Iterator[int]] = defaultdict(count)  # by topic
         self.worker = Worker()
         self.worker_store: dist.Store | None = None
         self.streams: dict[torch.device, torch.Stream] = {}  # of asynchronous calls
         self.last_rule: object = ()  # of PyTorch's own collectives
-        self.announced: list[str] = []  # each rule so far
+        self.announced: set[str] = set()  # each rule so far
         self.due_checks: list[Callable[[], None]] = []  # before the next compressed call
         # Transfers on gloo so far, by peer and tag; and receives that have yet to learn theirs.
         self.sends: Counter[tuple[int, int]] = Counter()
@@ -64,3 +67,26 @@ def state_of(group: dist.ProcessGroup) -> GroupState:
         # The group was reconfigured. Ranks and counts start afresh, as they do in a new process.
         state = states[group] = GroupState(membership)
     return state
+
+
+class _OwnCalls(threading.local):
+    """Marks the collectives that float8comm itself issues, which have their format already."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+own_calls = _OwnCalls()
+
+
+@contextmanager
+def sending_exact(operation: str, nbytes: int) -> Iterator[None]:
+    """Surrounds a call of PyTorch's own collective, for which ``track()`` counts these bytes."""
+    TrafficMeter(operation).add(nbytes, 1.0)
+    with own_calls:
+        yield

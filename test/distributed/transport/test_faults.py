@@ -33,8 +33,7 @@ from float8comm import (
     quantize_,
 )
 from float8comm.distributed.interception import engine
-from float8comm.distributed.transport.gloo import GlooTransport
-from float8comm.distributed.transport.signatures import Signatures
+from float8comm.distributed.transport.gloo import GlooTransport, Signatures
 
 pytestmark = pytest.mark.off_route
 

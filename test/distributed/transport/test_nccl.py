@@ -37,7 +37,7 @@ from float8comm.codec.segment import Segment
 from float8comm.distributed import algorithms
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
-from float8comm.distributed.transport.base import Geometry
+from float8comm.distributed.transport import Geometry
 from float8comm.distributed.transport.launch import launch
 from float8comm.distributed.transport.nccl import NcclTransport
 from float8comm.distributed.transport.state import state_of

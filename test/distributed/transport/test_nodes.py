@@ -18,8 +18,8 @@ from support import assert_near
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, hardware, quantize_, track
 from float8comm.distributed.transport import launch
-from float8comm.distributed.transport.nodes import discover_nodes, node_label
 from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.topology import discover_nodes, node_label
 
 pytestmark = [pytest.mark.route(part="transport"), pytest.mark.same_on_any_route]
 
