@@ -12,9 +12,11 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+import wiretap
 from ranks import DEVICE
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -30,6 +32,7 @@ from float8comm import (
     WireFormat,
     track,
 )
+from float8comm.distributed.transport import own_calls
 
 PATIENCE = timedelta(seconds=30 if DEVICE == "cpu" else 300)  # GPUs compile their kernels
 FORMATS = [
@@ -61,13 +64,23 @@ def run_programs(seeds, *, compiled=False):
     for seed in seeds:
         program = Program(seed, compiled)
         try:
-            program.run()
+            with strict_only_with_our_calls():
+                program.run()
             outcomes["the same"] += 1
         except Ended as ended:
             outcomes[str(ended)] += 1
         except Exception as error:
             raise AssertionError(f"seed {seed}: {'; '.join(program.log)}") from error
     return outcomes
+
+
+def strict_only_with_our_calls():
+    """DTensor's own collectives can be empty, which the strict backend would refuse."""
+    listeners = [
+        lambda call, listener=listener: own_calls.depth.value and listener(call)
+        for listener in wiretap._listeners
+    ]
+    return mock.patch.object(wiretap, "_listeners", listeners)
 
 
 @cache
