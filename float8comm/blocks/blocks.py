@@ -317,6 +317,9 @@ def _regrouped(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[slice, 
                 i, old_count = i - 1, old_count * old[i - 1]
             else:
                 j, new_count = j - 1, new_count * new[j - 1]
+        # An empty shard's 0 hides what it was merged with, but the earlier dimensions show it.
+        while i and j and not old_count and (more := math.prod(old[:i]) - math.prod(new[:j])):
+            i, j = (i - 1, j) if more > 0 else (i, j - 1)
         # A shard of one column may be any of several new dimensions of 1, so all take its blocks.
         while old_count == 1 and j > i and _ones_at_end(new[:j]) > _ones_at_end(old[:i]):
             j -= 1

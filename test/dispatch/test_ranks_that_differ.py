@@ -190,3 +190,12 @@ def test_a_view_of_shards_that_end_in_dimensions_of_one():
     shards = distribute_tensor(whole, mesh, [Shard(1)], src_data_rank=None)
     found = shards.view(1, 4, 3, 1).full_tensor()
     assert_equal(found.dequantize()[0], whole.dequantize())
+
+
+@on_ranks(2)
+def test_a_shard_that_is_empty_when_it_is_flattened():
+    width = 1 - dist.get_rank()
+    flat = made("whole", (1, 12, width), 0).expand(2, 1, 12, width).flatten(2)
+    padded = torch.nn.functional.pad(flat, (0, 12 - flat.size(2)))
+    expected = gather(padded.dequantize(), 0, dist.group.WORLD) + 0
+    assert_equal(gather(padded, 0, dist.group.WORLD).dequantize(), expected)

@@ -241,9 +241,10 @@ class GroupPeers(Peers):
                 (everyone,) = transport.levels.rails
                 yield everyone.all_to_all(rows, own_rows, call.meter, ratio)
 
-        numels = (np.array([math.prod(s[1:]) for s in side]) for side in (sent, received))
+        sends, receives = (np.array([math.prod(s[1:]) for s in side]) for side in (sent, received))
         checksum = zlib.crc32(repr((layout.shape, route.root)).encode())
-        transport.run(Signature(f"a Float8CommTensor's {route.name}", *numels, checksum), [steps()])
+        name = f"a Float8CommTensor's {route.name}"
+        transport.run(Signature(name, sends, receives, checksum), [steps()])
         return _slots(inbox, in_bytes, received, sizes)
 
 
