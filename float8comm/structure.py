@@ -82,7 +82,7 @@ def compressed_modules(model: nn.Module) -> dict[nn.Module, frozenset[int]]:
 
 
 def _without_heads(model: nn.Module, heads: set[nn.Module]) -> dict[nn.Module, frozenset[int]]:
-    if found := blocks(model):
+    if found := _layers_with_experts(model) or blocks(model):
         widths = {block: input_widths(block) for block in found}
     elif _lacks_its_blocks(model):
         return {}
@@ -94,6 +94,19 @@ def _without_heads(model: nn.Module, heads: set[nn.Module]) -> dict[nn.Module, f
         if module not in heads and _bare(module) not in heads:
             widths |= _without_heads(module, heads)
     return widths
+
+
+def _layers_with_experts(model: nn.Module) -> list[nn.Module]:
+    """Returns the layers of a ``Sequential`` model if what look like its blocks lie inside them.
+
+    A layer's own code sends its tokens to the experts, so it is compressed whole.
+    """
+    if not isinstance(_bare(model), nn.Sequential):
+        return []
+    members = _before_head(model) if _has_embedding(model) else _parts(model)
+    layers = [member for member in members if _parts(member)]
+    has_experts = (not is_container(_bare(m)) and any(nested_blocks(m)) for m in layers)
+    return layers if any(has_experts) and not any(map(_has_embedding, layers)) else []
 
 
 def declared_heads(model: nn.Module) -> set[nn.Module]:
@@ -177,9 +190,14 @@ def _is_empty_container(module: nn.Module) -> bool:
     return is_container(module) and all(isinstance(m, nn.Identity) for m in module.children())
 
 
-def _lacks_its_blocks(module: nn.Module) -> bool:
+def _lacks_its_blocks(module: nn.Module, is_root: bool = True) -> bool:
     """Returns whether it is a pipeline stage whose blocks are all in other stages."""
-    return any(_is_empty_container(part) or _lacks_its_blocks(part) for part in _parts(module))
+    parts = _parts(module)
+    # Further down, an empty Sequential is a shortcut.
+    containers = [part for part in parts if is_root or not _can_be_called(part)]
+    return any(map(_is_empty_container, containers)) or any(
+        _lacks_its_blocks(part, is_root=False) for part in parts
+    )
 
 
 def _has_embedding(module: nn.Module) -> bool:

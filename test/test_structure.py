@@ -53,6 +53,22 @@ def test_a_stage_of_blocks_that_have_experts():
     assert compressed(model.stage(0, 1)) == ["1", "2"]
 
 
+def test_a_sequential_whose_layers_differ():
+    def with_experts():
+        return holding(router=linear(), experts=nn.ModuleList([FeedForward(8, 24)]))
+
+    assert compressed(nn.Sequential(block(), with_experts(), nn.RMSNorm(8), linear())) == ["0", "1"]
+    assert compressed(nn.Sequential(with_experts())) == ["0"]
+    head = holding(proj=linear())
+    assert compressed(nn.Sequential(nn.Embedding(4, 8), with_experts(), head)) == ["1"]
+    assert compressed(nn.Sequential(Llama(8, 1), head)) == ["0.layers.0"]
+
+
+def test_an_empty_shortcut_is_no_missing_block():
+    model = holding(a=holding(conv=linear(), shortcut=nn.Sequential()), b=linear())
+    assert compressed(model) == ["a", "b"]
+
+
 def test_wrappers_make_no_block_of_a_layer():
     layers = checkpoint_wrapper(linear()), torch.compile(linear()), weight_norm(linear())
     model = holding(heads=nn.ModuleList(layers), layers=nn.ModuleList([torch.compile(block())]))
