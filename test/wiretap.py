@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from float8comm._compat import c10d_operators
-from float8comm.distributed.interception.engine import engine
+from float8comm.distributed.interception import engine
 
 
 class Form(NamedTuple):
@@ -122,7 +122,7 @@ def _install():
             kernel = partial(_kernel, name)
             library.impl(name, kernel, _key(name).name, with_keyset=True, allow_override=True)
         if engine._is_installed:  # it belongs in front, so that only what it lets through is seen
-            c10d_operators.intercept(engine)
+            c10d_operators.intercept(engine._kernel)
     return library
 
 

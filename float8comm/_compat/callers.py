@@ -4,19 +4,22 @@
 An operator's arguments do not say whether it carries activations or a checkpoint, and PyTorch has
 no hook around the functions that know. So the stack is read, as far as the innermost module call or
 backward, and only for a collective that would otherwise be compressed. Frames of dispatch modes and
-of user code may lie in between, so every frame is looked at. Nothing is written or kept.
+of user code may lie in between, so every frame is looked at. Only the names of its file and
+function count.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Flag, auto
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
-from float8comm._compat.autograd import is_in_backward
+from float8comm._compat.autograd import is_in_backward, next_node_number
 
 
 class Caller(Flag):
@@ -27,10 +30,17 @@ class Caller(Flag):
     PYTHON_REDUCER = auto()  # DDP's, which sends one parameter's gradient at a time
     PERMUTATION = auto()  # one hop around a ring
     CUDA_GRAPH_TREES = auto()
-    BOUNDARY = auto()
+    # PyTorch makes a shard by the calls that make any new tensor, and has no hook for a subclass.
+    SHARD_MAKER = auto()
+    FULLY_SHARD = auto()  # as it cuts a parameter into shards
+    PADDING_DROPPER = auto()
+    COMPILER = auto()  # its wrappers around a function that it must not trace
+    FORWARD = auto()  # a module's or a checkpoint's
+    MODULE_CALL = auto()
+    BACKWARD = auto()
 
 
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_FSDP_PARAM = "distributed/fsdp/_fully_shard/_fsdp_param.py"
 _TORCH = Path(torch.__file__).parent
 # By a folder or file of PyTorch's, and a function in it. An empty name stands for every function.
 _CALLERS = {
@@ -47,8 +57,21 @@ _CALLERS = {
     ("nn/parallel/distributed.py", "compiled_accum_grad_hook"): Caller.PYTHON_REDUCER,
     ("distributed/_functional_collectives.py", "permute_tensor"): Caller.PERMUTATION,
     ("_inductor/cudagraph_trees.py", ""): Caller.CUDA_GRAPH_TREES,
-    ("nn/modules/module.py", "_call_impl"): Caller.BOUNDARY,
-    ("autograd/graph.py", "_engine_run_backward"): Caller.BOUNDARY,
+    (_FSDP_PARAM, ""): Caller.SHARD_MAKER,
+    ("distributed/tensor/placement_types.py", ""): Caller.SHARD_MAKER,
+    ("distributed/tensor/_redistribute.py", ""): Caller.SHARD_MAKER,
+    ("distributed/checkpoint/_state_dict_stager.py", ""): Caller.SHARD_MAKER,
+    ("distributed/checkpoint/planner_helpers.py", ""): Caller.SHARD_MAKER,
+    ("nn/modules/module.py", "to_empty"): Caller.SHARD_MAKER,
+    (_FSDP_PARAM, "_init_sharded_param"): Caller.FULLY_SHARD,
+    (_FSDP_PARAM, "reset_sharded_param"): Caller.PADDING_DROPPER,
+    ("distributed/tensor/_collective_utils.py", "unpad_tensor"): Caller.PADDING_DROPPER,
+    ("_compile.py", ""): Caller.COMPILER,
+    ("_dynamo/eval_frame.py", ""): Caller.COMPILER,
+    ("nn/modules/module.py", ""): Caller.FORWARD,
+    ("utils/checkpoint.py", ""): Caller.FORWARD,
+    ("nn/modules/module.py", "_call_impl"): Caller.MODULE_CALL,
+    ("autograd/graph.py", "_engine_run_backward"): Caller.BACKWARD,
 }
 # A process group's methods, by every name that they have had.
 _METHODS = {
@@ -59,21 +82,35 @@ _METHODS = {
 
 
 @lru_cache(maxsize=4096)
-def _caller_in(filename: str, function: str) -> Caller | None:
+def _roles(filename: str, function: str) -> Caller | None:
+    found = Caller.NONE
     for (place, name), caller in _CALLERS.items():
         if name in ("", function) and Path(filename).is_relative_to(_TORCH / place):
-            return caller
-    return None
-
-
-def callers(frame: FrameType | None) -> Caller:
-    found = Caller.NONE
-    while frame is not None:
-        if (caller := _caller_in(frame.f_code.co_filename, frame.f_code.co_name)) is not None:
-            if caller is Caller.BOUNDARY:
-                break
             found |= caller
+    return found or None
+
+
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """Yields the stack, outwards from this frame or else from the running one."""
+    frame = frame or sys._getframe().f_back
+    while frame is not None:
+        yield frame
         frame = frame.f_back
+
+
+def _is(role: Caller, frame: FrameType) -> bool:
+    roles = _roles(frame.f_code.co_filename, frame.f_code.co_name)
+    return roles is not None and role in roles
+
+
+def callers(until: Caller = Caller.MODULE_CALL | Caller.BACKWARD) -> Caller:
+    """Returns who is on the stack, as far as the innermost of ``until``."""
+    found = Caller.NONE
+    for frame in frames():
+        if (roles := _roles(frame.f_code.co_filename, frame.f_code.co_name)) is not None:
+            if roles & until:
+                break
+            found |= roles
     return found
 
 
@@ -82,18 +119,19 @@ def calls_a_group(frame: FrameType | None) -> bool:
     return frame is not None and not _METHODS.isdisjoint(frame.f_code.co_names)
 
 
-def is_in_place(frame: FrameType | None) -> bool:
+def is_in_place(caller: FrameType | None) -> bool:
     """Returns whether the call is one such as ``dist.all_reduce``, and no functional collective.
 
     A dispatch mode, such as selective checkpointing's, has its frames after the caller's.
     """
     may_be_caller = True
-    while frame is not None and frame.f_code is not _MODULE_CALL:
+    for frame in frames(caller) if caller else ():
+        if _is(Caller.MODULE_CALL, frame):
+            break
         if may_be_caller and calls_a_group(frame):
             return True
-        if frame.f_globals.get("__name__") not in ("torch._compile", "torch._dynamo.eval_frame"):
+        if not _is(Caller.COMPILER, frame):
             may_be_caller = frame.f_code.co_name == "__torch_dispatch__"
-        frame = frame.f_back
     return False
 
 
@@ -117,7 +155,7 @@ def is_next_to_parameters() -> bool:
 
 def module_call() -> FrameType | None:
     """Returns the frame of the innermost call of a module."""
-    return next((frame for frame in _stack() if frame.f_code is _MODULE_CALL), None)
+    return next((frame for frame in frames() if _is(Caller.MODULE_CALL, frame)), None)
 
 
 def is_running(call: FrameType) -> bool:
@@ -127,13 +165,6 @@ def is_running(call: FrameType) -> bool:
     return frame is call
 
 
-def _stack() -> Iterator[FrameType]:
-    frame = sys._getframe().f_back
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def is_in_compiled_backward() -> bool:
     node = torch._C._current_autograd_node()
     return node is not None and node.name() == "CompiledFunctionBackward"
@@ -141,56 +172,33 @@ def is_in_compiled_backward() -> bool:
 
 def is_recomputing() -> bool:
     """Returns whether the running backward node has started a forward, to get its saved tensors."""
-    for frame in _stack():
-        if frame.f_code.co_name == "_engine_run_backward":
-            break
-        if frame.f_globals.get("__name__") in ("torch.nn.modules.module", "torch.utils.checkpoint"):
-            return True
-    return False
+    return Caller.FORWARD in callers(until=Caller.BACKWARD)
 
 
-def reentrant_checkpoints() -> list[torch.autograd.graph.Node]:
-    """Returns the nodes whose backward has started the running one, from the innermost."""
-    backward = torch.utils.checkpoint.CheckpointFunction.backward.__code__
-    return [frame.f_locals["ctx"] for frame in _stack() if frame.f_code is backward]
+def after_recomputing(node: Any, callback: Callable[[int, Any], None]) -> None:
+    """Has a reentrant checkpoint report its first new node's number, and its new outputs."""
+    if not isinstance(node, CheckpointFunction._backward_cls):  # type: ignore[attr-defined]
+        return
+    function = node.run_function
 
+    def run_function(*args: Any) -> Any:
+        first_node = next_node_number()
+        outputs = function(*args)
+        callback(first_node, outputs)
+        return outputs
 
-# PyTorch makes a shard by the same calls that anyone makes a new tensor by, and has no hook for a
-# subclass there. These are modules, and functions in them. An empty name stands for every function.
-_FSDP_PARAM = "torch.distributed.fsdp._fully_shard._fsdp_param"
-_SHARD_MAKERS = {
-    _FSDP_PARAM: "",
-    "torch.distributed.tensor.placement_types": "",
-    "torch.distributed.tensor._redistribute": "",
-    "torch.distributed.checkpoint._state_dict_stager": "",
-    "torch.distributed.checkpoint.planner_helpers": "",
-    "torch.nn.modules.module": "to_empty",
-}
-_PADDING_DROPPERS = {
-    _FSDP_PARAM: "reset_sharded_param",
-    "torch.distributed.tensor._collective_utils": "unpad_tensor",
-}
-
-
-def _is_called_from(functions: dict[str, str]) -> bool:
-    for frame in _stack():
-        if frame.f_code is _MODULE_CALL:
-            break
-        if functions.get(frame.f_globals.get("__name__", "")) in ("", frame.f_code.co_name):
-            return True
-    return False
+    node.run_function = run_function
 
 
 def is_making_shards() -> bool:
     """Returns whether FSDP2, DTensor, a checkpoint or ``to_empty`` has called the operator."""
-    return _is_called_from(_SHARD_MAKERS)
+    return Caller.SHARD_MAKER in callers(until=Caller.MODULE_CALL)
 
 
 def is_sharding_a_parameter() -> bool:
-    """Returns whether ``fully_shard`` is cutting a parameter into shards."""
-    return _is_called_from({_FSDP_PARAM: "_init_sharded_param"})
+    return Caller.FULLY_SHARD in callers(until=Caller.MODULE_CALL)
 
 
 def is_dropping_padding() -> bool:
     """Returns whether FSDP2 or DTensor is slicing off padding, which nobody will read."""
-    return _is_called_from(_PADDING_DROPPERS)
+    return Caller.PADDING_DROPPER in callers(until=Caller.MODULE_CALL)

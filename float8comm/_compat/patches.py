@@ -18,6 +18,8 @@ Process-wide, from first need on, since they cannot be removed safely. They pass
 
 - ``intercept``: c10d's collectives, from the first ``compress_collectives`` or
   ``activation_format``. A process group cannot be wrapped for all who hold it.
+- ``watch_coalescing``: the start and end of a process group's coalescing, from then too. A backend
+  cannot be asked whether it is holding calls back.
 - ``before_barriers``: c10d's barrier, from the first asynchronous call, which it must wait for.
 - ``_guard_data_assignment``: the check in ``tensor.data = other``, from the first
   ``Float8CommTensor``. PyTorch would give a plain tensor a null pointer.
@@ -39,6 +41,8 @@ On one object:
 - ``rebuild``: a module's ``__setstate__``, while it is being loaded.
 - ``add_call_hooks``: the ``compile`` of a block whose forward is PyTorch's own, while its
   activations are compressed. The compiler would trace such a block's hooks.
+- ``after_recomputing``: the function of a reentrant checkpoint's node, inside a block or an
+  excluded module. No hook sees the graph that its backward makes.
 - ``surround``: a module's ``forward``, while ``compress_collectives`` excludes it. Code that was
   compiled earlier looks for no new hooks.
 

@@ -13,10 +13,9 @@ from torch import nn
 from float8comm import _compat, structure
 from float8comm._compat import module_calls
 from float8comm.config import Float8CommConfig
-from float8comm.distributed.interception import regions
-from float8comm.distributed.interception.engine import engine
+from float8comm.distributed.interception import engine, regions
 from float8comm.distributed.interception.payloads import BlockCall, model_memory
-from float8comm.distributed.interception.requests import Rule
+from float8comm.distributed.interception.rules import Rule
 from float8comm.module_formats import unwrapped
 
 _KEY = "_float8comm_activations"  # of a module's mark, and of its hooks
@@ -39,7 +38,7 @@ def attach(model: nn.Module, config: Float8CommConfig, *, spares_fast_links: boo
     """Replaces whatever an earlier config did to this model's activations."""
     earlier = {module: mark for module in model.modules() if (mark := unmark(module))}
     if config.activation_format:
-        engine.watch_modules()
+        engine.install()
         rule = Rule(config.activation_format, config.activation_min_bytes, spares_fast_links)
         _mark_model(unwrapped(model), rule)
         for module, old in earlier.items():
@@ -150,7 +149,7 @@ def _before(module: nn.Module, args: Any) -> None:
     if not _compat.is_in_backward():
         mark.last_rule = mark.rule
         model_memory.note_forward(module)
-    engine.watch_modules()  # in a process that has only loaded the model
+    engine.install()  # in a process that has only loaded the model
     regions.enter(module, mark.last_rule, block=BlockCall.of(module, args, mark.widths))
 
 

@@ -16,7 +16,7 @@ from float8comm.config import rounds_parameters
 from float8comm.distributed.data_parallel.ddp import PYTHON_REDUCER
 from float8comm.distributed.data_parallel.fsdp import Shardings
 from float8comm.distributed.interception.engine import compressed_group_names
-from float8comm.distributed.interception.requests import Rule
+from float8comm.distributed.interception.rules import Rule
 from float8comm.distributed.transport.state import states
 
 _NOTHING_COMPRESSED = (

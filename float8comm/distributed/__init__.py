@@ -21,7 +21,7 @@ from float8comm.distributed.collectives.point_to_point import (
 )
 from float8comm.distributed.data_parallel.ddp import DDPHookState, ddp_hook
 from float8comm.distributed.data_parallel.gradients import compress_gradients
-from float8comm.distributed.interception.context import compress_collectives
+from float8comm.distributed.interception.engine import compress_collectives
 from float8comm.distributed.pipeline import Float8CommPipelineStage
 from float8comm.distributed.tensor_parallel import (
     Float8CommColwiseParallel,

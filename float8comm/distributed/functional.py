@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from float8comm import _compat, switch
-from float8comm.distributed.collectives import along_dim, dtensor
+from float8comm.distributed.collectives import dtensor, operators
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
     reduction_factor,
@@ -208,8 +208,8 @@ def _all_gather(x: Tensor, dim: int, group: str, format: str, grad_format: str) 
     size = x.size(dim) * _compat.group_size(group)
     return _Pair.apply(
         x,
-        partial(along_dim.all_gather, dim=dim, size=size, group=group, format=format),
-        partial(along_dim.reduce_scatter, dim=dim, op="sum", group=group, format=grad_format),
+        partial(operators.all_gather, dim=dim, size=size, group=group, format=format),
+        partial(operators.reduce_scatter, dim=dim, op="sum", group=group, format=grad_format),
     )
 
 
@@ -220,16 +220,16 @@ def _reduce_scatter(
     size = x.size(dim)
 
     def backward(grad: Tensor) -> Tensor:
-        whole = along_dim.all_gather(grad, dim, size, group, grad_format)
+        whole = operators.all_gather(grad, dim, size, group, grad_format)
         return whole / _compat.group_size(group) if op == "avg" else whole
 
-    forward = partial(along_dim.reduce_scatter, dim=dim, op=op, group=group, format=format)
+    forward = partial(operators.reduce_scatter, dim=dim, op=op, group=group, format=format)
     return _Pair.apply(x, forward, backward)
 
 
 @torch.compiler.allow_in_graph
 def _all_reduce(x: Tensor, op: str, group: str, format: str, grad_format: str) -> Tensor:
-    reduce = partial(along_dim.all_reduce, op=op, group=group)
+    reduce = partial(operators.all_reduce, op=op, group=group)
     return _Pair.apply(x, partial(reduce, format=format), partial(reduce, format=grad_format))
 
 
@@ -239,9 +239,9 @@ def _all_to_all(
 ) -> Tensor:
     return _Pair.apply(
         x,
-        partial(along_dim.all_to_all, received=received, sent=sent, group=group, format=format),
+        partial(operators.all_to_all, received=received, sent=sent, group=group, format=format),
         partial(
-            along_dim.all_to_all, received=sent, sent=received, group=group, format=grad_format
+            operators.all_to_all, received=sent, sent=received, group=group, format=grad_format
         ),
     )
 

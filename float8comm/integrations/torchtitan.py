@@ -22,7 +22,7 @@ from torchtitan.training_engine import TrainingEngine
 
 from float8comm import _compat
 from float8comm.config import Float8CommConfig
-from float8comm.distributed.interception.engine import is_spared
+from float8comm.distributed.interception.rules import is_spared
 from float8comm.distributed.pipeline import Float8CommPipelineStage
 from float8comm.format import WireFormat
 from float8comm.integrations import saved_state

@@ -18,7 +18,7 @@ from float8comm import stored_weights
 from float8comm._compat import transformers_trainer
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig, weight_spec
-from float8comm.distributed.interception.engine import is_spared
+from float8comm.distributed.interception.rules import is_spared
 from float8comm.export.save import save_fp8
 from float8comm.format import WireFormat, describe
 from float8comm.integrations import saved_state

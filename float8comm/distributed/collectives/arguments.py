@@ -99,14 +99,6 @@ def parameter_rows(module: nn.Module, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def check_own_run(rank: int, sent: tuple[int, ...], received: tuple[int, ...]) -> None:
-    if sent != received and (0 not in sent or 0 not in received):
-        raise ValueError(
-            f"rank {rank} sends itself {sent} but expects {received} from itself; "
-            "make the two splits agree"
-        )
-
-
 def check_whole(name: str, whole: Tensor, part: Tensor, ranks: int) -> None:
     joined = (ranks * math.prod(part.shape[:1]), *part.shape[1:])
     is_flat = whole.ndim == 1 or part.ndim == 1

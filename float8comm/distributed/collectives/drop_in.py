@@ -7,13 +7,25 @@ A ``format`` of ``None`` calls PyTorch's own function.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from float8comm.distributed.collectives import forms
-from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.routing import route
-from float8comm.format import WireFormat
+from float8comm import _compat, hardware, switch
+from float8comm.distributed.collectives.arguments import (
+    DEFAULT_FORMAT,
+    check_whole,
+    compressible,
+    group_rank,
+    member_group,
+    one_for_each_rank,
+)
+from float8comm.distributed.collectives.request import Request, prepare
+from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
+from float8comm.distributed.transport.launch import launch
+from float8comm.distributed.transport.state import sending_exact
+from float8comm.format import WireFormat, check_format, name_of
 
 Group = dist.ProcessGroup | None
 _SUM = dist.ReduceOp.SUM
@@ -40,7 +52,7 @@ def all_gather_into_tensor(
         TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
         ValueError: the shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
     """
-    return route(forms.AllGather, group, async_op, format, output_tensor, input_tensor)
+    return run(Request("all_gather", [output_tensor], [input_tensor], group, async_op, format))
 
 
 def all_gather(
@@ -64,7 +76,9 @@ def all_gather(
         TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
         ValueError: the shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
     """
-    return route(forms.AllGatherList, group, async_op, format, tensor_list, tensor)
+    return run(
+        Request("all_gather", tensor_list, [tensor], group, async_op, format, is_listed=True)
+    )
 
 
 def reduce_scatter_tensor(
@@ -91,7 +105,7 @@ def reduce_scatter_tensor(
         ValueError: the op, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
             differ.
     """
-    return route(forms.ReduceScatter, group, async_op, format, output, input, op=op)
+    return run(Request("reduce_scatter", [output], [input], group, async_op, format, op=op))
 
 
 def reduce_scatter(
@@ -118,7 +132,8 @@ def reduce_scatter(
         ValueError: the op, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
             differ.
     """
-    return route(forms.ReduceScatterList, group, async_op, format, output, input_list, op=op)
+    tensors = [output], input_list
+    return run(Request("reduce_scatter", *tensors, group, async_op, format, is_listed=True, op=op))
 
 
 def all_reduce(
@@ -142,7 +157,8 @@ def all_reduce(
         TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
         ValueError: the op is another; or, on gloo, the ranks' sizes differ.
     """
-    return route(forms.AllReduce, group, async_op, format, tensor, op=op)
+    tensors = [tensor]
+    return run(Request("all_reduce", tensors, tensors, group, async_op, format, op=op))
 
 
 def all_to_all_single(
@@ -171,16 +187,10 @@ def all_to_all_single(
         ValueError: the splits, shapes, dtypes or devices do not fit; or, on gloo, the ranks' sizes
             differ.
     """
-    return route(
-        forms.AllToAll,
-        group,
-        async_op,
-        format,
-        output,
-        input,
-        output_split_sizes,
-        input_split_sizes,
-    )
+    request = Request("all_to_all", [output], [input], group, async_op, format)
+    request.output_splits = () if output_split_sizes is None else list(output_split_sizes)
+    request.input_splits = () if input_split_sizes is None else list(input_split_sizes)
+    return run(request)
 
 
 def all_to_all(
@@ -204,7 +214,8 @@ def all_to_all(
         TypeError: a tensor is not a plain, dense fp32, bf16 or fp16 one.
         ValueError: the lists, dtypes or devices do not fit; or, on gloo, the ranks' sizes differ.
     """
-    return route(forms.AllToAllList, group, async_op, format, output_tensor_list, input_tensor_list)
+    tensors = output_tensor_list, input_tensor_list
+    return run(Request("all_to_all", *tensors, group, async_op, format, is_listed=True))
 
 
 def broadcast(
@@ -231,4 +242,159 @@ def broadcast(
         ValueError: the source is not given once, or is not in the group; or, on gloo, the ranks'
             sizes differ.
     """
-    return route(forms.Broadcast, group, async_op, format, tensor, src=src, group_src=group_src)
+    tensors = [tensor]
+    request = Request("broadcast", tensors, tensors, group, async_op, format)
+    request.src, request.group_src = src, group_src
+    return run(request)
+
+
+@_compat.compiled_only_inline
+def run(request: Request) -> dist.Work | None:
+    """Traces a call, hands it to PyTorch, or checks it and sends it compressed."""
+    check_format("format", request.format)
+    if is_dynamo_compiling():
+        return _trace(request) if _fits_in_graph(request) else _run_outside_graph(request)
+    if (group := member_group(request.group)) is None:
+        return None
+    request.group = group
+    if is_checked_across_ranks := is_debugging():
+        check_same(group, "call", _facts(request))
+    if request.kind == "broadcast":
+        request.group_src = group_rank("src", group, request.src, request.group_src)
+    if request.format is None or switch.state.is_off:
+        with sending_exact(request.kind, request.exact_bytes()):
+            return _run_exact(request)
+    request.outputs, request.inputs = outputs, inputs = _checked_tensors(request)
+    if is_checked_across_ranks and request.kind == "all_to_all":
+        _compare_splits(request)
+    return launch(request.kind, group, prepare(request), inputs, outputs, request.async_op)
+
+
+def _run_exact(request: Request) -> dist.Work | None:
+    outputs, inputs, op = request.outputs, request.inputs, request.op
+    group, async_op = request.group, request.async_op
+    match request.kind, request.is_listed:
+        case "all_gather", False:
+            return _compat.all_gather_single(outputs[0], inputs[0], group, async_op)
+        case "all_gather", True:
+            return dist.all_gather(outputs, inputs[0], group, async_op)
+        case "reduce_scatter", False:
+            return _compat.reduce_scatter_single(outputs[0], inputs[0], op, group, async_op)
+        case "reduce_scatter", True:
+            return dist.reduce_scatter(outputs[0], inputs, op, group, async_op)
+        case "all_to_all", False:
+            sent, received = request.splits(group.size())
+            return dist.all_to_all_single(outputs[0], inputs[0], received, sent, group, async_op)
+        case "all_to_all", True:
+            return dist.all_to_all(outputs, inputs, group, async_op)
+        case "all_reduce", _:
+            tensor = outputs[0] if inputs is outputs else outputs[0].copy_(inputs[0])
+            return dist.all_reduce(tensor, op, group, async_op)
+    return dist.broadcast(outputs[0], None, group, async_op, request.group_src)
+
+
+def _checked_tensors(request: Request) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns the outputs and the inputs, detached. An error names the public argument."""
+    outputs, inputs, ranks = request.outputs, request.inputs, request.group.size()
+    match request.kind, request.is_listed:
+        case "all_gather", False:
+            x = compressible("input_tensor", inputs[0])
+            out = compressible("output_tensor", outputs[0])
+            check_whole("output_tensor", out, x, ranks)
+        case "all_gather", True:
+            x = compressible("tensor", inputs[0])
+            return one_for_each_rank("tensor_list", outputs, ranks, x), [x]
+        case "reduce_scatter", False:
+            x, out = compressible("input", inputs[0]), compressible("output", outputs[0])
+            check_whole("input", x, out, ranks)
+        case "reduce_scatter", True:
+            out = compressible("output", outputs[0])
+            return [out], one_for_each_rank("input_list", inputs, ranks, out)
+        case "all_to_all", False:
+            x, out = compressible("input", inputs[0]), compressible("output", outputs[0])
+            if out.ndim and x.ndim and out.shape[1:] != x.shape[1:]:
+                raise ValueError(
+                    f"output {tuple(out.shape)} and input {tuple(x.shape)} must have the same "
+                    "shape after dimension 0"
+                )
+        case "all_to_all", True:
+            inputs = one_for_each_rank("input_tensor_list", inputs, ranks)
+            return one_for_each_rank("output_tensor_list", outputs, ranks), inputs
+        case _:
+            checked = [compressible("tensor", inputs[0])]
+            return checked if inputs is outputs else outputs, checked
+    return [out], [x]
+
+
+def _facts(request: Request) -> dict[str, object]:
+    """Returns what ``FLOAT8COMM_DEBUG`` compares between ranks, before any other check."""
+    part = None if request.is_listed and request.kind == "all_to_all" else request.part
+    device = getattr(part, "device", hardware.likely_device())
+    return {
+        "the call": request.kind,
+        "format": hardware.resolved(request.format, device),
+        "dtype": getattr(part, "dtype", None),
+        "op": _compat.reduce_op_name(request.op),
+        "src": request.src,
+        "group_src": request.group_src,
+        "shape": None if request.kind == "all_to_all" else tuple(getattr(part, "shape", ())),
+    }
+
+
+def _compare_splits(request: Request) -> None:
+    if request.is_listed:
+        sizes = [[t.numel() for t in side] for side in (request.inputs, request.outputs)]
+    else:
+        row = request.inputs[0].shape[1:]
+        sizes = [[n * row.numel() for n in side] for side in request.splits(request.group.size())]
+        check_same(request.group, "rows", {"the shape after dimension 0": tuple(row)})
+    check_splits(request.group, *sizes)
+
+
+def _fits_in_graph(request: Request) -> bool:
+    """Returns whether an operator can express the call. None can give a ``Work``, for example."""
+    is_member = not isinstance(request.group, int)
+    has_operator = not (request.kind == "all_to_all" and request.is_listed)
+    is_linear = _op_name(request.op) in ("sum", "avg")
+    return is_member and has_operator and is_linear and not request.async_op
+
+
+_run_outside_graph = torch.compiler.disable(run)
+
+
+def _trace(request: Request) -> None:
+    """Puts an operator of ``operators.py`` in the graph, and a copy. Autograd sees neither."""
+    group = _compat.group_name(dist.group.WORLD if request.group is None else request.group)
+    outputs, x, ranks = request.outputs, request.inputs[0], _compat.group_size(group)
+    options: tuple[Any, ...]
+    if request.kind == "all_gather":
+        x, options = x[None], ()
+    elif request.kind == "reduce_scatter":
+        parts = torch.stack(request.inputs) if request.is_listed else x
+        x, options = parts.reshape(ranks, *outputs[0].shape), (_op_name(request.op),)
+    elif request.kind == "all_reduce":
+        options = (_op_name(request.op),)
+    elif request.kind == "all_to_all":
+        sent, received = request.splits(ranks)
+        options = received, sent
+    else:
+        options = (_root(group, request.src, request.group_src),)
+    result = _operator(request.kind, x.detach(), *options, group, name_of(request.format))
+    pieces = result.view(len(outputs), result.numel() // len(outputs))
+    for out, piece in zip(outputs, pieces, strict=True):
+        out.detach().copy_(piece.view(out.shape))
+
+
+def _op_name(op: Any) -> str:
+    """Returns an op's name, since not every Dynamo compares ops, or recompiles for another."""
+    return getattr(op, "name", "").lower()
+
+
+@torch.compiler.assume_constant_result
+def _root(group: str, src: int | None, group_src: int | None) -> int:
+    return group_rank("src", _compat.group_named(group), src, group_src)
+
+
+@torch.compiler.allow_in_graph
+def _operator(name: str, x: Tensor, *args: Any) -> Tensor:
+    return _compat.call_once(getattr(torch.ops.float8comm, name), _compat.awaited(x), *args)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from float8comm import _compat, switch
-from float8comm.distributed.collectives import along_dim
+from float8comm.distributed.collectives import operators
 from float8comm.distributed.collectives.arguments import reduction_factor
 from float8comm.format import WireFormat, name_of
 
@@ -94,7 +94,7 @@ def _moved(
             size = x.size(source.dim)
             for outer in range(axis):
                 if current[outer] == source:
-                    size = along_dim.shard_size(size, mesh.size(outer), coordinate[outer])  # type: ignore[index]
+                    size = operators.shard_size(size, mesh.size(outer), coordinate[outer])  # type: ignore[index]
         local = _compat.with_mask_applied(source, local)
         if mesh.size(axis) > 1:
             group = _compat.group_name((mesh, axis))
@@ -144,12 +144,12 @@ def _step(
 ) -> Tensor:
     match source, target:
         case Partial(reduce_op=op), Shard(dim=dim):
-            return along_dim.reduce_scatter(x, dim, op, group, reduce_format)
+            return operators.reduce_scatter(x, dim, op, group, reduce_format)
         case Partial(reduce_op=op), _:
-            return along_dim.all_reduce(x, op, group, reduce_format)
+            return operators.all_reduce(x, op, group, reduce_format)
         case Shard(dim=dim), Shard(dim=new_dim):
-            return along_dim.reshard(x, dim, size, new_dim, group, gather_format)
+            return operators.reshard(x, dim, size, new_dim, group, gather_format)
         case Shard(dim=dim), _:
-            return along_dim.all_gather(x, dim, size, group, gather_format)
+            return operators.all_gather(x, dim, size, group, gather_format)
     assert isinstance(target, Shard)
-    return along_dim.own_shard(x, target.dim, group)
+    return operators.own_shard(x, target.dim, group)

@@ -1,228 +1,229 @@
-"""Decides which of PyTorch's own collectives travel compressed.
+"""Runs PyTorch's own collectives compressed, whoever calls them.
 
-It serves both ``compress_collectives``, which gives groups a rule, and ``activation_format``, which
-gives modules one. Where both apply, the context decides.
+``compress_collectives`` gives groups a rule, and ``activation_format`` gives modules one. Where
+both apply, the context decides.
 """
 
-import logging
+import sys
 import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from float8comm import _compat, hardware, switch
-from float8comm._compat import c10d_operators, callers
-from float8comm._compat.c10d_operators import Request, Start
-from float8comm._compat.callers import Caller
-from float8comm.distributed.interception import ordering, payloads, regions, requests
-from float8comm.distributed.interception.requests import Rule
-from float8comm.distributed.transport import agreement
+from float8comm import _compat, hardware
+from float8comm._compat import c10d_operators
+from float8comm.config import MIN_BYTES, check_min_bytes
+from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
+from float8comm.distributed.collectives.request import Request, prepare
+from float8comm.distributed.interception import ordering, regions, rules
+from float8comm.distributed.interception.rules import Rule
+from float8comm.distributed.transport.agreement import announce, check_same, is_debugging
+from float8comm.distributed.transport.launch import launch
 from float8comm.distributed.transport.state import own_calls, state_of
-from float8comm.distributed.transport.topology import has_only_fast_links
-from float8comm.distributed.transport.work import JoinedWork
+from float8comm.format import WireFormat, check_format
 from float8comm.tracking import TrafficMeter
 
-logger = logging.getLogger("float8comm")
+Groups = dist.ProcessGroup | DeviceMesh | Sequence[dist.ProcessGroup | DeviceMesh] | None
+_Rules = dict[dist.ProcessGroup, Rule | None]
 
-Rules = dict[dist.ProcessGroup, Rule | None]
-
-
-class _Work(JoinedWork):
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        is_done = super().wait(timeout)
-        ordering.forget(self)
-        return is_done
+# Process-wide, not per thread, since backward runs on autograd's threads.
+_contexts: dict[object, _Rules] = {}
+_rules: _Rules = {}  # of the innermost context that names each group
+_lock = threading.Lock()
+_is_installed = False
 
 
-class _Engine:
-    """Its rules are process-wide, not per thread, since backward runs on autograd's threads."""
+def compress_collectives(
+    group: Groups,
+    *,
+    format: WireFormat | None = DEFAULT_FORMAT,
+    min_bytes: int = MIN_BYTES,
+    exclude: Iterable[nn.Module] = (),
+) -> AbstractContextManager[None]:
+    """Compresses PyTorch's all-reduce, all-gather, reduce-scatter and all-to-all inside it.
 
-    def __init__(self) -> None:
-        self.rules: Rules = {}  # of the innermost context that names each group
-        self._contexts: dict[object, Rules] = {}
-        self._lock = threading.Lock()
-        self._is_installed = self._has_modules = False
+    That holds for every kind: in-place, functional, DTensor or compiled, on any thread. Enter it
+    alike on every rank, around both forward and backward. For a model's own activations,
+    ``Float8CommConfig(activation_format=...)`` is simpler, and also leaves its head exact.
 
-    def watch_modules(self) -> None:
-        if not self._has_modules:
-            self._install()
-            self._has_modules = True
+    These stay exact, and ``track()`` lists them so: other groups, tensors that are not fp32, bf16
+    or fp16, rows of fewer than 64 elements, reductions other than SUM and AVG, and broadcasts.
+    So do ``full_tensor()``, checkpoints, and FSDP's and DDP's own traffic. Sends, receives and
+    float8comm's own calls are left alone.
 
-    def _install(self) -> None:
-        with self._lock:
-            if not self._is_installed:
-                c10d_operators.intercept(self)
-                _compat.run_collectives_between_cuda_graphs()
-                self._is_installed = True
+    Args:
+        group: a process group, a mesh for all its groups, or a list of those. ``None`` is the
+            default group. Where contexts nest, the innermost that names a group decides for it.
+        format: how the tensors travel. ``None`` keeps these groups exact inside an outer context.
+        min_bytes: a collective whose whole tensor is smaller stays exact. In an all-to-all with
+            split sizes or lists, no rank knows the others' sizes. So wide rows are compressed at
+            any size, and flat or narrow ones where the run between two ranks has this many bytes.
+        exclude: modules whose forward and backward stay exact, on every group. Each breaks the
+            graph of a compiled model.
 
-    @contextmanager
-    def following(self, rules: Rules) -> Iterator[None]:
-        self._install()
-        self._set(token := object(), rules)
-        try:
-            yield
-        finally:
-            self._set(token, None)
-            if ordering.unfinished and not hardware.is_capturing(torch.device("cuda")):
-                ordering.forget_finished()
+    Raises:
+        TypeError: an argument has the wrong type.
+        ValueError: there is no group, ``min_bytes`` is negative, or the format is ``PerBlock``.
 
-    def _set(self, token: object, rules: Rules | None) -> None:
-        with self._lock:
-            if rules is None:
-                del self._contexts[token]
-            else:
-                self._contexts[token] = rules
-            self.rules = {g: rule for each in self._contexts.values() for g, rule in each.items()}
+    Example::
 
-    def is_watching(self) -> bool:
-        if own_calls.depth:
-            return False
-        if self._contexts or ordering.unfinished:
-            return True
-        return self._has_modules and regions.current() is not None
-
-    def plan(self, request: Request) -> list[Start | None]:
-        """Returns, for each transfer, what starts it in PyTorch's place, or else ``None``."""
-        region, rules = regions.current(), self.rules
-        rule = rules.get(request.group, region.rule if region else None)
-        if rule or request.group in rules:
-            _announce(request, rule)
-        starts: list[Start | None] = [None] * len(request.transfers)
-        if rule and not (region and region.is_excluded):
-            block = region.block if region and request.group not in rules else None
-            for index, transfer in enumerate(request.transfers):
-                if (
-                    requests.is_eligible(request, transfer, rule.min_bytes)
-                    and request.is_separable
-                    and (block is None or payloads.is_activation(request, transfer, block))
-                    and _may_round(request, rule)
-                ):
-                    by_tokens = block is not None
-                    starts[index] = requests.prepare(request, transfer, rule, by_tokens=by_tokens)
-        if ordering.unfinished and not _is_captured(request):
-            ordering.wait_for_conflicts(request, {start is not None for start in starts})
-        exact = [pair[0] for pair in zip(request.transfers, starts, strict=True) if not pair[1]]
-        if exact and (self._contexts or region):
-            nbytes = sum([requests.exact_bytes(request, transfer) for transfer in exact])
-            TrafficMeter(f"{request.kind} (exact)").add(nbytes, 1.0)
-        return starts
-
-    def after_exact(self, request: Request, work: dist.Work) -> None:
-        # Only NCCL promises an order. Some of gloo's works would copy again at a second wait.
-        outputs = request.transfers[0][0] if request.transfers else []
-        if (
-            (self._contexts or regions.current())
-            and outputs
-            and "nccl" in _compat.backend_name(request.group, outputs[0].device)
-            and not c10d_operators.is_in_backend_group(request)
-            and not _is_captured(request)
-        ):
-            ordering.remember(request, work, is_compressed=False)
-
-    def join(self, request: Request, works: list[dist.Work]) -> tuple[dist.Work, bool]:
-        """Returns the call's work, and whether it is kept alive here."""
-        work, is_kept = _Work(works), request.returns_to_python and not _is_captured(request)
-        if is_kept:
-            ordering.remember(request, work, is_compressed=True)
-        return work, is_kept
+        with compress_collectives(mesh["tp"], exclude=[model.lm_head]):
+            model(batch).loss.backward()
+    """
+    check_format("format", format)
+    check_min_bytes("min_bytes", min_bytes)
+    rule = None if format is None else Rule(format, min_bytes)
+    return _Context(dict.fromkeys(_groups_in(group), rule), _modules_in(exclude))
 
 
-engine = _Engine()
+def _groups_in(given: object) -> list[dist.ProcessGroup]:
+    if isinstance(given, list | tuple):
+        if not given:
+            raise ValueError("group is an empty list, so nothing would be compressed")
+        return [group for entry in given for group in _groups_in(entry)]
+    if given is None:
+        return [_compat.default_group()]
+    if isinstance(given, DeviceMesh):
+        return [] if given.get_coordinate() is None else given.get_all_groups()
+    if isinstance(given, dist.ProcessGroup):
+        return [given]
+    if isinstance(given, int) and given == dist.GroupMember.NON_GROUP_MEMBER:
+        return []
+    raise TypeError(
+        f"group must be a ProcessGroup, a DeviceMesh or a list of them, got {type(given).__name__}"
+    )
+
+
+def _modules_in(exclude: object) -> list[nn.Module]:
+    if isinstance(exclude, nn.Module | str) or not isinstance(exclude, Iterable):
+        raise TypeError(
+            f"exclude must be a list of modules, as in [model.head], got {type(exclude).__name__}"
+        )
+    modules = []
+    for entry in exclude:
+        if not isinstance(entry, nn.Module):
+            raise TypeError(f"exclude must hold modules, got {entry!r}")
+        is_never_called = isinstance(entry, nn.ModuleList | nn.ModuleDict)
+        modules += _modules_in(entry.children()) if is_never_called else [entry]
+    return modules
+
+
+class _Context(ContextDecorator):
+    """Like ``torch.autocast``, it can be entered again, even while it is open."""
+
+    def __init__(self, rules: _Rules, excluded: list[nn.Module]) -> None:
+        self._rules, self._excluded, self._entries = rules, excluded, list[ExitStack]()
+
+    def __enter__(self) -> None:
+        if is_debugging():
+            kinds = [type(module).__name__ for module in self._excluded]
+            for group, rule in self._rules.items():
+                text = _described(rule, hardware.likely_device())
+                facts: dict[str, object] = {"format and min_bytes": text, "exclude": kinds}
+                check_same(group, "compress_collectives", facts)
+        install()
+        self._entries.append(entry := ExitStack())
+        entry.enter_context(regions.excluding(self._excluded))
+        _set_rules(entry, self._rules)
+
+    def __exit__(self, *_: object) -> None:
+        with self._entries.pop() as entry:
+            _set_rules(entry, None)
+        if ordering.unfinished and not hardware.is_capturing(torch.device("cuda")):
+            ordering.forget_finished()
+
+
+def _set_rules(entry: object, added: _Rules | None) -> None:
+    global _rules
+    with _lock:
+        if added is None:
+            del _contexts[entry]
+        else:
+            _contexts[entry] = added
+        _rules = {group: rule for each in _contexts.values() for group, rule in each.items()}
 
 
 def compressed_group_names() -> set[str]:
     """Returns the names of the groups to which an open ``compress_collectives`` gives a format."""
-    return {group.group_name for group, rule in engine.rules.items() if rule is not None}
+    return {group.group_name for group, rule in _rules.items() if rule is not None}
 
 
-def _announce(request: Request, rule: Rule | None) -> None:
+def install() -> None:
+    global _is_installed
+    with _lock:
+        if not _is_installed:
+            c10d_operators.watch_coalescing()
+            c10d_operators.intercept(_kernel)
+            _compat.run_collectives_between_cuda_graphs()
+            _is_installed = True
+
+
+@_compat.compiled_only_inline  # or the compiler would trace it, between a function's graphs
+def _kernel(
+    operator: c10d_operators.Operator, stock: Callable[..., Any], keys: Any, *args: Any
+) -> Any:
+    """Runs in place of each of PyTorch's operators. A coalesced one makes several requests."""
+    region = None if own_calls.depth else regions.current()
+    is_covered = _contexts or (region and region.block)
+    if own_calls.depth or not (is_covered or ordering.unfinished):
+        return stock(keys, *args)
+    group, async_op, options = operator.read(args)
+    requests = [
+        Request(operator.kind, *tensors, group, async_op, is_listed=operator.is_listed, **options)
+        for tensors in operator.tensors(*args[: operator.group_at])
+    ]
+    caller = sys._getframe().f_back  # none on a thread of C++
+    returns_to_python = async_op and c10d_operators.returns_to_python(caller)
+
+    rule, block = (region.rule, region.block) if region else (None, None)
+    if is_named := group in (named := _rules):
+        rule, block = named[group], None
+    if rule or is_named:
+        _announce(group, requests, rule)
+    # A call that is not coalesced takes several tensors for the terms or shards of further ranks.
+    is_separable = operator.is_coalesced or len(requests) == 1
+    may_compress = is_separable and not (region and region.is_excluded)
+    ours, exact, exact_bytes = [], [], 0
+    for index, request in enumerate(requests):
+        if rule and may_compress and (chosen := rules.compressed(request, rule, block, caller)):
+            ours.append((chosen, prepare(chosen)))
+        else:
+            exact.append(index)
+            exact_bytes += request.exact_bytes()
+    if exact and is_covered:
+        TrafficMeter(f"{operator.kind} (exact)").add(exact_bytes, 1.0)
+    if ordering.unfinished:
+        ordering.wait_for_conflicts(requests, has_compressed=bool(ours), has_exact=bool(exact))
+
+    if not ours:
+        result = stock(keys, *args)
+        if is_covered and returns_to_python and (work := operator.work_in(result)) is not None:
+            ordering.remember_exact(requests, work)
+        return result
+    started = [operator.work_in(stock(keys, *operator.selected(args, exact)))] if exact else []
+    started += [launch(r.kind, group, run, r.inputs, r.outputs, async_op) for r, run in ours]
+    if works := [work for work in started if work is not None]:
+        boxed = ordering.boxed_work(requests, works, returns_to_python)
+    else:
+        boxed = _compat.boxed_finished_work(args[0])
+    return (args[0], boxed) if operator.returns_outputs else boxed
+
+
+def _announce(group: dist.ProcessGroup, requests: list[Request], rule: Rule | None) -> None:
     """Has the ranks compare a rule at its first use. A background save's bytes are no use of it."""
-    state = state_of(request.group)
-    if state.last_rule != rule and any(
-        x.is_floating_point() for _, inputs in request.transfers for x in inputs
-    ):
+    state = state_of(group)
+    if state.last_rule != rule and any(x.is_floating_point() for r in requests for x in r.inputs):
         state.last_rule = rule
-        agreement.announce(request.group, described(rule, request.transfers[0][1][0].device))
+        announce(group, _described(rule, requests[0].inputs[0].device))
 
 
-def described(rule: Rule | None, device: torch.device) -> str:
+def _described(rule: Rule | None, device: torch.device) -> str:
     """Returns what ranks must agree on."""
     if rule is None:
         return "format=None"
     return f"format={hardware.resolved(rule.format, device)}, min_bytes={rule.min_bytes}"
-
-
-def _may_round(request: Request, rule: Rule) -> bool:
-    """Returns whether a call that could be compressed should be, given who has made it and when."""
-    if _is_switched_off() or c10d_operators.is_in_backend_group(request):
-        return False
-    (out, *_), (first, *_) = request.transfers[0]
-    if rule.spares_fast_links and is_spared(request.group, first.device):
-        return False
-    found, is_flat = callers.callers(request.caller), first.ndim == out.ndim == 1
-    if found & (Caller.STATE | Caller.STATISTICS):
-        return False
-    is_bucket = is_flat and request.kind == "all_reduce" and callers.is_in_gradient_hook()
-    if (is_bucket and not found & Caller.PYTHON_REDUCER) or found & Caller.DATA_PARALLEL:
-        if request.group in engine.rules:
-            _warn_of_data_parallelism()
-        return False
-    if found & Caller.CUDA_GRAPH_TREES:
-        raise RuntimeError(
-            'this function was compiled with mode="reduce-overhead" or "max-autotune" before it '
-            "had a format, so its collectives lie inside a CUDA graph; make its first call inside "
-            "compress_collectives, or after quantize_"
-        )
-    if request.kind == "all_to_all" and is_flat and _compat.is_in_backward():
-        # Ring attention hands on a running sum, which every hop would round again. A compiled
-        # backward does not show whether its all-to-all is such a hop.
-        is_hop = found & Caller.PERMUTATION or callers.is_in_compiled_backward()
-        return not is_hop or callers.is_recomputing()
-    return True
-
-
-def is_spared(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """Returns whether the group's links are too fast for compression to pay. It logs that once."""
-    spared = state_of(group).has_only_fast_links
-    if device not in spared:
-        spared[device] = has_only_fast_links(group, device)
-        if spared[device]:
-            logger.info(
-                "activations stay exact among ranks %s, which share a node; pass activation_format "
-                "to compress them anyway",
-                dist.get_process_group_ranks(group),
-            )
-    return spared[device]
-
-
-@cache
-def _warn_of_data_parallelism() -> None:
-    warnings.warn(
-        "compress_collectives leaves FSDP's and DDP's traffic exact, since their flat buffers mix "
-        "parameters of very different sizes; under fully_shard or DDP, call quantize_ on the model "
-        "to compress it, and under the first FSDP, change to fully_shard first",
-        stacklevel=2,
-    )
-
-
-def _is_switched_off() -> bool:
-    """Returns whether ``disabled()`` applies to this call.
-
-    A forward that activation checkpointing repeats must give what it gave the first time.
-    """
-    is_off, was_off = switch.state.is_off, switch.was_off_in_forward()
-    return was_off if was_off != is_off and callers.is_recomputing() else is_off
-
-
-def _is_captured(request: Request) -> bool:
-    """Returns whether a CUDA graph is recording the call.
-
-    While a CUDA graph is captured, no work may be asked whether it has completed.
-    """
-    outputs = request.transfers[0][0] if request.transfers else []
-    return bool(outputs) and hardware.is_capturing(outputs[0].device)

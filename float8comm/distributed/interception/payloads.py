@@ -6,6 +6,7 @@ costs bytes and never a result.
 """
 
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakSet, ref
 
@@ -14,8 +15,8 @@ from torch import Tensor, nn
 
 from float8comm import _compat
 from float8comm._compat import callers
-from float8comm._compat.c10d_operators import Request, Transfer
 from float8comm.codec.segment import ceil_div
+from float8comm.distributed.collectives.request import Request
 
 _NARROWEST_TOKEN = 32
 _WIDEST_HEAD = 256
@@ -35,9 +36,9 @@ class BlockCall(NamedTuple):
         return BlockCall(ref(module), widths, is_fp32 and not _compat.is_any_autocast_enabled())
 
 
-def is_activation(request: Request, transfer: Transfer, block: BlockCall) -> bool:
+def is_activation(request: Request, block: BlockCall, caller: FrameType | None) -> bool:
     """Returns whether a call that could be compressed carries what the block has computed."""
-    outputs, inputs = transfer
+    outputs, inputs = request.outputs, request.inputs
     if callers.is_in_gradient_hook() or (
         request.kind == "all_reduce" and callers.is_next_to_parameters()
     ):
@@ -45,8 +46,8 @@ def is_activation(request: Request, transfer: Transfer, block: BlockCall) -> boo
     if request.kind == "all_to_all":  # a rank that has no tokens may give one side no rows
         shape = max((t.shape for t in (*outputs, *inputs)), key=lambda s: (len(s) > 1, s[-1:]))
     else:
-        shape = (outputs if request.kind == "reduce_scatter" else inputs)[0].shape
-    is_in_place = callers.is_in_place(request.caller)
+        shape = request.part.shape
+    is_in_place = callers.is_in_place(caller)
     # A block of 16 bits keeps in fp32 what rounding would spoil, such as a softmax's statistics.
     is_precise = inputs[0].dtype == torch.float32 and not block.computes_in_fp32
     if len(shape) <= 1:
@@ -57,7 +58,7 @@ def is_activation(request: Request, transfer: Transfer, block: BlockCall) -> boo
         return False
     if request.kind == "all_gather" and not _gathers_tokens(shape, request.group.size(), block):
         return False
-    return not (is_in_place and model_memory.is_used_by(request.kind, transfer, block))
+    return not (is_in_place and model_memory.is_used_by(request, block))
 
 
 def _gathers_tokens(shape: torch.Size, ranks: int, block: BlockCall) -> bool:
@@ -93,14 +94,13 @@ class _ModelMemory:
             self._storages, self._blocks_run = None, set()
         self._blocks_run.add(id(block))
 
-    def is_used_by(self, kind: str, transfer: Transfer, block: BlockCall) -> bool:
-        outputs, inputs = transfer
-        used = _storages_of([*outputs, *inputs])
+    def is_used_by(self, request: Request, block: BlockCall) -> bool:
+        used = _storages_of([*request.outputs, *request.inputs])
         # A storage on the list may have been freed, and a gather's may have just become a weight's.
         if (
             self._storages is None
             or not used.isdisjoint(self._storages)
-            or (kind == "all_gather" and _compat.has_other_users(outputs))
+            or (request.kind == "all_gather" and _compat.has_other_users(request.outputs))
         ):
             self._storages = _storages_of(_compat.parameters_and_buffers(list(self.modules)))
         # The running block may have assigned a buffer since.

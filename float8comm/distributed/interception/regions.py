@@ -4,13 +4,15 @@
 Hooks mark a module's forward. Its backward is the autograd nodes that the forward made, which are
 tagged when it ends. That does not depend on the order in which autograd runs nodes, or on its
 threads, so every rank decides alike. A forward that checkpointing repeats follows the node that
-asked for it if the checkpoint lies inside the module, and otherwise the hooks, which run again.
+asked for it if the checkpoint lies inside the module, and otherwise the hooks, which run again. A
+reentrant checkpoint makes its nodes only in backward, and they are tagged then.
 """
 
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from torch import nn
 from float8comm import _compat
 from float8comm._compat import callers, module_calls
 from float8comm.distributed.interception.payloads import BlockCall
-from float8comm.distributed.interception.requests import Rule
+from float8comm.distributed.interception.rules import Rule
 
 _TAG = "float8comm_region"
 _REASON = (
@@ -64,8 +66,13 @@ def enter(
 def leave(module: nn.Module, outputs: Any) -> None:
     if (region := _innermost()) and region.module_id == id(module):
         _running.regions.pop()
-        for node in module_calls.nodes_made_since(region.first_node, outputs):
-            node.metadata.setdefault(_TAG, region)  # type: ignore[attr-defined]
+        _tag(region, region.first_node, outputs)
+
+
+def _tag(region: Region, first_node: int, outputs: Any) -> None:
+    for node in module_calls.nodes_made_since(first_node, outputs):
+        if node.metadata.setdefault(_TAG, region) is region:  # type: ignore[attr-defined]
+            callers.after_recomputing(node, partial(_tag, region))
 
 
 def _innermost() -> Region | None:
@@ -87,11 +94,8 @@ def current() -> Region | None:
         return region
     if (node := module_calls.running_node()) is None:
         return None
-    is_tagged = _TAG in node.metadata  # type: ignore[operator]
-    for asking in [node] if is_tagged else callers.reentrant_checkpoints():
-        if region := asking.metadata.get(_TAG):  # type: ignore[attr-defined]
-            return None if region.is_in_checkpoint and callers.is_recomputing() else region
-    return None
+    region = node.metadata.get(_TAG)  # type: ignore[attr-defined]
+    return None if region and region.is_in_checkpoint and callers.is_recomputing() else region
 
 
 _lock = threading.Lock()

@@ -61,7 +61,7 @@ import float8comm
 import float8comm.distributed as dist8
 from float8comm import Float8CommConfig, PerBlock, PerRow, WireFormat, _compat, quantize_
 from float8comm.distributed import compress_collectives
-from float8comm.distributed.interception import engine, ordering
+from float8comm.distributed.interception import ordering, rules
 from float8comm.distributed.interception.engine import compressed_group_names
 
 pytestmark = pytest.mark.route(part="collectives")
@@ -511,7 +511,7 @@ def test_stock_data_parallelism_stays_exact_and_says_so_once(kind):
                 model(own(64, 256, dtype=torch.float32)).sin().sum().backward()
         return [_compat.local_tensor(p.grad) for p in model.parameters()]
 
-    engine._warn_of_data_parallelism.cache_clear()
+    rules._warn_of_data_parallelism.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_equal(gradients(everything()), gradients(nullcontext()))

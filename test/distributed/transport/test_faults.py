@@ -32,7 +32,7 @@ from float8comm import (
     codec,
     quantize_,
 )
-from float8comm.distributed.interception import engine
+from float8comm.distributed.interception import rules
 from float8comm.distributed.transport.gloo import GlooTransport, Signatures
 
 pytestmark = pytest.mark.off_route
@@ -306,7 +306,7 @@ def test_the_first_fsdp_is_refused():
         quantize_(model, "fp8")
     with pytest.raises(ValueError, match=r"fully_shard.*fsdp\..*\.FullyShardedDataParallel has no"):
         dist8.compress_gradients(model)
-    engine._warn_of_data_parallelism.cache_clear()
+    rules._warn_of_data_parallelism.cache_clear()
     with (
         pytest.warns(UserWarning, match="under the first FSDP, change to fully_shard"),
         dist8.compress_collectives(dist.group.WORLD, min_bytes=0),
