@@ -14,7 +14,7 @@ from trainers import FSDP2, arguments, launch, losses_of, new_model
 from transformers import PreTrainedTokenizerFast
 
 from float8comm import Float8CommConfig, track
-from float8comm.distributed.interception import engine
+from float8comm.distributed.interception import rules
 from float8comm.distributed.transport.state import states
 from float8comm.integrations.transformers import enable
 
@@ -102,7 +102,7 @@ def _unlike_references():
         trainer = new_dpo_trainer(folder, *(new_model(folder, **EXPERTS) for _ in range(2)))
         trainer.beta = 0  # as in GRPO, which then has no reference
         enable(trainer)
-        with patch.object(engine, "has_only_fast_links", return_value=True):
+        with patch.object(rules, "has_only_fast_links", return_value=True):
             trainer = new_dpo_trainer(folder, new_model(folder, tp_size=2), new_model(folder))
             for state in states.values():
                 state.has_only_fast_links.clear()
