@@ -15,8 +15,15 @@ from report import Table, report
 from torch import Tensor
 
 from float8comm import WireFormat
-from float8comm.cli import launcher
-from float8comm.cli.measure import COLLECTIVES, Row, alternate, collective, synchronize
+from float8comm.cli.measure import (
+    COLLECTIVES,
+    Row,
+    alternate,
+    collective,
+    is_launched,
+    ranks_by_node,
+    synchronize,
+)
 from float8comm.distributed import set_topology
 
 SIDES = {"PyTorch": None, "float8comm": WireFormat()}
@@ -38,7 +45,7 @@ def bytes_outside_pytorch() -> float:
 def memory(whole: Tensor, bytes_in_use: Callable[[], float]) -> list[Row]:
     """What a new group takes for the collectives of FSDP2 and DDP."""
     ranks = dist.get_world_size()
-    layouts = {str(len(launcher.nodes(whole.device))): None}
+    layouts = {str(len(ranks_by_node(whole.device))): None}
     if ranks >= 4:
         layouts["2, simulated"] = [2 * rank // ranks for rank in range(ranks)]
 
@@ -88,7 +95,7 @@ def tables(device: torch.device, repeats: int) -> Iterator[Table]:
 
 def main() -> None:
     args = harness.options(__doc__).parse_args()
-    if not torch.cuda.is_available() or not launcher.is_launched():
+    if not torch.cuda.is_available() or not is_launched():
         sys.exit("this benchmark needs a GPU and torchrun; run make gpu-check-speed")
     device = harness.choose_gpu(rank := int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     dist.init_process_group("nccl", device_id=device)

@@ -11,7 +11,7 @@ from report import Table, report
 from torch import Tensor, nn
 
 from float8comm import Float8CommConfig
-from float8comm.accuracy.check import compare_logits
+from float8comm.accuracy import compare_logits
 from float8comm.cli import accuracy
 from float8comm.cli.measure import Row
 from float8comm.config import RECIPES

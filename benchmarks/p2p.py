@@ -15,8 +15,7 @@ from report import Plot, Table, report
 from torch import Tensor
 
 from float8comm import WireFormat, codec
-from float8comm.cli import launcher
-from float8comm.cli.measure import Row, alternate
+from float8comm.cli.measure import Row, alternate, is_launched, join_ranks
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
 from float8comm.format import FP8_DTYPES
@@ -150,15 +149,15 @@ def options() -> argparse.Namespace:
     args.data_type = args.data_type or (
         [*UNCOMPRESSED, *FORMATS] if args.sweep else ["fp16", "e4m3fn"]
     )
-    if args.gbit and launcher.is_launched():
+    if args.gbit and is_launched():
         parser.error("--gbit limits local ranks, so run it with plain python")
     return args
 
 
 def main() -> None:
     args = options()
-    if launcher.is_launched():
-        device = launcher.join()
+    if is_launched():
+        device = join_ranks()
         if dist.get_world_size() < 2:
             sys.exit("a transfer needs two ranks; pass torchrun --nproc-per-node 2")
         rows, rank = measure(args, device), dist.get_rank()

@@ -13,7 +13,7 @@ from report import Table, report
 from torch import Tensor, nn
 
 from float8comm import Float8CommConfig, Float8CommTensor, check_accuracy, track
-from float8comm.accuracy.check import compare_logits
+from float8comm.accuracy import compare_logits
 from float8comm.cli import accuracy
 from float8comm.cli.measure import Row, alternate
 from float8comm.config import RECIPES

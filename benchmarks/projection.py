@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from report import Table, report
 
-from float8comm.cli import launcher, links, machine
-from float8comm.cli.measure import COLLECTIVES, Row
+from float8comm.cli import check
+from float8comm.cli.measure import COLLECTIVES, Row, ranks_by_node
 from float8comm.distributed.algorithms.cost_model import (
     DELTA_RECIPES,
     Cluster,
@@ -26,11 +26,11 @@ NBYTES = 16 << 20
 def against_measurements(gbit: float, repeats: int) -> list[Row]:
     """With the rates that ``python -m float8comm`` measures."""
     per_node = dist.get_world_size() // 2
-    rates = {"local": math.inf} | links.link_rates(launcher.nodes(CPU), NBYTES // 4, CPU)
-    cluster = Cluster(2, per_node, **rates, codec=machine.codec_rate(CPU), on_gloo=True)
+    rates = {"local": math.inf} | check.link_rates(ranks_by_node(CPU), NBYTES // 4, CPU)
+    cluster = Cluster(2, per_node, **rates, codec=check.codec_rate(CPU), on_gloo=True)
     row = {"Gbit/s": f"{gbit:g}", "ranks a node": per_node}
     for name in COLLECTIVES:
-        measured = links.time_collective(name, NBYTES, CPU, repeats).compressed
+        measured = check.time_collective(name, NBYTES, CPU, repeats).compressed
         row[name] = f"{compressed_seconds(cluster, name, NBYTES) / measured - 1:+.0%}"
     return [row]
 

@@ -17,7 +17,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import float8comm
-from float8comm.cli import launcher
+from float8comm.cli.measure import is_launched, join_ranks
 
 
 class Run(NamedTuple):
@@ -62,9 +62,9 @@ def positive(text: str) -> int:
 
 def start(multiple_of: int = 1) -> torch.device:
     """Joins torchrun's ranks: on NCCL if each has a GPU, else on gloo."""
-    if not launcher.is_launched() or int(os.environ.get("WORLD_SIZE", 0)) % multiple_of:
+    if not is_launched() or int(os.environ.get("WORLD_SIZE", 0)) % multiple_of:
         sys.exit(f"run this with torchrun --nproc-per-node {max(multiple_of, 2)} {sys.argv[0]}")
-    return launcher.join()
+    return join_ranks()
 
 
 def read_text(path: Path | None) -> str:

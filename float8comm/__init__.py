@@ -4,7 +4,7 @@ from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
 
 import float8comm.dispatch  # noqa: F401  (registers the subclass's handlers)
 from float8comm import _compat, released_names
-from float8comm.accuracy.check import check_accuracy
+from float8comm.accuracy import check_accuracy
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
 from float8comm.format import MXFP8, NVFP4, WireFormat

@@ -4,8 +4,6 @@ import argparse
 import json
 import math
 import os
-import sys
-from dataclasses import asdict
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
@@ -14,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8comm.accuracy.check import AccuracyReport, check_accuracy, check_bf16
+from float8comm.accuracy import AccuracyReport, check_accuracy, check_bf16
 from float8comm.cli.measure import Row, markdown
 from float8comm.codec.segment import ceil_div
 from float8comm.config import RECIPES, Float8CommConfig
@@ -25,7 +23,6 @@ _CHARACTERS = 32  # that are read for each token, which is far more than one tak
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = __doc__
     parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--text", type=Path, metavar="FILE", help="by default, Python's manual")
     parser.add_argument(
@@ -71,17 +68,16 @@ def run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
         parser.error(f"{args.text} has fewer than two tokens")
 
     reports = reports_for(model, batch, [BASELINE, *(args.recipe or RECIPES)])
-    if args.json != "-":
-        print(f"{args.model}, on {batch.numel()} tokens\n\n{markdown(rows_of(reports))}")
-    if args.json:
-        text = json.dumps({name: _for_json(report) for name, report in reports.items()}, indent=1)
-        print(text) if args.json == "-" else Path(args.json).write_text(text + "\n")
+    table = f"{args.model}, on {batch.numel()} tokens\n\n{markdown(rows_of(reports))}"
+    print(_as_json(reports) if args.json == "-" else table)
+    if args.json and args.json != "-":
+        Path(args.json).write_text(_as_json(reports) + "\n")
     if args.plot:
         _plot(reports, [name for name, _ in model.named_parameters()], args.plot)
     if args.max_kl is not None:
         kls = {name: report.kl or 0.0 for name, report in reports.items() if name != BASELINE}
         if failed := [f"{name} ({kl:.3g})" for name, kl in kls.items() if not kl <= args.max_kl]:
-            sys.exit(f"float8comm: the KL is above {args.max_kl:g} for {', '.join(failed)}")
+            parser.error(f"the KL is above {args.max_kl:g} for {', '.join(failed)}")
 
 
 def default_text() -> str:
@@ -129,10 +125,7 @@ def load(name: str, text: str, count: int = _TOKENS) -> tuple[Any, Tensor]:
 
 @torch.no_grad()
 def _check_causal(model: Any) -> None:
-    """Refuses a model that sees later tokens.
-
-    transformers also loads BERT and its kind with a causal head.
-    """
+    """Refuses a model that sees later tokens: transformers gives BERT a causal head too."""
     first, other = model(torch.tensor([[1, 2], [1, 3]], device=model.device)).logits[:, 0]
     if (first - other).norm() > 1e-4 * first.norm():
         raise ValueError(
@@ -169,19 +162,13 @@ def rows_of(reports: dict[str, AccuracyReport]) -> list[Row]:
     ]
 
 
-def _for_json(report: AccuracyReport) -> dict[str, Any]:
-    """Turns a report into JSON's types.
-
-    JSON has no infinity, so the SNR of what is exact is null.
-    """
-
-    def finite(fields: dict[str, Any]) -> dict[str, Any]:
-        return {
-            k: None if isinstance(v, float) and not math.isfinite(v) else v
-            for k, v in fields.items()
-        }
-
-    return finite(asdict(report)) | {"layers": [finite(layer._asdict()) for layer in report.layers]}
+def _as_json(reports: dict[str, AccuracyReport]) -> str:
+    fields = {
+        name: vars(report) | {"layers": [layer._asdict() for layer in report.layers]}
+        for name, report in reports.items()
+    }
+    # JSON has no infinity, so the SNR of what is exact is null.
+    return json.dumps(json.loads(json.dumps(fields), parse_constant=lambda _: None), indent=1)
 
 
 def _plot(reports: dict[str, AccuracyReport], names: list[str], path: Path) -> None:

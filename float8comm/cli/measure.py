@@ -1,8 +1,11 @@
-"""Timing, the calls to time, and tables. The benchmarks use these too."""
+"""Joins torchrun's ranks, times calls on them, and makes tables. The benchmarks use this too."""
 
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,10 +14,40 @@ from tabulate import tabulate
 from torch import Tensor
 
 import float8comm.distributed as dist8
+from float8comm import _compat
+from float8comm.distributed.transport.topology import Topology, discover_nodes
 from float8comm.format import WireFormat
 
 Row = dict[str, Any]
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "send/recv")
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_TIMEOUT = timedelta(minutes=10)
+
+
+def is_launched() -> bool:
+    # A cluster may set the address for every job, but only a launcher sets a rank.
+    return "RANK" in os.environ or "WORLD_SIZE" in os.environ
+
+
+def join_ranks() -> torch.device:
+    """Joins the ranks, on NCCL if each has a GPU and else on gloo, or exits with one line."""
+    if missing := [name for name in _VARIABLES if not os.environ.get(name)]:
+        sys.exit(f"{missing[0]} is not set; start this with torchrun, or unset RANK and WORLD_SIZE")
+    try:
+        if not 0 <= int(os.environ["RANK"]) < int(os.environ["WORLD_SIZE"]):
+            raise ValueError("RANK must be below WORLD_SIZE")
+        if torch.cuda.device_count() < int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+            dist.init_process_group("gloo", timeout=_TIMEOUT)
+            return torch.device("cpu")
+        torch.cuda.set_device(device := torch.device("cuda", dist.get_node_local_rank(0)))
+        dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
+    except (ValueError, dist.DistError) as error:
+        sys.exit(f"cannot join the other ranks: {str(error).splitlines()[0]}")
+    return device
+
+
+def ranks_by_node(device: torch.device) -> list[list[int]]:
+    return Topology(discover_nodes(_compat.default_group(), device)).nodes
 
 
 def alternate(
@@ -47,9 +80,7 @@ def collective(
 ) -> Callable[[], object]:
     """Returns a call whose larger side, input or output, is ``whole``.
 
-    No format means PyTorch's own.
-
-    A ``group`` must have every rank.
+    No format means PyTorch's own. A ``group`` must have every rank.
     """
     how: dict[str, Any] = {"format": format, "group": group}
     rank, last = dist.get_rank(), dist.get_world_size() - 1

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from float8comm import _compat
 from float8comm.export.gather import gathered
-from float8comm.export.sharding import Box
-from float8comm.export.sources import Source, source_of
+from float8comm.export.shards import Box, Source, source_of
 from float8comm.format import WireFormat
 
 _Factors = tuple[Tensor, Tensor, float]  # an adapter adds the product of these three
@@ -114,3 +113,15 @@ def _is_standard_lora(layer: Any) -> bool:
     if not (is_stack or isinstance(layer, lora.Linear | lora.Embedding)):
         return False
     return not layer.lora_variant and not any(layer.lora_bias.values())
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def transformers_model_in(model: nn.Module) -> nn.Module | None:
+    """Returns the outermost transformers model, if all of ``model``'s parameters are its own."""
+    inner = next(filter(is_transformers_model, model.modules()), None)
+    is_whole = inner is not None and set(model.parameters()) == set(inner.parameters())
+    return inner if is_whole else None

@@ -15,12 +15,15 @@ name and the record's number too, so that a record is valid only in its own plac
 """
 
 import json
+import math
 import os
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -29,8 +32,13 @@ from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from float8comm.codec import deltas
+from float8comm.codec.delta_reference import INTEGERS
+from float8comm.codec.segment import ceil_div
+from float8comm.export.catalog import Piece
+from float8comm.export.shards import Box
 
 FORMAT = 1
+CHUNK_BYTES = 16 << 20
 _MANIFEST = re.compile(r"(\d{9})\.json")
 _ANY_ENTRY = re.compile(r"(\d{9})(\.json|\.json\.new|-[0-9a-f]{16})")
 _DATA_FILE = re.compile(r"\d{9}-[0-9a-f]{16}/\d+\.(delta|whole)")
@@ -193,3 +201,56 @@ def _crc_of_record(name: str, index: int, header: Any, payload: Any) -> int:
 
 def _crc_of_json(content: object) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Yields the pieces of each chunk. They have one dtype and about ``CHUNK_BYTES``."""
+    batches, sizes = defaultdict[torch.dtype, list[Piece]](list), Counter[torch.dtype]()
+    for piece in chain.from_iterable(map(_in_rows, pieces)):
+        batches[dtype := piece.dtype].append(piece)
+        sizes[dtype] += piece.values.numel() * dtype.itemsize
+        if sizes[dtype] >= CHUNK_BYTES // 2:
+            del sizes[dtype]
+            yield batches.pop(dtype)
+    yield from batches.values()
+
+
+def _in_rows(piece: Piece) -> Iterator[Piece]:
+    name, (starts, shape), dtype, values = piece
+    if (nbytes := values.numel() * dtype.itemsize) <= CHUNK_BYTES:
+        yield piece
+        return
+    rows = ceil_div(shape[0], ceil_div(nbytes, CHUNK_BYTES))
+    for first, part in zip(range(0, shape[0], rows), values.split(rows), strict=True):
+        yield Piece(name, Box((starts[0] + first, *starts[1:]), tuple(part.shape)), dtype, part)
+
+
+def packed(batch: Sequence[Piece], device: torch.device) -> Tensor:
+    """Returns a new chunk, padded with zeros to whole words."""
+    dtype, shapes = batch[0].dtype, [piece.box.shape for piece in batch]
+    nbytes = sum(map(math.prod, shapes)) * dtype.itemsize
+    with torch.inference_mode(False):  # a later send may write to it outside that mode
+        chunk = torch.empty((nbytes + -nbytes % 4) // dtype.itemsize, dtype=dtype, device=device)
+    chunk.view(torch.uint8)[nbytes:] = 0
+    for place, piece in zip(places_in(chunk, shapes), batch, strict=True):
+        place.copy_(piece.values)
+    return chunk
+
+
+def places_in(chunk: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    sizes = [math.prod(shape) for shape in shapes]
+    flat = chunk[: sum(sizes)].split(sizes)
+    return [part.view(tuple(shape)) for part, shape in zip(flat, shapes, strict=True)]
+
+
+def changed_pieces(new: Tensor, old: Tensor, shapes: Sequence[Sequence[int]]) -> list[int]:
+    """Returns the indices of the pieces whose bits differ between two chunks."""
+    sizes = [math.prod(shape) * new.itemsize for shape in shapes]
+    pairs = zip(*(c.view(torch.uint8)[: sum(sizes)].split(sizes) for c in (new, old)), strict=True)
+    return [index for index, (a, b) in enumerate(pairs) if not torch.equal(_wide(a), _wide(b))]
+
+
+def _wide(data: Tensor) -> Tensor:
+    """Returns bytes as the widest integers that they align with, which compare much faster."""
+    size = math.gcd(len(data), int(data.storage_offset()), 8)
+    return data.view(INTEGERS[size])

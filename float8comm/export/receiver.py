@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from float8comm.codec import deltas
-from float8comm.export import chunks
 from float8comm.export.files import (
     DTYPES,
     DataFile,
     Directory,
     Manifest,
     UnreadableError,
+    changed_pieces,
     for_delta_code,
     manifest_name,
+    places_in,
 )
-from float8comm.export.sharding import Box
+from float8comm.export.shards import Box
 
 _FILES_AT_ONCE = 8
 
@@ -151,7 +152,7 @@ class WeightReceiver:
         self._read_files(partial(self._load_file, manifest.id), manifest.wholes)
         places = defaultdict(list)
         for chunk in (chunk for own in self._chunks for chunk in own):
-            found = chunks.places_in(chunk.values, chunk.shapes)
+            found = places_in(chunk.values, chunk.shapes)
             for (name, box), values in zip(chunk.pieces, found, strict=True):
                 places[name].append((box.slices, values))
         self._places, self._tensors, self._held = dict(places), manifest.tensors or [], manifest
@@ -180,7 +181,7 @@ class WeightReceiver:
             pieces = [(name, Box(*map(tuple, box))) for name, *box in header["pieces"]]
             chunk = _Chunk(values, pieces, version_id)
             if index < len(own) and own[index].pieces == pieces and not self._is_all_new:
-                changed = chunks.changed_pieces(values, own[index].values, chunk.shapes)
+                changed = changed_pieces(values, own[index].values, chunk.shapes)
                 self._changed.update(pieces[piece][0] for piece in changed)
             else:
                 self._is_all_new = True

@@ -19,16 +19,16 @@ from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
+from float8comm.export import on_every_rank, on_first_rank, own_rank
+from float8comm.export.adapters import transformers_model_in
 from float8comm.export.catalog import Catalog, Output, Piece
 from float8comm.export.gather import gather_sources
-from float8comm.export.models import transformers_model_in
-from float8comm.export.sharding import Box
-from float8comm.export.sources import (
+from float8comm.export.shards import (
+    Box,
     Source,
     check_dtype,
     warn_of_interleaved,
 )
-from float8comm.export.together import on_every_rank, on_first_rank, own_rank
 from float8comm.export.transformers_layout import TransformersLayout
 from float8comm.format import check_model
 

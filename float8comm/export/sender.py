@@ -16,25 +16,27 @@ from torch import Tensor, nn
 from torchao.quantization import PerBlock
 
 from float8comm.codec import deltas
-from float8comm.export import chunks
+from float8comm.export import on_every_rank, on_first_rank, own_rank
+from float8comm.export.adapters import is_transformers_model, transformers_model_in
 from float8comm.export.catalog import Catalog, Piece, Placement, Tile
 from float8comm.export.files import (
     DataFile,
     Directory,
     Manifest,
     RecordWriter,
+    changed_pieces,
     dtype_name,
     for_delta_code,
+    in_batches,
+    packed,
 )
-from float8comm.export.models import is_transformers_model, transformers_model_in
-from float8comm.export.sources import (
+from float8comm.export.shards import (
     Source,
     check_dtype,
     check_format,
     state_sources,
     warn_of_interleaved,
 )
-from float8comm.export.together import on_every_rank, on_first_rank, own_rank
 from float8comm.format import WireFormat, check_model
 
 # SGLang loads one of these projections only if the same call has the other.
@@ -166,8 +168,8 @@ class WeightSender:
                     for kind in kinds
                 }
                 device = max(sources, key=lambda source: torch.Size(source.shape).numel()).device
-                for index, batch in enumerate(chunks.in_batches(pieces)):
-                    self._write_chunk(index, batch, chunks.packed(batch, device), writers)
+                for index, batch in enumerate(in_batches(pieces)):
+                    self._write_chunk(index, batch, packed(batch, device), writers)
             return {kind: writer.written for kind, writer in writers.items()}
         finally:
             deque(pieces, maxlen=0)  # other ranks wait for this one's maxima and adapters
@@ -186,7 +188,7 @@ class WeightSender:
         if not (count := int(words)):
             writers["delta"].add({"changed": "0"}, message[:0])
             return
-        changed = chunks.changed_pieces(chunk, old, [piece.box.shape for piece in batch])
+        changed = changed_pieces(chunk, old, [piece.box.shape for piece in batch])
         header = {
             "changed": f"{sum(1 << piece for piece in changed):x}",
             "checksum": int(deltas.checksum(chunk)),

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer
 
 from float8comm import stored_weights
-from float8comm._compat import transformers_trainer
+from float8comm._compat.transformers import meshes_of, with_optimizer_state
 from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig, weight_spec
 from float8comm.distributed.interception.rules import is_spared
@@ -117,7 +117,7 @@ def _is_sharded(model: nn.Module) -> bool:
 
 def _groups_of(model: nn.Module) -> list[dist.ProcessGroup]:
     """Returns the groups that carry a model's activations and tokens."""
-    meshes = transformers_trainer.meshes_of(_unwrapped(model), _MESH_DIMENSIONS)
+    meshes = meshes_of(_unwrapped(model), _MESH_DIMENSIONS)
     meshes += {p.device_mesh: None for p in model.parameters() if isinstance(p, DTensor)}
     named = [
         (m, name) for m in meshes for name in _MESH_DIMENSIONS if name in (m.mesh_dim_names or ())
@@ -220,7 +220,7 @@ class _Steps:
     def install(self) -> None:
         trainer: Any = self._trainer
         setattr(trainer, _NAME, self)
-        transformers_trainer.with_optimizer_state(trainer, self._save, self._load)
+        with_optimizer_state(trainer, self._save, self._load)
         step, log = trainer.training_step, trainer.log
 
         @wraps(step)

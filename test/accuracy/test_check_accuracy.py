@@ -19,9 +19,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import full, shard, step, tokens, twins
 
-import float8comm.__main__ as command
-from float8comm import Float8CommConfig, PerBlock, PerTensor, check_accuracy
-from float8comm.accuracy.rounded_weights import Rounder
+from float8comm import Float8CommConfig, PerBlock, PerTensor, check_accuracy, cli
+from float8comm.accuracy import Rounder
 from float8comm.config import RECIPES
 
 pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
@@ -140,7 +139,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
 
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["float8comm", "accuracy", *map(str, arguments)])
-        command.main()
+        cli.main()
         return capsys.readouterr().out
 
     out = call(tmp_path, "--json", tmp_path / "found.json", "--plot", tmp_path / "layers.png")

@@ -13,8 +13,8 @@ from parameterized import parameterized
 from ranks import on_ranks
 from support import assert_between
 
-import float8comm.__main__ as command
-from float8comm.cli import links, machine
+from float8comm import cli
+from float8comm.cli import check
 from float8comm.codec import native
 from float8comm.distributed.algorithms.cost_model import (
     FP8_SHARE,
@@ -36,13 +36,13 @@ def test_the_check_command_measures_and_projects():
 
 def test_the_self_test_can_fail(monkeypatch):
     monkeypatch.setattr(native, "decode", lambda *_: None)
-    assert len(machine.self_test(torch.device("cpu"))) == 9
+    assert len(check.self_test(torch.device("cpu"))) == 9
 
 
 def test_compression_wins_from_where_it_keeps_winning():
     def verdict(*speed_ups):
-        timings = [links.Timing(4096 << 4 * i, s, 1.0) for i, s in enumerate(speed_ups)]
-        return links.verdict("all_reduce", timings)["compression wins"]
+        timings = [check.Timing(4096 << 4 * i, s, 1.0) for i, s in enumerate(speed_ups)]
+        return check.verdict("all_reduce", timings)["compression wins"]
 
     assert verdict(1.5, 0.9, 1.8) == "from 1 MiB"
     assert verdict(1.5, 1.5, 1.0) == "never"
@@ -73,10 +73,10 @@ def test_small_messages_cost_hops_and_launches():
 
 @parameterized.expand(
     [
-        (command, ["--nodes", "0"], {}, "--nodes"),
-        (command, ["--network", "100"], {}, "needs --nodes"),
-        (command, ["--nodes", "2"], {}, "needs --network"),
-        (command, [], {"RANK": "0"}, "WORLD_SIZE is not set"),
+        (cli, ["--nodes", "0"], {}, "--nodes"),
+        (cli, ["--network", "100"], {}, "needs --nodes"),
+        (cli, ["--nodes", "2"], {}, "needs --network"),
+        (cli, [], {"RANK": "0"}, "WORLD_SIZE is not set"),
         (p2p, ["--data-type", "fp7"], {}, "fp7"),
         (p2p, ["--shape", "3x0"], {}, "3x0"),
         (p2p, ["--csv", "/no/such/folder/out.csv"], {}, "cannot write"),

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import Float8CommTensor, PerBlock, PerRow, WireFormat
 from float8comm.distributed import WeightReceiver, WeightSender
-from float8comm.export import chunks, files
+from float8comm.export import files
 
 pytestmark = [pytest.mark.route(part="state"), pytest.mark.same_on_any_route]
 
@@ -52,7 +52,7 @@ def expected_of(model, format):
 def follow(kind, format, steps):
     model, held = new_model(kind), {}
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, foreach=False)
-    with shared_directory() as folder, mock.patch.object(chunks, "CHUNK_BYTES", 3000):
+    with shared_directory() as folder, mock.patch.object(files, "CHUNK_BYTES", 3000):
         sender = WeightSender(model, folder, format=format, complete_every=max(steps // 3, 3))
         receiver = WeightReceiver(folder)
         for step in range(1, steps + 1):
@@ -119,7 +119,7 @@ def test_a_model_that_is_sharded_later_and_the_stages_of_a_pipeline():
 @on_ranks(2)
 def test_a_rank_that_cannot_write_fails_them_all_and_publishes_nothing():
     model, full = new_model("fsdp"), OSError("No space left on device")
-    with shared_directory() as folder, mock.patch.object(chunks, "CHUNK_BYTES", 100):
+    with shared_directory() as folder, mock.patch.object(files, "CHUNK_BYTES", 100):
         sender, receiver = WeightSender(model, folder, format=BLOCKS), WeightReceiver(folder)
         sender.send()
         held = dict(receiver.updates())

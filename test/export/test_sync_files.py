@@ -13,7 +13,7 @@ from torch import nn
 
 from float8comm import PerBlock, WireFormat
 from float8comm.distributed import WeightReceiver, WeightSender, gather_weights
-from float8comm.export import chunks, files
+from float8comm.export import files
 
 pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
 
@@ -52,7 +52,7 @@ class Run:
 
 @pytest.fixture
 def run(tmp_path):
-    with mock.patch.object(chunks, "CHUNK_BYTES", 3000):
+    with mock.patch.object(files, "CHUNK_BYTES", 3000):
         yield Run(tmp_path / "sync", complete_every=5)
 
 

@@ -1,4 +1,4 @@
-"""Asks transformers' own loader what it would do with a checkpoint's names."""
+"""Private parts of transformers: what its loader does with a checkpoint, and a trainer's saves."""
 
 import copy
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from transformers import FineGrainedFP8Config
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -70,3 +71,29 @@ def loaded(skeleton: Any, config: FineGrainedFP8Config) -> tuple[dict[str, Tenso
         return next((key for key in (renamed, name) if key in state), None)
 
     return state, target
+
+
+def with_optimizer_state(
+    trainer: Any, save: Callable[[str], None], load: Callable[[str], None]
+) -> None:
+    """Calls these with a checkpoint's folder, on every rank, once the model has been wrapped."""
+    save_optimizer = trainer._save_optimizer_and_scheduler
+    load_optimizer = trainer._load_optimizer_and_scheduler
+
+    def save_both(output_dir: str) -> None:
+        save_optimizer(output_dir)
+        save(output_dir)
+
+    def load_both(checkpoint: str | None) -> None:
+        load_optimizer(checkpoint)
+        if checkpoint is not None:
+            load(checkpoint)
+
+    trainer._save_optimizer_and_scheduler = save_both
+    trainer._load_optimizer_and_scheduler = load_both
+
+
+def meshes_of(model: Any, names: tuple[str, ...]) -> list[DeviceMesh]:
+    """Returns the named meshes of a model that was loaded with a ``DistributedConfig``."""
+    manager = getattr(model, "_mesh_manager", None)
+    return [] if manager is None else [manager.get_mesh(name) for name in names]

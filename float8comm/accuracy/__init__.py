@@ -1,1 +1,0 @@
-"""What a config would cost a model, found in one process."""
