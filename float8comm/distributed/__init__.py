@@ -1,5 +1,8 @@
 """Compressed forms of ``torch.distributed``'s collectives and parallel styles."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from float8comm.distributed import functional
 from float8comm.distributed.collectives.drop_in import (
     all_gather,
@@ -29,9 +32,24 @@ from float8comm.distributed.tensor_parallel import (
     Float8CommRowwiseParallel,
 )
 from float8comm.distributed.transport.topology import set_topology
-from float8comm.export.gather import gather_weights
-from float8comm.export.receiver import WeightReceiver
-from float8comm.export.sender import WeightSender
+
+# Training needs nothing of export/, so that is imported at the first use of one of its names.
+_IN_EXPORT = {"gather_weights": "gather", "WeightReceiver": "receiver", "WeightSender": "sender"}
+
+if TYPE_CHECKING:
+    from float8comm.export.gather import gather_weights
+    from float8comm.export.receiver import WeightReceiver
+    from float8comm.export.sender import WeightSender
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _IN_EXPORT:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"float8comm.export.{_IN_EXPORT[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_IN_EXPORT]
+
 
 all_gather_single = all_gather_into_tensor
 reduce_scatter_single = reduce_scatter_tensor

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import ranks
 import torch
+from commands import output_of
 from support import assert_same_bits, randn
 from torch import nn
 
@@ -316,3 +317,15 @@ class WithExtraState(nn.Linear):
 def test_bad_input(tmp_path, options, kind, message):
     with pytest.raises(kind, match=message):
         WeightSender(**{"model": nn.Linear(1, 1), "directory": tmp_path} | options)
+
+
+@pytest.mark.slow
+def test_export_is_imported_only_when_one_of_its_names_is_used():
+    code = """
+import sys
+import float8comm.distributed as dist8
+print("float8comm.export" in sys.modules, "WeightSender" in dir(dist8), hasattr(dist8, "Sender"))
+from float8comm.distributed import *
+print(WeightSender.__module__)
+"""
+    assert output_of("-c", code).split() == ["False", "True", "False", "float8comm.export.sender"]
