@@ -19,7 +19,7 @@ from float8comm.export import files
 pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
 
 BLOCKS = WireFormat(granularity=PerBlock([128, 128]))
-SAMPLE = Path(__file__).parents[2] / "samples" / "sync-1"
+SAMPLE = Path(__file__).parents[1] / "samples" / "sync-1"
 
 
 class Run:
