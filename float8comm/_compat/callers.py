@@ -98,6 +98,11 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def calling_frame() -> FrameType | None:
+    """Returns the frame that called the running function. A thread of C++ has none."""
+    return sys._getframe(1).f_back
+
+
 def _is(role: Caller, frame: FrameType) -> bool:
     roles = _roles(frame.f_code.co_filename, frame.f_code.co_name)
     return roles is not None and role in roles
@@ -159,10 +164,7 @@ def module_call() -> FrameType | None:
 
 
 def is_running(call: FrameType) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame is not call:
-        frame = frame.f_back
-    return frame is call
+    return call in frames()
 
 
 def is_in_compiled_backward() -> bool:

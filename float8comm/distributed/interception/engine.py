@@ -4,7 +4,6 @@
 both apply, the context decides.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ContextDecorator, ExitStack
@@ -16,7 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from float8comm import _compat, hardware
-from float8comm._compat import c10d_operators
+from float8comm._compat import c10d_operators, callers
 from float8comm.config import MIN_BYTES, check_min_bytes
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
 from float8comm.distributed.collectives.request import Request, prepare
@@ -177,7 +176,7 @@ def _kernel(
         Request(operator.kind, *tensors, group, async_op, is_listed=operator.is_listed, **options)
         for tensors in operator.tensors(*args[: operator.group_at])
     ]
-    caller = sys._getframe().f_back  # none on a thread of C++
+    caller = callers.calling_frame()
     returns_to_python = async_op and c10d_operators.returns_to_python(caller)
 
     rule, block = (region.rule, region.block) if region else (None, None)
