@@ -112,18 +112,18 @@ def _next_kernel(name: str) -> Callable[..., Any]:
 
 def watch_coalescing() -> None:
     """Notes which groups' backends are coalescing, since none can be asked."""
+    start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
 
-    def note(name: str, update: Callable[[dist.ProcessGroup], None]) -> None:
-        stock = getattr(dist.ProcessGroup, name)
+    def start_coalescing(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
+        start(group, *args, **kwargs)  # which raises if the backend cannot
+        _coalescing_groups.add(group)
 
-        def method(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-            update(group)
-            return stock(group, *args, **kwargs)
+    def end_coalescing(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> dist.Work:
+        _coalescing_groups.discard(group)
+        return end(group, *args, **kwargs)
 
-        override(dist.ProcessGroup, name, method)
-
-    note("_start_coalescing", _coalescing_groups.add)
-    note("_end_coalescing", _coalescing_groups.discard)
+    override(dist.ProcessGroup, "_start_coalescing", start_coalescing)
+    override(dist.ProcessGroup, "_end_coalescing", end_coalescing)
 
 
 def is_coalescing(group: dist.ProcessGroup) -> bool:

@@ -6,17 +6,17 @@ direction and ``grad_format`` for the backward. ``None`` leaves a direction unco
 the rows are tokens, and share no scale.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from float8comm import _compat, switch
-from float8comm.distributed.collectives import dtensor, operators
+from float8comm.distributed.collectives import operators
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
     reduction_factor,
@@ -31,6 +31,8 @@ __all__ = [
     "redistribute",
     "reduce_scatter_tensor",
 ]
+
+_REPLICATE, _UNCHANGED = -1, -2  # beside a shard's dimension, so that the compiler can pass them
 
 
 def all_gather_tensor(
@@ -58,7 +60,9 @@ def all_gather_tensor(
     """
     _check(self, format, grad_format)
     name, dim = _compat.group_name(group, tag), _dimension("gather_dim", gather_dim, self)
-    return _all_gather(self, dim, name, name_of(format), name_of(grad_format))
+    forward = "all_gather", dim, self.size(dim) * _compat.group_size(name), name, name_of(format)
+    backward = "reduce_scatter", dim, "sum", name, name_of(grad_format)
+    return _collective(self, forward, backward)
 
 
 def reduce_scatter_tensor(
@@ -92,7 +96,10 @@ def reduce_scatter_tensor(
     reduction_factor(reduceOp, ranks)
     if size % ranks:
         raise ValueError(f"dimension {dim} has size {size}, which {ranks} ranks do not divide")
-    return _reduce_scatter(self, dim, reduceOp.lower(), name, name_of(format), name_of(grad_format))
+    op = reduceOp.lower()
+    forward = "reduce_scatter", dim, op, name, name_of(format)
+    backward = "all_gather", dim, size, name, name_of(grad_format)
+    return _collective(self, forward, backward, grad_divisor=ranks if op == "avg" else 1)
 
 
 def all_reduce(
@@ -120,8 +127,8 @@ def all_reduce(
     """
     _check(self, format, grad_format)
     reduction_factor(reduceOp, 1)
-    name = _compat.group_name(group, tag)
-    return _all_reduce(self, reduceOp.lower(), name, name_of(format), name_of(grad_format))
+    call = "all_reduce", reduceOp.lower(), _compat.group_name(group, tag)
+    return _collective(self, (*call, name_of(format)), (*call, name_of(grad_format)))
 
 
 def all_to_all_single(
@@ -155,7 +162,9 @@ def all_to_all_single(
     sent = split_sizes("input_split_sizes", input_split_sizes, self.shape, ranks)
     rows = self.shape if output_split_sizes is None else [sum(output_split_sizes)]
     received = split_sizes("output_split_sizes", output_split_sizes, rows, ranks)
-    return _all_to_all(self, received, sent, name, name_of(format), name_of(grad_format))
+    forward = "all_to_all", received, sent, name, name_of(format)
+    backward = "all_to_all", sent, received, name, name_of(grad_format)
+    return _collective(self, forward, backward)
 
 
 def redistribute(
@@ -195,55 +204,73 @@ def redistribute(
             f"placements={placements} must have one entry for each of the mesh's "
             f"{self.device_mesh.ndim} dimensions"
         )
-    forward = dtensor.Direction(format, format, forward_dtype)
-    backward = dtensor.Direction(grad_format, grad_format, backward_dtype)
-    return dtensor.redistribute(self, placements, forward, backward)
+    forward, backward = [name_of(format)] * 2, [name_of(grad_format)] * 2
+    return move(self, placements, forward, backward, forward_dtype, backward_dtype)
 
 
-# Dynamo passes these on whole, so they take only tensors, numbers and names.
+def move(
+    x: DTensor,
+    placements: Sequence[Placement],
+    formats: Sequence[str],
+    grad_formats: Sequence[str],
+    forward_dtype: torch.dtype | None = None,
+    backward_dtype: torch.dtype | None = None,
+) -> DTensor:
+    """Redistributes. Each direction names a format for gathers, and then one for reductions."""
+    targets = []
+    for source, target in zip(x.placements, placements, strict=True):
+        if source == target:
+            targets.append(_UNCHANGED)
+        elif isinstance(target, Replicate):
+            targets.append(_REPLICATE)
+        elif type(target) is Shard and -x.ndim <= target.dim < x.ndim:
+            targets.append(target.dim % x.ndim)
+        else:
+            raise ValueError(
+                f"cannot redistribute a tensor of shape {tuple(x.shape)} from {source!r} to "
+                f"{target!r}; the target must be Replicate() or a Shard of one of its dimensions"
+            )
+    return _redistribute(x, targets, formats, grad_formats, forward_dtype, backward_dtype)
+
+
+# Dynamo would trace a backward with a gradient placed like the output. The compiler's next stage
+# traces it with the real one, which is often Partial. So Dynamo passes these two functions on
+# whole, and they take only tensors, numbers and names.
 
 
 @torch.compiler.allow_in_graph
-def _all_gather(x: Tensor, dim: int, group: str, format: str, grad_format: str) -> Tensor:
-    size = x.size(dim) * _compat.group_size(group)
-    return _Pair.apply(
-        x,
-        partial(operators.all_gather, dim=dim, size=size, group=group, format=format),
-        partial(operators.reduce_scatter, dim=dim, op="sum", group=group, format=grad_format),
-    )
-
-
-@torch.compiler.allow_in_graph
-def _reduce_scatter(
-    x: Tensor, dim: int, op: str, group: str, format: str, grad_format: str
+def _collective(
+    x: Tensor, forward: Sequence[Any], backward: Sequence[Any], grad_divisor: int = 1
 ) -> Tensor:
-    size = x.size(dim)
+    """Each direction is the name of a function in ``operators``, and its further arguments."""
 
-    def backward(grad: Tensor) -> Tensor:
-        whole = operators.all_gather(grad, dim, size, group, grad_format)
-        return whole / _compat.group_size(group) if op == "avg" else whole
+    def run(call: Sequence[Any], divisor: int, tensor: Tensor) -> Tensor:
+        name, *args = call
+        result = getattr(operators, name)(tensor, *args)
+        return result if divisor == 1 else result / divisor
 
-    forward = partial(operators.reduce_scatter, dim=dim, op=op, group=group, format=format)
+    return _Pair.apply(x, partial(run, forward, 1), partial(run, backward, grad_divisor))
+
+
+@torch.compiler.allow_in_graph
+def _redistribute(
+    x: DTensor,
+    targets: Sequence[int],
+    formats: Sequence[str],
+    grad_formats: Sequence[str],
+    forward_dtype: torch.dtype | None,
+    backward_dtype: torch.dtype | None,
+) -> DTensor:
+    placements = tuple(
+        source if code == _UNCHANGED else Replicate() if code == _REPLICATE else Shard(code)
+        for source, code in zip(x.placements, targets, strict=True)
+    )
+    # The gradient of each term of a sum is the whole gradient.
+    grad_placements = tuple(Replicate() if p.is_partial() else p for p in x.placements)
+    dtype = forward_dtype or x.dtype
+    forward = partial(_moved, placements, formats, dtype, dtype)
+    backward = partial(_moved, grad_placements, grad_formats, backward_dtype or x.dtype, x.dtype)
     return _Pair.apply(x, forward, backward)
-
-
-@torch.compiler.allow_in_graph
-def _all_reduce(x: Tensor, op: str, group: str, format: str, grad_format: str) -> Tensor:
-    reduce = partial(operators.all_reduce, op=op, group=group)
-    return _Pair.apply(x, partial(reduce, format=format), partial(reduce, format=grad_format))
-
-
-@torch.compiler.allow_in_graph
-def _all_to_all(
-    x: Tensor, received: list[int], sent: list[int], group: str, format: str, grad_format: str
-) -> Tensor:
-    return _Pair.apply(
-        x,
-        partial(operators.all_to_all, received=received, sent=sent, group=group, format=format),
-        partial(
-            operators.all_to_all, received=sent, sent=received, group=group, format=grad_format
-        ),
-    )
 
 
 class _Pair(torch.autograd.Function):
@@ -259,6 +286,84 @@ class _Pair(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.collective(_compat.awaited(grad)), None, None
+
+
+def _moved(
+    placements: tuple[Placement, ...],
+    formats: Sequence[str],
+    sent_as: torch.dtype,
+    dtype: torch.dtype,
+    x: DTensor,
+) -> DTensor:
+    mesh, current = x.device_mesh, list(x.placements)
+    steps = list(_steps(x.placements, placements))
+    local = _compat.awaited(_compat.local_tensor(x)).detach().to(sent_as)
+    coordinate = mesh.get_coordinate()
+    for axis, target in steps if coordinate is not None else ():
+        source, size = current[axis], 0
+        if isinstance(source, Shard):
+            size = x.size(source.dim)
+            for outer in range(axis):
+                if current[outer] == source:
+                    size = operators.shard_size(size, mesh.size(outer), coordinate[outer])  # type: ignore[index]
+        local = _compat.with_mask_applied(source, local)
+        if mesh.size(axis) > 1:
+            group = _compat.group_name((mesh, axis))
+            local = _step(local, source, target, size, group, *formats)
+        current[axis] = target
+    return _compat.dtensor_like(x, local.to(dtype), placements)
+
+
+def _steps(
+    sources: Sequence[Placement], targets: Sequence[Placement]
+) -> Iterator[tuple[int, Placement]]:
+    """Yields the changes, of one mesh dimension at a time."""
+    if sources == targets:
+        return
+    current = list(sources)
+    for source, target in zip(sources, targets, strict=True):
+        _check_movable(source, changes=source != target)
+    # A shard of a shard must be undone before the outer one changes.
+    for axis, source in reversed(list(enumerate(sources))):
+        outer = zip(sources[:axis], targets[:axis], strict=True)
+        if source.is_shard() and any((old == source) != (new == source) for old, new in outer):
+            current[axis] = Replicate()
+            yield axis, current[axis]
+    for axis, target in enumerate(targets):
+        if current[axis] != target:
+            yield axis, target
+
+
+def _check_movable(placement: Placement, *, changes: bool) -> None:
+    if isinstance(placement, Partial):
+        if changes:
+            reduction_factor(_compat.partial_op(placement), 1)
+    elif type(placement) not in (Shard, Replicate):
+        raise ValueError(
+            f"cannot compress a redistribution from {placement!r}; use DTensor.redistribute"
+        )
+
+
+def _step(
+    x: Tensor,
+    source: Placement,
+    target: Placement,
+    size: int,
+    group: str,
+    gather_format: str,
+    reduce_format: str,
+) -> Tensor:
+    match source, target:
+        case Partial(reduce_op=op), Shard(dim=dim):
+            return operators.reduce_scatter(x, dim, op, group, reduce_format)
+        case Partial(reduce_op=op), _:
+            return operators.all_reduce(x, op, group, reduce_format)
+        case Shard(dim=dim), Shard(dim=new_dim):
+            return operators.reshard(x, dim, size, new_dim, group, gather_format)
+        case Shard(dim=dim), _:
+            return operators.all_gather(x, dim, size, group, gather_format)
+    assert isinstance(target, Shard)
+    return operators.own_shard(x, target.dim, group)
 
 
 def _check(tensor: Tensor, format: object, grad_format: object) -> None:

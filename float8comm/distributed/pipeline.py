@@ -11,7 +11,7 @@ from torch.distributed.pipelining import Pipe, PipelineStage
 
 from float8comm import _compat, hardware, module_formats
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.transfers import pack
+from float8comm.distributed.collectives.point_to_point import pack
 from float8comm.distributed.transport.agreement import publish, read
 from float8comm.format import (
     HIGH_PRECISION_DTYPES,
@@ -22,7 +22,6 @@ from float8comm.format import (
     name_of,
     refuse_wide,
 )
-from float8comm.tracking import TrafficMeter
 
 logger = logging.getLogger("float8comm")
 
@@ -30,6 +29,8 @@ _LEFT_EXACT = (
     "outputs %s of stage %d travel exact, since a stage compresses only its first floating-point "
     "output, and not if that looks like a mask; to choose for yourself, pass outputs=[...]"
 )
+
+_FORWARD, _BACKWARD = "pipeline activations", "pipeline gradients"  # as track() lists them
 
 _Positions = Sequence[int] | None
 
@@ -55,52 +56,45 @@ class _CompressedStage:
         for comm_config in module_formats.comm_configs_under(self.submod):  # type: ignore[attr-defined]
             comm_config.pipelined = True
         self._edges = _Edges(_compat.Stage(self), _Route(format, grad_format), inputs, outputs)
-        self._to_decode: dict[tuple[str, int], list[Callable[[], None]]] = {}
+        self._unpacks: dict[tuple[str, int], list[Callable[[], None]]] = {}
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        ops = super().get_fwd_send_ops(fwd_chunk_id)  # type: ignore[misc]
-        formats = [route.format for route in self._edges.outgoing(fwd_chunk_id)] if ops else []
-        return _send("pipeline activations", ops, formats)
+        if ops := super().get_fwd_send_ops(fwd_chunk_id):  # type: ignore[misc]
+            _pack(_FORWARD, ops, [route.format for route in self._edges.outgoing(fwd_chunk_id)])
+        return ops
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_fwd_recv_ops(fwd_chunk_id)  # type: ignore[misc]
         formats = [route.format for route in self._edges.incoming()] if ops else []
-        return self._receive(("forward", fwd_chunk_id), ops, formats)
+        self._unpacks[_FORWARD, fwd_chunk_id] = _pack(_FORWARD, ops, formats)
+        return ops
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         formats = self._edges.formats_of_gradients_sent(bwd_chunk_id)
-        return _send("pipeline gradients", super().get_bwd_send_ops(bwd_chunk_id), formats)  # type: ignore[misc]
+        _pack(_BACKWARD, ops := super().get_bwd_send_ops(bwd_chunk_id), formats)  # type: ignore[misc]
+        return ops
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_bwd_recv_ops(bwd_chunk_id)  # type: ignore[misc]
         formats = self._edges.formats_of_gradients_received(bwd_chunk_id) if ops else []
-        return self._receive(("backward", bwd_chunk_id), ops, formats)
+        self._unpacks[_BACKWARD, bwd_chunk_id] = _pack(_BACKWARD, ops, formats)
+        return ops
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        self._decode(("forward", fwd_chunk_id))
+        for unpack in self._unpacks.pop((_FORWARD, fwd_chunk_id), ()):
+            unpack()
         return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)  # type: ignore[misc]
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        self._decode(("backward", bwd_chunk_id))
+        for unpack in self._unpacks.pop((_BACKWARD, bwd_chunk_id), ()):
+            unpack()
         return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)  # type: ignore[misc]
 
-    def _receive(
-        self, key: tuple[str, int], ops: list[dist.P2POp], formats: Sequence[WireFormat | None]
-    ) -> list[dist.P2POp]:
-        self._to_decode[key] = [pack(*pair, None) for pair in zip(ops, formats, strict=True)]
-        return ops
 
-    def _decode(self, key: tuple[str, int]) -> None:
-        for unpack in self._to_decode.pop(key, ()):
-            unpack()
-
-
-def _send(
-    name: str, ops: list[dist.P2POp], formats: Sequence[WireFormat | None]
-) -> list[dist.P2POp]:
-    for op, format in zip(ops, formats, strict=True):
-        pack(op, format, TrafficMeter(name))
-    return ops
+def _pack(
+    operation: str, ops: list[dist.P2POp], formats: Sequence[WireFormat | None]
+) -> list[Callable[[], None]]:
+    return [pack(op, format, operation) for op, format in zip(ops, formats, strict=True)]
 
 
 class Float8CommPipelineStage(_CompressedStage, PipelineStage):
@@ -205,9 +199,8 @@ class _Edges:
                 except ValueError as error:
                     answer = str(error)  # for both ends to raise
                 self._publish(f"routes/{stage.trains}/{stage.index}/{to}", answer)
-            self._outgoing[stage.trains] = self._routes(
-                [(stage.index, to) for _, to in destinations]
-            )
+            edges = [(stage.index, to) for _, to in destinations]
+            self._outgoing[stage.trains] = self._routes(edges)
         return self._outgoing[stage.trains]
 
     def incoming(self) -> list[_Route]:

@@ -9,8 +9,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, PrepareModuleInpu
 
 from float8comm import _compat
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
-from float8comm.distributed.collectives.dtensor import Direction, redistribute
-from float8comm.format import WireFormat, check_format, refuse_wide
+from float8comm.distributed.functional import move
+from float8comm.format import WireFormat, check_format, name_of, refuse_wide
 
 _Layouts = tuple[Placement, ...]
 
@@ -36,8 +36,8 @@ class _Compressed:
     def _moved(self, x: DTensor, layouts: _Layouts) -> DTensor:
         if not x.is_floating_point():  # token ids
             return x.redistribute(placements=layouts)
-        direction = Direction(self.gather_format, self.reduce_format)
-        return redistribute(x, layouts, direction, direction)
+        formats = name_of(self.gather_format), name_of(self.reduce_format)
+        return move(x, layouts, formats, formats)
 
     def _input(self, x: Tensor, mesh: DeviceMesh, layouts: _Layouts, desired: _Layouts) -> DTensor:
         if not isinstance(x, DTensor):

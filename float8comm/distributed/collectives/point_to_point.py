@@ -4,24 +4,32 @@ Both ends need the same shape and format. Every transfer is posted when it is ca
 between two ranks match in the order of the calls, as PyTorch's do.
 """
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from float8comm import _compat, switch
-from float8comm.distributed.collectives import transfers
+from float8comm import _compat, codec, hardware, switch
+from float8comm.codec.layout import Layout
+from float8comm.codec.rounding import DEFAULT_ROUNDING, Rounding, seed_from
+from float8comm.codec.segment import ALIGNMENT, Segment
+from float8comm.distributed.algorithms.plans import chunked
 from float8comm.distributed.collectives.arguments import (
     DEFAULT_FORMAT,
     compressible,
     group_rank,
     member_group,
 )
-from float8comm.distributed.transport.work import DeferredWork
+from float8comm.distributed.transport.agreement import expect, is_debugging, tell
+from float8comm.distributed.transport.gloo import GlooTransport, tag_for
+from float8comm.distributed.transport.launch import uses_gloo
+from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.work import DeferredWork, has_streams
 from float8comm.format import WireFormat, check_format
 from float8comm.tracking import TrafficMeter
 
@@ -122,8 +130,7 @@ def isend(
     if format is None or switch.state.is_off:
         TrafficMeter("send").add(tensor.nbytes, 1.0)
         return dist.isend(tensor, group=group, tag=tag, group_dst=peer)
-    tensor = compressible("tensor", tensor)
-    return transfers.start_send(tensor, group, peer, tag, format)
+    return _start_send(compressible("tensor", tensor), group, peer, tag, format)
 
 
 @torch.compiler.disable
@@ -157,7 +164,7 @@ def irecv(
         return None
     tensor = compressible("tensor", tensor)
     peer = None if src is None and group_src is None else _peer("src", group, src, group_src)
-    return transfers.Receive(tensor, group, peer, tag, format).start()
+    return _Receive(tensor, group, peer, tag, format).start()
 
 
 class P2POp(dist.P2POp):
@@ -203,34 +210,31 @@ def batch_isend_irecv(
     if any(op.group is not group for op in p2p_op_list):
         raise ValueError("all of p2p_op_list must use the same group")
     if format is None or switch.state.is_off:
-        TrafficMeter("send").add(
-            sum(op.tensor.nbytes for op in p2p_op_list if op.op is dist.isend), 1.0
-        )
+        nbytes = sum(op.tensor.nbytes for op in p2p_op_list if op.op is dist.isend)
+        TrafficMeter("send").add(nbytes, 1.0)
         return dist.batch_isend_irecv(p2p_op_list)
     tensors = [
         compressible(f"p2p_op_list[{i}].tensor", op.tensor) for i, op in enumerate(p2p_op_list)
     ]
-    if transfers.is_gloo(tensors[0], group):  # which batches nothing
-        for op in p2p_op_list:
-            _peer("peer", group, None, op.group_peer)
-        starts = [isend if op.op is dist.isend else irecv for op in p2p_op_list]
+    if _is_gloo(tensors[0], group):  # which batches nothing
+        peers = [_peer("peer", group, None, op.group_peer) for op in p2p_op_list]
         return [
-            start(op.tensor, None, group, op.tag, op.group_peer, format=format)  # type: ignore[misc]
-            for start, op in zip(starts, p2p_op_list, strict=True)
+            _start_send(tensor, group, peer, op.tag, format)
+            if op.op is dist.isend
+            else _Receive(tensor, group, peer, op.tag, format).start()
+            for op, tensor, peer in zip(p2p_op_list, tensors, peers, strict=True)
         ]
-    packed, unpacks = [], []
-    for op, tensor in zip(p2p_op_list, tensors, strict=True):
-        # With no tag, since NCCL has none.
-        packed.append(op := dist.P2POp(op.op, tensor, group=group, group_peer=op.group_peer))
-        unpacks.append(
-            transfers.pack(op, format, TrafficMeter("send") if op.op is dist.isend else None)
-        )
+    packed = [  # with no tag, since NCCL has none
+        dist.P2POp(op.op, tensor, group=group, group_peer=op.group_peer)
+        for op, tensor in zip(p2p_op_list, tensors, strict=True)
+    ]
+    unpacks = [pack(op, format, "send") for op in packed]
     works = dist.batch_isend_irecv(packed)
     # NCCL gives one work for the whole batch. A backend that gives one each may not wait twice.
     awaited = [[work] for work in works] if len(works) == len(packed) else [works] * len(packed)
 
     def finish(unpack: Callable[[], None], own: list[dist.Work], timeout: timedelta | None) -> None:
-        transfers.wait_all(own, group, tensors[0], timeout)
+        _wait_all(own, group, tensors[0], timeout)
         unpack()
 
     return [
@@ -244,3 +248,224 @@ def _peer(name: str, group: dist.ProcessGroup, rank: int | None, in_group: int |
     if peer == group.rank():
         raise ValueError(f"{name} is this rank itself; send to or receive from another")
     return peer
+
+
+@_compat.profiled("float8comm::send")
+def _start_send(
+    tensor: Tensor, group: dist.ProcessGroup, peer: int, tag: int, format: WireFormat
+) -> dist.Work:
+    if is_debugging():
+        tell(group, peer, f"a transfer with tag {tag}", _described(tensor, format))
+    transfer, works, number = _transfer_of(tensor, group, format), [], 0
+    values, meter = tensor.contiguous().view(1, -1), TrafficMeter("send")
+    if transfer.checksum is not None:
+        sends = state_of(group).sends
+        number, sends[peer, tag] = sends[peer, tag], sends[peer, tag] + 1
+        signature = torch.tensor([tensor.numel(), transfer.checksum, number], device="cpu")
+        works.append(group.send([signature], peer, tag))
+    messages = []
+    for span, layout in transfer.chunks:
+        messages.append(_encode(layout, values[:, span], format, group, meter))
+        works.append(group.send(messages[-1:], peer, transfer.tag(tag, number, layout)))
+
+    def finish(timeout: timedelta | None) -> None:
+        _wait_all(works, group, tensor, timeout)
+        while messages:
+            _keep_for_current_stream(messages.pop())
+
+    return DeferredWork(finish, [tensor], works)
+
+
+def pack(op: dist.P2POp, format: WireFormat | None, operation: str) -> Callable[[], None]:
+    """Makes ``op`` move its tensor's message, in one piece. Returns what to call once it has.
+
+    ``track()`` lists a send under ``operation``.
+    """
+    tensor, is_send = op.tensor, op.op is dist.isend
+    if format is None or switch.state.is_off:
+        if is_send:
+            TrafficMeter(operation).add(tensor.nbytes, 1.0)
+        return _nothing
+    chunks = _transfer(tensor.shape, format, tensor.dtype, tensor.device, on_gloo=False).chunks
+    ((_, layout),) = chunks
+    if is_send:
+        values = tensor.detach().contiguous().view(1, -1)
+        op.tensor = _encode(layout, values, format, op.group, TrafficMeter(operation))
+        return partial(_keep_for_current_stream, op.tensor)
+    op.tensor = tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
+    return partial(_decode_into, tensor.detach(), chunks, [op.tensor])
+
+
+def _nothing() -> None:
+    pass
+
+
+def _keep_for_current_stream(message: Tensor) -> None:
+    """NCCL lets go of a message once any stream waits for it, even one that did not allocate it."""
+    if has_streams(message):
+        message.record_stream(torch.accelerator.current_stream(message.device))  # type: ignore[arg-type]
+
+
+class _Transfer(NamedTuple):
+    chunks: Sequence[tuple[slice, Layout]]
+    # On gloo a signature goes first: the elements, this, and the transfer's number on its tag.
+    checksum: int | None
+
+    def tag(self, tag: int, number: int, layout: Layout) -> int:
+        return 0 if self.checksum is None else tag_for(hash((tag, number)), layout.nbytes)
+
+
+def _transfer_of(tensor: Tensor, group: dist.ProcessGroup, format: WireFormat) -> _Transfer:
+    return _transfer(tensor.shape, format, tensor.dtype, tensor.device, _is_gloo(tensor, group))
+
+
+@lru_cache(maxsize=256)
+def _transfer(
+    shape: torch.Size, format: WireFormat, dtype: torch.dtype, device: torch.device, on_gloo: bool
+) -> _Transfer:
+    segment = Segment.of(shape, format, dtype, device)
+    sizes = GlooTransport.tuning.chunk_sizes(segment.numel) if on_gloo else []
+    chunks = [(span, Layout.packed(pieces)) for span, pieces in chunked([segment], sizes)]
+    if on_gloo:
+        return _Transfer(chunks, zlib.crc32(repr(segment.on_wire).encode()))
+    padding = Layout(Layout.packed([]).table, 0, ALIGNMENT)  # all that an empty tensor sends
+    return _Transfer(chunks or [(slice(None), padding)], None)
+
+
+def _encode(
+    layout: Layout,
+    values: Tensor,
+    format: WireFormat,
+    group: dist.ProcessGroup,
+    meter: TrafficMeter,
+) -> Tensor:
+    meter.add(layout.nbytes, values.nbytes / layout.nbytes)
+    seed, rounding = state_of(group).next_seed(), DEFAULT_ROUNDING
+    if format.rounding == "stochastic":
+        rounding = Rounding(seed_from(seed_from(*seed), group.rank()))
+    return codec.encode(layout, values, rounding=rounding)
+
+
+class _Receive:
+    """Posts a receive at once, if it can tell which of its peer's transfers it will get.
+
+    One from any source cannot, nor can one that follows it. They wait for the signature first.
+    """
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        group: dist.ProcessGroup,
+        peer: int | None,
+        tag: int,
+        format: WireFormat,
+    ) -> None:
+        self._tensor, self._group, self._peer, self._tag = tensor, group, peer, tag
+        self._format, self._transfer = format, _transfer_of(tensor, group, format)
+        self._state = state_of(group)
+        self._works: list[dist.Work] = []
+
+    @_compat.profiled("float8comm::recv")
+    def start(self) -> DeferredWork:
+        state, peer, tag, outputs = self._state, self._peer, self._tag, [self._tensor]
+        if self._transfer.checksum is None:
+            if peer is None:
+                raise ValueError("only gloo can receive from any source; pass src")
+            self._post(0)
+            return DeferredWork(self._decode, outputs, self._works, self._source)
+        self._signature = torch.empty(3, dtype=torch.int64, device="cpu")
+        with state.receiving:
+            if peer is None:
+                self._header = self._group.recv_anysource([self._signature], tag)
+            else:
+                self._header = self._group.recv([self._signature], peer, tag)
+            if peer is not None and tag not in state.unmatched_receives:
+                self._post(state.receives[peer, tag])
+                state.receives[peer, tag] += 1
+                return DeferredWork(self._finish, outputs, source=self._source)
+            state.unmatched_receives.append(tag)
+        work = DeferredWork(self._match_and_finish, outputs, source=self._source)
+        work.start()
+        return work
+
+    def _source(self) -> int:
+        return _compat.source_rank(self._header) if self._peer is None else self._peer
+
+    def _post(self, number: int) -> None:
+        group, peer, transfer = self._group, self._source(), self._transfer
+        self._check_in_store: Callable[[], None] = _nothing
+        if is_debugging():
+            topic, own = f"a transfer with tag {self._tag}", _described(self._tensor, self._format)
+            self._check_in_store = expect(group, peer, topic, own, on_any_thread=True)
+        self._messages = []
+        for _, layout in transfer.chunks:
+            self._messages.append(self._tensor.new_empty((1, layout.nbytes), dtype=torch.uint8))
+            tag = transfer.tag(self._tag, number, layout)
+            self._works.append(group.recv(self._messages[-1:], peer, tag))
+
+    def _wait(self, work: dist.Work, timeout: timedelta | None) -> None:
+        _wait_all([work], self._group, self._tensor, timeout)
+
+    def _match_and_finish(self, timeout: timedelta | None) -> None:
+        self._wait(self._header, timeout)
+        with self._state.receiving:
+            self._state.unmatched_receives.remove(self._tag)
+            self._state.receives[self._source(), self._tag] += 1
+        self._post(int(self._signature[2]))
+        self._decode(timeout)
+
+    def _finish(self, timeout: timedelta | None) -> None:
+        self._wait(self._header, timeout)
+        self._decode(timeout)
+
+    def _decode(self, timeout: timedelta | None) -> None:
+        self._check_in_store()
+        if self._transfer.checksum is not None:
+            numel, checksum, _ = self._signature.tolist()
+            if checksum != self._transfer.checksum:
+                raise ValueError(
+                    f"ranks disagree on a transfer: rank {self._source()} of the group sends "
+                    f"{numel} elements, and rank {self._group.rank()} expects "
+                    f"{self._tensor.numel()}, with {_described(self._tensor, self._format)}"
+                )
+
+        def arriving() -> Iterator[Tensor]:
+            for work, message in zip(self._works, self._messages, strict=True):
+                self._wait(work, timeout)
+                yield message
+
+        _decode_into(self._tensor, self._transfer.chunks, arriving())
+
+
+def _described(tensor: Tensor, format: WireFormat) -> str:
+    return f"shape {tuple(tensor.shape)} as {hardware.resolved(format, tensor.device)}"
+
+
+def _decode_into(
+    tensor: Tensor, chunks: Sequence[tuple[slice, Layout]], messages: Iterable[Tensor]
+) -> None:
+    out = tensor if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
+    row = out.view(1, -1)
+    for (span, layout), message in zip(chunks, messages, strict=True):
+        _keep_for_current_stream(message)
+        codec.decode(layout, message, row if len(chunks) == 1 else row[:, span])
+    if out is not tensor:
+        tensor.copy_(out)
+
+
+def _is_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
+    on_gloo = _compat.backend_name(group, tensor.device) == "gloo"
+    if on_gloo and tensor.device.type != "cpu":
+        raise ValueError(f"gloo cannot send or receive {tensor.device.type} tensors; use NCCL")
+    return on_gloo
+
+
+def _wait_all(
+    works: Sequence[dist.Work], group: dist.ProcessGroup, like: Tensor, timeout: timedelta | None
+) -> None:
+    # Gloo's transfers keep the time-out that the group began with. On NCCL, one blocks the host.
+    limit = []
+    if uses_gloo(group, like.device):
+        limit = [max(_compat.timeout_reader(group, like.device)(), timeout or timedelta())]
+    for work in works:
+        work.wait(*limit)
