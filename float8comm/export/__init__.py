@@ -1,6 +1,8 @@
 """Takes a sharded model's weights out of training, under the names that a checkpoint gives them."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -32,3 +34,12 @@ def on_every_rank(step: Callable[[], T]) -> list[T]:
 def on_first_rank(step: Callable[[], T]) -> T:
     """Runs a step on rank 0, and gives its result or its failure to every rank."""
     return on_every_rank(lambda: None if own_rank() else step())[0]  # type: ignore[return-value]
+
+
+@contextmanager
+def drained(stream: Iterator[T]) -> Iterator[Iterator[T]]:
+    """Runs a stream to its end however the block is left, since other ranks wait for its calls."""
+    try:
+        yield stream
+    finally:
+        deque(stream, maxlen=0)

@@ -28,9 +28,9 @@ class Weight(NamedTuple):
         if not self.adapters:
             return base
         if not all(map(_is_standard_lora, self.adapters)):
-            return base._replace(read=self._merged_by_peft, mesh=None, sharding=None)
-        box = base.sharding.box if base.sharding else Box.whole(base.shape)
-        return base._replace(read=lambda: self._with_lora(base.read(), box))
+            read = self._merged_by_peft
+            return Source(self.name, base.shape, base.dtype, read, base.device, format)
+        return base._replace(read=lambda: self._with_lora(base.read(), base.box))
 
     def _with_lora(self, shard: Tensor, box: Box) -> Tensor:
         """Adds only the shard's part of each product, so that only the adapters are gathered."""

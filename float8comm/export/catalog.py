@@ -17,18 +17,14 @@ from float8comm.export.shards import SCALE_SUFFIX, Box, Source
 
 
 class Tile(NamedTuple):
-    """A box of a source, and its place in an exported tensor."""
+    """A box of a source, and where it lies in an exported tensor."""
 
     source: str
     box: Box
     dims: tuple[int, ...]  # the source's dimension for each exported one; others have length 1
     at: tuple[int, ...]
 
-    @staticmethod
-    def whole(source: str, shape: Sequence[int]) -> "Tile":
-        return Tile(source, Box.whole(shape), tuple(range(len(shape))), (0,) * len(shape))
-
-    def place_of(self, part: Box) -> Box:
+    def target_of(self, part: Box) -> Box:
         """Returns where a part of its box lies in the exported tensor."""
         starts, shape = part.within(self.box)
         moved = tuple(at + starts[dim] for at, dim in zip(self.at, self.dims, strict=True))
@@ -49,6 +45,11 @@ class Placement(NamedTuple):
 
     shape: tuple[int, ...]
     tiles: tuple[Tile, ...]
+
+    @staticmethod
+    def whole(source: str, shape: tuple[int, ...]) -> "Placement":
+        tile = Tile(source, Box.whole(shape), tuple(range(len(shape))), (0,) * len(shape))
+        return Placement(shape, (tile,))
 
 
 class Output(NamedTuple):
@@ -82,8 +83,8 @@ class Catalog:
         self.same_as = dict[str, str]()
         self._uses, first = defaultdict[str, list[tuple[Output, Tile]]](list), dict[object, str]()
         for output in (output for group in self.groups for output in group):
-            if (twin := first.setdefault(output.tiles, output.name)) != output.name:
-                self.same_as[output.name] = twin
+            if (original := first.setdefault(output.tiles, output.name)) != output.name:
+                self.same_as[output.name] = original
                 continue
             for tile in output.tiles:
                 self._uses[tile.source].append((output, tile))
@@ -93,7 +94,7 @@ class Catalog:
         for output, tile in self._uses[source]:
             if (part := tile.box.overlap(box)) is not None:
                 found = tile.arranged(values[part.within(box).slices])
-                yield Piece(output.name, tile.place_of(part), output.dtype, found)
+                yield Piece(output.name, tile.target_of(part), output.dtype, found)
 
 
 def _outputs(
@@ -170,7 +171,7 @@ def _tensors_in(value: object) -> list[Tensor]:
 
 def _tile_of_view(view: Tensor, name: str, base: Tensor) -> Tile | None:
     if view is base:
-        return Tile.whole(name, base.shape)
+        return Placement.whole(name, tuple(base.shape)).tiles[0]
     if view.untyped_storage() is not base.untyped_storage():
         return None
     strides, offset = base.stride(), int(view.storage_offset())

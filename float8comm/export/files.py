@@ -232,12 +232,13 @@ def packed(batch: Sequence[Piece], device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # a later send may write to it outside that mode
         chunk = torch.empty((nbytes + -nbytes % 4) // dtype.itemsize, dtype=dtype, device=device)
     chunk.view(torch.uint8)[nbytes:] = 0
-    for place, piece in zip(places_in(chunk, shapes), batch, strict=True):
-        place.copy_(piece.values)
+    for view, piece in zip(views_of(chunk, shapes), batch, strict=True):
+        view.copy_(piece.values)
     return chunk
 
 
-def places_in(chunk: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+def views_of(chunk: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Returns the pieces that lie one after another in a chunk."""
     sizes = [math.prod(shape) for shape in shapes]
     flat = chunk[: sum(sizes)].split(sizes)
     return [part.view(tuple(shape)) for part, shape in zip(flat, shapes, strict=True)]

@@ -1,9 +1,7 @@
 """``gather_weights``: a sharded model's weights as FP8, for an inference engine or a checkpoint."""
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,16 +11,8 @@ from torchao.quantization import PerBlock
 from float8comm.codec.segment import ALIGNMENT, ceil_div
 from float8comm.distributed.algorithms.gather import gather_bytes
 from float8comm.distributed.transport.launch import launch
-from float8comm.export.shards import (
-    SCALE_SUFFIX,
-    Source,
-    check_format,
-    check_in_mesh,
-    place_of,
-    source_of,
-    state_sources,
-    warn_of_interleaved,
-)
+from float8comm.export import drained, own_rank, shards
+from float8comm.export.shards import SCALE_SUFFIX, Cut, Source
 from float8comm.format import WireFormat, check_model
 from float8comm.tracking import TrafficMeter
 
@@ -62,14 +52,14 @@ def gather_weights(
             of some tensor, or the model is on the meta device.
     """
     check_model(model)
-    check_format(format)
+    shards.check_format(format)
     if dst is not None and type(dst) is not int:
         raise TypeError(f"dst={dst!r} must be a rank or None")
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     if dst is not None and not 0 <= dst < ranks:
         raise ValueError(f"dst={dst} is not one of the {ranks} ranks")
-    sources = state_sources(model, format, filter_fn)
-    warn_of_interleaved([source for source in sources if source.format])
+    sources = shards.state_sources(model, format, filter_fn)
+    shards.warn_of_interleaved([source for source in sources if source.format])
     return gather_sources(sources, dst)
 
 
@@ -77,126 +67,101 @@ def gather_sources(sources: Sequence[Source], dst: int | None) -> Iterator[tuple
     """Yields each source's whole values, or its codes and then its scales."""
     for source in sources:
         if dst is not None and source.mesh:
-            check_in_mesh(dst, source.name, source.mesh)
+            shards.check_in_mesh(dst, source.name, source.mesh)
     return _finished_when_closed(_stream(sources, dst))
 
 
 def gathered(name: str, tensor: Tensor) -> Tensor:
     """Returns a tensor's exact values, whole, on every rank that shares it."""
-    return _start(source_of(name, tensor), None)()[0]
+    return _start(shards.source_of(name, tensor), None)()[0]
 
 
 def _finished_when_closed(stream: Iterator[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    try:
+    with drained(stream):
         for item in stream:  # noqa: UP028, since `yield from` would close the stream too
             yield item
-    except GeneratorExit:
-        deque(stream, maxlen=0)
 
 
 def _stream(sources: Sequence[Source], dst: int | None) -> Iterator[tuple[str, Tensor]]:
     """Starts each tensor before it awaits the one before, so that the link stays busy."""
-    started = deque[tuple[str, _Finish]]()
+    started = list[tuple[str, _Finish]]()
     for index, source in enumerate(sources, 1):
         started.append((source.name, _start(source, dst)))
         while len(started) > (index < len(sources)):
-            name, finish = started.popleft()
+            name, finish = started.pop(0)
             yield from zip((name, name + SCALE_SUFFIX), finish(), strict=False)
-
-
-def _nothing() -> list[Tensor]:
-    return []
 
 
 @torch.no_grad()
 def _start(source: Source, dst: int | None) -> _Finish:
-    shard, mesh, sharding = source.read(), source.mesh, source.sharding
+    shard, mesh, cuts = source.read(), source.mesh, source.cuts
     if source.format is None and isinstance(shard, Tensor):
         shard = shard.to(source.dtype)
-    if mesh is None or sharding is None:
-        if dist.is_initialized() and dst not in (None, dist.get_rank()):
-            return _nothing
-        results = source.export_shard(shard)
+    if mesh is None or not cuts:
+        results = source.export_shard(shard) if dst in (None, own_rank()) else []
         return lambda: results
-    cuts, place = sharding.cuts, mesh.get_coordinate()
-    assert place is not None
-    goal = None if dst is None else place_of(dst, mesh)
+    own = shards.coordinates_of(own_rank(), mesh)
+    goal = None if dst is None else shards.coordinates_of(dst, mesh)
     replicas = set(range(mesh.ndim)) - {cut.mesh_dim for cut in cuts}
-    if goal is not None and any(place[dim] != goal[dim] for dim in replicas):
-        return _nothing  # dst's own replica has all that it needs
-    groups, block, tensors = mesh.get_all_groups(), source.block, source.export_shard(shard)
-    is_split, itemsize = sharding.splits_blocks(block), shard.itemsize
+    if own and goal and any(own[dim] != goal[dim] for dim in replicas):
+        return lambda: []  # dst's own replica has all that it needs
 
-    def join(tensors: list[Tensor], index: int) -> _Finish:
-        mesh_dim, dim, length, full = cuts[index]
-        parts, size = [Part(tensors[0], full, length)], block[dim]
-        if source.format is not None and not is_split[dim]:
-            parts.append(Part(tensors[1], ceil_div(full, size), ceil_div(length, size)))
-        root, kept = None if goal is None else goal[mesh_dim], tensors[len(parts) :]
-        finish = start_joining(parts, dim, groups[mesh_dim], root, itemsize)
+    def join(tensors: list[Tensor], cut: Cut) -> _Finish:
+        parts, size = [(tensors[0], cut)], source.block[cut.dim]
+        if source.format is not None and cut.dim not in source.split_dims:
+            length, full = ceil_div(cut.length, size), ceil_div(cut.full, size)
+            parts.append((tensors[1], cut._replace(length=length, full=full)))
+        root, kept = goal[cut.mesh_dim] if goal else None, tensors[len(parts) :]
+        finish = _start_joining(parts, mesh.get_group(cut.mesh_dim), root, shard.itemsize)
         return lambda: joined + kept if (joined := finish()) else []
 
     # Undo the cuts, last first. With a dst, a rank drops out once it has handed its shard on.
-    for index in reversed(range(1, len(cuts))):
-        if not (tensors := join(tensors, index)()):
-            return _nothing
-    return join(tensors, 0) if cuts else lambda: tensors
+    tensors = source.export_shard(shard)
+    for cut in reversed(cuts[1:]):
+        if not (tensors := join(tensors, cut)()):
+            return lambda: []
+    return join(tensors, cuts[0])
 
 
-class Part(NamedTuple):
-    """A rank's piece of a tensor that its group has cut along one dimension."""
-
-    piece: Tensor
-    full: int  # the length of the longest piece
-    length: int  # of all together
-
-
-def start_joining(
-    parts: Sequence[Part], dim: int, group: dist.ProcessGroup, root: int | None, itemsize: int
-) -> Callable[[], list[Tensor]]:
-    """Sends the parts in one message. The result waits, and gives each joined, or nothing.
+def _start_joining(
+    parts: list[tuple[Tensor, Cut]], group: dist.ProcessGroup, root: int | None, itemsize: int
+) -> _Finish:
+    """Sends this rank's piece of each part in one message, padded to the longest piece.
 
     ``root`` is a rank of the group. ``itemsize`` is that of the first part before it was rounded.
     """
-    like, ranks = parts[0].piece, group.size()
-    shapes = [(*p.piece.shape[:dim], p.full, *p.piece.shape[dim + 1 :]) for p in parts]
-    dtypes, lengths = [part.piece.dtype for part in parts], [part.length for part in parts]
+    shapes = [_resized(piece.shape, cut.dim, cut.full) for piece, cut in parts]
+    dtypes, cuts = [piece.dtype for piece, _ in parts], [cut for _, cut in parts]
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
     rooms = [ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes]
-
-    def places(messages: Tensor) -> list[Tensor]:
-        """Returns each part in each message. FP8 goes as bytes, which every operator takes."""
-        found = zip(messages.split(rooms, 1), sizes, shapes, dtypes, strict=True)
-        return [
-            room[:, :size].view(_carrier(dtype)).view(len(messages), *shape)
-            for room, size, shape, dtype in found
-        ]
-
     is_receiver = root in (None, group.rank())
-    messages = like.new_empty((ranks if is_receiver else 1, sum(rooms)), dtype=torch.uint8)
-    if not messages.numel():
-        empty = [
-            like.new_empty((*shape[:dim], length, *shape[dim + 1 :]), dtype=dtype)
-            for shape, length, dtype in zip(shapes, lengths, dtypes, strict=True)
-        ]
+    if not any(sizes):
+        empty = [piece.new_empty(_resized(piece.shape, c.dim, c.length)) for piece, c in parts]
         return lambda: empty if is_receiver else []
-    own = messages[group.rank() if is_receiver else 0]
-    for place, (piece, _, _) in zip(places(own[None]), parts, strict=True):
-        place[0].narrow(dim, 0, piece.size(dim)).copy_(piece.view(place.dtype))
-    work = _exchange(messages, own, group, root, math.prod(shapes[0]) * itemsize / len(own))
+
+    rows, row = (group.size(), group.rank()) if is_receiver else (1, 0)
+    messages = parts[0][0].new_empty((rows, sum(rooms)), dtype=torch.uint8)
+    slots = zip(messages.split(rooms, 1), sizes, shapes, dtypes, strict=True)
+    # Each part, in every message. FP8 goes as bytes, which every operator takes.
+    views = [
+        room[:, :size].view(torch.uint8 if dtype.itemsize == 1 else dtype).view(rows, *shape)
+        for room, size, shape, dtype in slots
+    ]
+    for view, (piece, cut) in zip(views, parts, strict=True):
+        view[row].narrow(cut.dim, 0, piece.size(cut.dim)).copy_(piece.view(view.dtype))
+    ratio = math.prod(shapes[0]) * itemsize / sum(rooms)
+    work = _exchange(messages, messages[row], group, root, ratio)
 
     def finish() -> list[Tensor]:
         work.wait()
-        if not is_receiver:
-            return []
-        found = zip(places(messages), lengths, dtypes, strict=True)
-        return [_joined(pieces, dim, length).view(dtype) for pieces, length, dtype in found]
+        found = zip(views, cuts, dtypes, strict=True) if is_receiver else ()
+        return [_joined(view, cut).view(dtype) for view, cut, dtype in found]
 
     return finish
 
 
-def _carrier(dtype: torch.dtype) -> torch.dtype:
-    return torch.uint8 if dtype.itemsize == 1 else dtype
+def _resized(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
+    return (*shape[:dim], length, *shape[dim + 1 :])
 
 
 def _exchange(
@@ -220,11 +185,10 @@ def _exchange(
     return work
 
 
-def _joined(pieces: Tensor, dim: int, length: int) -> Tensor:
+def _joined(pieces: Tensor, cut: Cut) -> Tensor:
     """Joins the pieces into memory of its own, in two copies however many ranks there are."""
-    full, shape = pieces.size(dim + 1), list(pieces.shape[1:])
-    shape[dim] = length
-    out, count = pieces.new_empty(shape), length // full
+    dim, length, full = cut.dim, cut.length, cut.full
+    out, count = pieces.new_empty(_resized(pieces.shape[1:], dim, length)), length // full
     whole, rest = out.split([count * full, length - count * full], dim)
     whole.unflatten(dim, (count, full)).copy_(pieces[:count].movedim(0, dim))
     if rest.size(dim):

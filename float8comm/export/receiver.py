@@ -12,17 +12,8 @@ import torch
 from torch import Tensor
 
 from float8comm.codec import deltas
-from float8comm.export.files import (
-    DTYPES,
-    DataFile,
-    Directory,
-    Manifest,
-    UnreadableError,
-    changed_pieces,
-    for_delta_code,
-    manifest_name,
-    places_in,
-)
+from float8comm.export import files
+from float8comm.export.files import DataFile, Directory, Manifest, UnreadableError
 from float8comm.export.shards import Box
 
 _FILES_AT_ONCE = 8
@@ -56,7 +47,7 @@ class WeightReceiver:
         self.version: int | None = None
         self._directory = Directory(directory)
         self._chunks: list[list[_Chunk]] = []  # for each of the sender's ranks
-        self._places: dict[str, list[tuple[tuple[slice, ...], Tensor]]] = {}
+        self._pieces: dict[str, list[tuple[tuple[slice, ...], Tensor]]] = {}
         self._tensors: list[list[Any]] = []
         self._held: Manifest | None = None  # the last version that was read to its end
         self._is_mixed = False  # with some chunks of the next version, whose reading failed
@@ -80,17 +71,17 @@ class WeightReceiver:
         if (held := self._held) is None or self._is_mixed:
             return
         for group in self._tensors:
-            names = [twin or name for name, _, _, twin in group]
+            names = [original or name for name, _, _, original in group]
             if self._is_all_new or not self._changed.isdisjoint(names):
                 for (name, shape, dtype, _), stored in zip(group, names, strict=True):
-                    yield name, self._assembled(stored, shape, DTYPES[dtype])
+                    yield name, self._assembled(stored, shape, files.DTYPES[dtype])
                     if call != self._calls:
                         raise RuntimeError("updates() was called again before this loop ended")
         self.version, self._changed, self._is_all_new = held.version, set(), False
 
     def _assembled(self, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
         whole = torch.empty(shape, dtype=dtype, device="cpu")
-        for slices, values in self._places.get(name, ()):
+        for slices, values in self._pieces.get(name, ()):
             whole[slices] = values
         return whole
 
@@ -121,7 +112,7 @@ class WeightReceiver:
     def _parent_of(self, manifest: Manifest) -> Manifest:
         parent = self._directory.manifest(manifest.version - 1)
         if parent.id != manifest.parent:
-            path = self._directory.path(manifest_name(parent.version))
+            path = self._directory.path(files.manifest_name(parent.version))
             raise UnreadableError(f"{path} was written by another sender than the next version")
         return parent
 
@@ -141,34 +132,32 @@ class WeightReceiver:
 
     def _apply(self, manifest: Manifest) -> None:
         self._is_mixed = True
-        self._read_files(partial(self._apply_file, manifest.id), manifest.deltas)
+        self._read_files(self._apply_file, manifest.deltas, manifest.id)
         self._held, self._is_mixed = manifest, False
 
     def _load(self, manifest: Manifest) -> None:
         """Overwrites the copy chunk by chunk, so that there are never two."""
-        self._held, self._is_mixed, self._places = None, False, {}
+        self._held, self._is_mixed, self._pieces = None, False, {}
         if manifest.tensors != self._tensors or len(manifest.wholes) != len(self._chunks):
             self._chunks, self._is_all_new = [[] for _ in manifest.wholes], True
-        self._read_files(partial(self._load_file, manifest.id), manifest.wholes)
-        places = defaultdict(list)
+        self._read_files(self._load_file, manifest.wholes, manifest.id)
+        pieces = defaultdict(list)
         for chunk in (chunk for own in self._chunks for chunk in own):
-            found = places_in(chunk.values, chunk.shapes)
+            found = files.views_of(chunk.values, chunk.shapes)
             for (name, box), values in zip(chunk.pieces, found, strict=True):
-                places[name].append((box.slices, values))
-        self._places, self._tensors, self._held = dict(places), manifest.tensors or [], manifest
+                pieces[name].append((box.slices, values))
+        self._pieces, self._tensors, self._held = dict(pieces), manifest.tensors or [], manifest
 
-    def _read_files(
-        self, read: Callable[[DataFile, list[_Chunk]], None], files: list[DataFile]
-    ) -> None:
+    def _read_files(self, read: Callable[..., None], data: list[DataFile], version_id: str) -> None:
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            list(pool.map(read, files, self._chunks))
+            list(pool.map(partial(read, version_id), data, self._chunks))
 
     def _apply_file(self, version_id: str, file: DataFile, own: list[_Chunk]) -> None:
         for (header, message), chunk in zip(self._directory.records(file), own, strict=True):
             if len(message) and chunk.version_id != version_id:
                 changed = int(header["changed"], 16)
                 self._changed.update(n for i, (n, _) in enumerate(chunk.pieces) if changed >> i & 1)
-                deltas.apply_(message[None], for_delta_code(chunk.values)[None])
+                deltas.apply_(message[None], files.for_delta_code(chunk.values)[None])
                 if int(deltas.checksum(chunk.values)) != header["checksum"]:
                     self._held, self._is_all_new = None, True
                     path = self._directory.path(file.name)
@@ -177,11 +166,11 @@ class WeightReceiver:
 
     def _load_file(self, version_id: str, file: DataFile, own: list[_Chunk]) -> None:
         for index, (header, payload) in enumerate(self._directory.records(file)):
-            values = payload.view(DTYPES[header["dtype"]])
+            values = payload.view(files.DTYPES[header["dtype"]])
             pieces = [(name, Box(*map(tuple, box))) for name, *box in header["pieces"]]
             chunk = _Chunk(values, pieces, version_id)
             if index < len(own) and own[index].pieces == pieces and not self._is_all_new:
-                changed = changed_pieces(values, own[index].values, chunk.shapes)
+                changed = files.changed_pieces(values, own[index].values, chunk.shapes)
                 self._changed.update(pieces[piece][0] for piece in changed)
             else:
                 self._is_all_new = True

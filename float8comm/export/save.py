@@ -5,7 +5,6 @@ import math
 import os
 import re
 import shutil
-from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import accumulate, groupby
@@ -19,16 +18,11 @@ from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from float8comm.export import on_every_rank, on_first_rank, own_rank
+from float8comm.export import drained, on_every_rank, on_first_rank, own_rank
 from float8comm.export.adapters import transformers_model_in
 from float8comm.export.catalog import Catalog, Output, Piece
 from float8comm.export.gather import gather_sources
-from float8comm.export.shards import (
-    Box,
-    Source,
-    check_dtype,
-    warn_of_interleaved,
-)
+from float8comm.export.shards import Box, Source, check_dtype, warn_of_interleaved
 from float8comm.export.transformers_layout import TransformersLayout
 from float8comm.format import check_model
 
@@ -143,21 +137,17 @@ class _Writer:
         self._held: dict[str, Tensor] = {}
 
     def write(self, stream: Iterator[tuple[str, Tensor]]) -> None:
-        try:
+        with drained(stream):
             for source, tensor in stream:
                 for piece in self._catalog.pieces(source, Box.whole(tensor.shape), tensor):
                     self._add(piece)
-        finally:
-            deque(stream, maxlen=0)  # the other ranks wait for this one's part in each gather
 
     def finish(self) -> None:
         assert not any(self._missing.values()), self._missing
         for file in list(self._missing):  # of tensors with no elements
             self._save(file)
-        size = _nbytes(self._outputs.values())
-        index = json.dumps(
-            {"metadata": {"total_size": size}, "weight_map": self._file_of}, indent=2
-        )
+        metadata = {"total_size": _nbytes(self._outputs.values())}
+        index = json.dumps({"metadata": metadata, "weight_map": self._file_of}, indent=2)
         (self._folder / _UNFINISHED / SAFE_WEIGHTS_INDEX_NAME).write_text(index)
         _publish(self._folder)
 

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import warnings
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -16,27 +16,11 @@ from torch import Tensor, nn
 from torchao.quantization import PerBlock
 
 from float8comm.codec import deltas
-from float8comm.export import on_every_rank, on_first_rank, own_rank
+from float8comm.export import drained, files, on_every_rank, on_first_rank, own_rank, shards
 from float8comm.export.adapters import is_transformers_model, transformers_model_in
-from float8comm.export.catalog import Catalog, Piece, Placement, Tile
-from float8comm.export.files import (
-    DataFile,
-    Directory,
-    Manifest,
-    RecordWriter,
-    changed_pieces,
-    dtype_name,
-    for_delta_code,
-    in_batches,
-    packed,
-)
-from float8comm.export.shards import (
-    Source,
-    check_dtype,
-    check_format,
-    state_sources,
-    warn_of_interleaved,
-)
+from float8comm.export.catalog import Catalog, Piece, Placement
+from float8comm.export.files import DataFile, Directory, Manifest, RecordWriter, dtype_name
+from float8comm.export.shards import Source
 from float8comm.format import WireFormat, check_model
 
 # SGLang loads one of these projections only if the same call has the other.
@@ -92,9 +76,9 @@ class WeightSender:
         complete_every: int = 50,
     ) -> None:
         check_model(model)
-        check_dtype(dtype)
+        shards.check_dtype(dtype)
         if format is not None:
-            check_format(format)
+            shards.check_format(format)
         if type(complete_every) is not int or complete_every < 1:
             raise ValueError(f"complete_every={complete_every!r} must be a positive integer")
         self._directory, self._complete_every = Directory(directory), complete_every
@@ -117,7 +101,7 @@ class WeightSender:
         )
         (version, id_, has_parent), layout = starts[0][1], _digest([own for own, _ in starts])
         if self._plan is None or self._plan.layout != layout:
-            warn_of_interleaved(sources)
+            shards.warn_of_interleaved(sources)
             self._plan, has_parent = _agree(layout, sources, placements), False
         # Until this version is out, the copy matches no version.
         plan, history, self._history = self._plan, self._history if has_parent else None, None
@@ -132,8 +116,8 @@ class WeightSender:
             version,
             id_,
             history.last.id if history else None,
-            [files["delta"] for files in written if "delta" in files],
-            [files["whole"] for files in written if "whole" in files],
+            [own["delta"] for own in written if "delta" in own],
+            [own["whole"] for own in written if "whole" in own],
             plan.tensors if is_complete else None,
         )
         on_first_rank(lambda: self._publish(manifest, history))
@@ -158,21 +142,17 @@ class WeightSender:
     def _write(
         self, stem: str, kinds: list[str], sources: list[Source], plan: _Plan
     ) -> dict[str, DataFile]:
-        pieces = _own_pieces(sources, plan)
-        try:
+        with drained(_own_pieces(sources, plan)) as pieces, ExitStack() as stack:
             if not plan.owned:
                 return {}
-            with ExitStack() as stack:
-                writers = {
-                    kind: stack.enter_context(self._directory.writing(f"{stem}.{kind}"))
-                    for kind in kinds
-                }
-                device = max(sources, key=lambda source: torch.Size(source.shape).numel()).device
-                for index, batch in enumerate(in_batches(pieces)):
-                    self._write_chunk(index, batch, packed(batch, device), writers)
-            return {kind: writer.written for kind, writer in writers.items()}
-        finally:
-            deque(pieces, maxlen=0)  # other ranks wait for this one's maxima and adapters
+            writers = {
+                kind: stack.enter_context(self._directory.writing(f"{stem}.{kind}"))
+                for kind in kinds
+            }
+            device = max(sources, key=lambda source: torch.Size(source.shape).numel()).device
+            for index, batch in enumerate(files.in_batches(pieces)):
+                self._write_chunk(index, batch, files.packed(batch, device), writers)
+        return {kind: writer.written for kind, writer in writers.items()}
 
     def _write_chunk(
         self, index: int, batch: list[Piece], chunk: Tensor, writers: dict[str, RecordWriter]
@@ -183,18 +163,17 @@ class WeightSender:
         if "delta" not in writers:
             self._copy.append(chunk)
             return
-        old = self._copy[index]
-        message, words = deltas.encode(for_delta_code(chunk), for_delta_code(old))
+        old, new = self._copy[index], files.for_delta_code(chunk)
+        message, words = deltas.encode(new, files.for_delta_code(old))
         if not (count := int(words)):
             writers["delta"].add({"changed": "0"}, message[:0])
             return
-        changed = changed_pieces(chunk, old, [piece.box.shape for piece in batch])
+        changed = files.changed_pieces(chunk, old, [piece.box.shape for piece in batch])
         header = {
             "changed": f"{sum(1 << piece for piece in changed):x}",
             "checksum": int(deltas.checksum(chunk)),
         }
-        size = deltas.message_bytes(len(for_delta_code(chunk)), count)
-        writers["delta"].add(header, message[:size])
+        writers["delta"].add(header, message[: deltas.message_bytes(len(new), count)])
         old.copy_(chunk)  # and not a swap, which would fragment the heap
 
     def _publish(self, manifest: Manifest, history: _History | None) -> None:
@@ -264,10 +243,10 @@ def _describe_state(
     model: nn.Module, format: WireFormat | None, dtype: torch.dtype
 ) -> _Description:
     sources, placements = dict[object, Source](), {}
-    for source in state_sources(model, format):
+    for source in shards.state_sources(model, format):
         source = source._replace(dtype=dtype) if source.dtype.is_floating_point else source
         first = sources.setdefault(source.read, source)
-        placements[source.name] = Placement(source.shape, (Tile.whole(first.name, source.shape),))
+        placements[source.name] = Placement.whole(first.name, source.shape)
     return list(sources.values()), placements
 
 

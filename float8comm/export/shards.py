@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,15 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from float8comm import _compat, selection
 from float8comm.blocks.blocks import Blocks, block_of
-from float8comm.blocks.grids import block_amax, grid_shape
+from float8comm.blocks.grids import block_amax
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.transport.state import own_calls
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, check_compressible, is_storable
 from float8comm.tensor import Float8CommTensor
 from float8comm.tracking import TrafficMeter, all_reduce_bytes
+
+SCALE_SUFFIX = "_scale_inv"
 
 
 class Box(NamedTuple):
@@ -36,15 +39,10 @@ class Box(NamedTuple):
         return tuple(slice(start, start + n) for start, n in zip(*self, strict=True))
 
     def in_blocks(self, block: Sequence[int]) -> "Box":
-        """Returns the box of its scales, if it starts where a block does."""
-        starts = tuple(start // size for start, size in zip(self.starts, block, strict=True))
-        return Box(starts, tuple(map(ceil_div, self.shape, block)))
-
-    def spanning(self, dim: int, length: int) -> "Box":
-        """Returns the box widened to the whole of one dimension."""
-        starts, shape = list(self.starts), list(self.shape)
-        starts[dim], shape[dim] = 0, length
-        return Box(tuple(starts), tuple(shape))
+        """Returns the box of the scales of every block that it touches."""
+        sides = list(zip(self.starts, self.shape, block, strict=True))
+        shape = tuple(ceil_div(start % size + n, size) if n else 0 for start, n, size in sides)
+        return Box(tuple(start // size for start, _, size in sides), shape)
 
     def overlap(self, other: "Box") -> "Box | None":
         starts = tuple(map(max, self.starts, other.starts))
@@ -64,45 +62,29 @@ class Cut(NamedTuple):
     dim: int
     length: int  # of the stretch that this rank's group shares
     full: int  # of each piece but the last ones, which may be short or empty
-
-
-class Sharding(NamedTuple):
-    cuts: list[Cut]  # in the order that they were made
-    starts: list[int]  # of this rank's shard
-    shape: list[int]
-    # For each dimension, lengths whose sums give the start of every rank's shard.
-    strides: list[set[int]]
+    start: int  # of this rank's piece, in the stretch
+    strides: set[int]  # between the pieces, in any rank's group
 
     @property
-    def box(self) -> Box:
-        return Box(tuple(self.starts), tuple(self.shape))
-
-    def splits_blocks(self, block: Sequence[int]) -> list[bool]:
-        """Returns, for each dimension, whether ranks share a block.
-
-        All ranks get the same answer.
-        """
-        pairs = zip(self.strides, block, strict=True)
-        return [any(not size or stride % size for stride in strides) for strides, size in pairs]
+    def own_length(self) -> int:
+        return min(self.full, self.length - self.start)
 
 
-def sharding_of(x: DTensor) -> Sharding | None:
-    """Returns where the shard lies, or ``None`` if it holds partial sums or is interleaved."""
+def _cuts_of(x: DTensor) -> list[Cut] | None:
+    """Returns how the shard was cut, or ``None`` if it holds partial sums or is interleaved."""
     if (order := _order_of_cuts(x)) is None:
         return None
-    mesh, place = x.device_mesh, x.device_mesh.get_coordinate()
-    assert place is not None
+    mesh, coordinates, cuts = x.device_mesh, x.device_mesh.get_coordinate(), []
+    assert coordinates is not None
     shape, lengths = list(x.shape), [{size} for size in x.shape]  # this rank's, and every rank's
-    sharding = Sharding([], [0] * x.ndim, shape, [set() for _ in shape])
     for mesh_dim, dim in order:
         ranks = mesh.size(mesh_dim)
         full = ceil_div(shape[dim], ranks)
-        sharding.cuts.append(Cut(mesh_dim, dim, shape[dim], full))
-        start = min(place[mesh_dim] * full, shape[dim])
-        sharding.starts[dim] += start
-        shape[dim] = min(full, shape[dim] - start)
+        start = min(coordinates[mesh_dim] * full, shape[dim])
         pieces = [(length, ceil_div(length, ranks)) for length in lengths[dim] if length]
-        sharding.strides[dim].update(piece for length, piece in pieces if piece < length)
+        strides = {piece for length, piece in pieces if piece < length}
+        cuts.append(Cut(mesh_dim, dim, shape[dim], full, start, strides))
+        shape[dim] = cuts[-1].own_length
         lengths[dim] = {n for length, piece in pieces for n in (piece, length % piece)}
     local = _compat.local_tensor(x)
     if list(local.shape) != shape and (local.numel() or 0 not in shape):
@@ -110,11 +92,11 @@ def sharding_of(x: DTensor) -> Sharding | None:
             f"a DTensor of shape {tuple(x.shape)} and placements {x.placements} should have a "
             f"shard of shape {tuple(shape)} on this rank, but has {tuple(local.shape)}"
         )
-    return sharding
+    return cuts
 
 
 def _order_of_cuts(x: DTensor) -> list[tuple[int, int]] | None:
-    """Returns the cuts in the order that they were made.
+    """Returns each cut's mesh dimension and tensor dimension, in the order that they were made.
 
     Mesh dimensions cut from left to right, except that FSDP2 cuts after tensor parallelism.
     """
@@ -133,96 +115,28 @@ def _order_of_cuts(x: DTensor) -> list[tuple[int, int]] | None:
     return [(mesh_dim, dim) for dim, order in enumerate(by_dim) for mesh_dim in order]
 
 
-def round_shard(
-    shard: Tensor,
-    sharding: Sharding,
-    shape: Sequence[int],
-    block: Sequence[int],
-    dtype: torch.dtype,
-    groups: Sequence[dist.ProcessGroup],
-) -> tuple[Tensor, Tensor]:
-    """Returns its codes and scales. Along a dimension whose blocks are split, those are everyone's.
-
-    ``shape`` is the whole tensor's, ``block`` gives every size, and ``groups`` are the mesh's.
-    """
-    is_split = sharding.splits_blocks(block)
-    if not any(is_split):
-        return Blocks.quantize(shard, block, dtype)[:2]
-    grid = grid_shape(
-        [n if s else m for n, m, s in zip(shape, shard.shape, is_split, strict=True)], block
-    )
-    amax, own = shard.new_zeros(grid, dtype=torch.float32), [slice(None)] * shard.ndim
-    codes = shard.new_empty(shard.shape, dtype=dtype)
-    if shard.numel():
-        frame = _Frame(shard, sharding.starts, block, is_split)
-        for dim in frame.dims:
-            first = sharding.starts[dim] // block[dim]
-            own[dim] = slice(first, first + ceil_div(frame.values.size(dim), frame.block[dim]))
-        amax[tuple(own)] = block_amax(frame.values.abs(), frame.block)
-    if amax.numel():
-        for cut in sharding.cuts:
-            if is_split[cut.dim]:
-                _share_largest(amax, groups[cut.mesh_dim])
-    if shard.numel():
-        codes = frame.rounded(amax[tuple(own)], dtype)
-    return codes, Blocks.quantize(amax, [1] * amax.ndim, dtype).scale
-
-
-def _share_largest(amax: Tensor, group: dist.ProcessGroup) -> None:
-    """Takes the maximum over the ranks.
-
-    Integers sort like the floats, but put NaN on top on every backend.
-    """
-    TrafficMeter("gather_weights").add(all_reduce_bytes(amax.nbytes, group.size()), 1.0)
-    with own_calls:
-        dist.all_reduce(amax.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
-
-
-class _Frame:
-    """A shard with a margin where its blocks go on to other ranks.
-
-    Each such block's true maximum is put in the margin, so the usual kernels find the right scale.
-    """
-
-    def __init__(
-        self, shard: Tensor, starts: Sequence[int], block: Sequence[int], is_split: Sequence[bool]
-    ) -> None:
-        self.dims = [dim for dim, split in enumerate(is_split) if split]
-        self.block, shape = list(block), list(shard.shape)
-        self._inside, self._margins = [slice(None)] * shard.ndim, list[tuple[int, int]]()
-        for dim in self.dims:
-            length, before = shard.size(dim), starts[dim] % block[dim]
-            if before + length < block[dim]:  # as with many ranks, so keep the margin thin
-                before, self.block[dim] = 0, length + 1
-            after = int((before + length) % self.block[dim] > 0)
-            self._inside[dim], shape[dim] = slice(before, before + length), before + length + after
-            self._margins += [(dim, side) for side, size in ((0, before), (-1, after)) if size]
-        self.values = shard.new_zeros(shape)
-        self.values[tuple(self._inside)] = shard
-
-    def rounded(self, amax: Tensor, dtype: torch.dtype) -> Tensor:
-        for dim, side in self._margins:
-            places: list[slice | int] = [slice(None, None, size) for size in self.block]
-            places[dim] = side
-            self.values[tuple(places)] = amax.select(dim, side)
-        return Blocks.quantize(self.values, self.block, dtype).qdata[tuple(self._inside)]
-
-
-SCALE_SUFFIX = "_scale_inv"
-
-
 class Source(NamedTuple):
     """One tensor to export."""
 
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype  # in which it is exported, unless it has a format
-    # Returns this rank's shard, or the whole tensor if there is no sharding. It may communicate.
+    # Returns this rank's shard, or the whole tensor if there are no cuts. It may communicate.
     read: Callable[[], Any]
     device: torch.device
-    mesh: DeviceMesh | None = None
-    sharding: Sharding | None = None
     format: WireFormat | None = None
+    mesh: DeviceMesh | None = None
+    cuts: Sequence[Cut] = ()  # in the order that they were made
+    is_interleaved: bool = False  # or partial, so that ``read`` gathers it exact
+
+    @property
+    def box(self) -> Box:
+        """Where this rank's shard lies."""
+        starts, shape = [0] * len(self.shape), list(self.shape)
+        for cut in self.cuts:
+            starts[cut.dim] += cut.start
+            shape[cut.dim] = cut.own_length
+        return Box(tuple(starts), tuple(shape))
 
     @property
     def block(self) -> list[int]:
@@ -237,27 +151,85 @@ class Source(NamedTuple):
         """Checkpoints hold e4m3fn whatever GPU made them, and engines convert it as they load."""
         return (self.format and self.format.dtype) or torch.float8_e4m3fn
 
+    @property
+    def split_dims(self) -> set[int]:
+        """The dimensions along which ranks share a block. All ranks get the same answer."""
+        block = self.block
+        return {cut.dim for cut in self.cuts if any(n % block[cut.dim] for n in cut.strides)}
+
+    @property
+    def scale_box(self) -> Box:
+        """Where this rank's scales lie. Along ``split_dims`` it has everyone's."""
+        starts, shape = map(list, self.box.in_blocks(block := self.block))
+        for dim in self.split_dims:
+            starts[dim], shape[dim] = 0, ceil_div(self.shape[dim], block[dim])
+        return Box(tuple(starts), tuple(shape))
+
     def boxes(self) -> dict[str, Box]:
         """Returns the name of each result of ``export_shard``, and where it lies in the whole."""
-        box = self.sharding.box if self.sharding else Box.whole(self.shape)
-        if self.format is None:
-            return {self.name: box}
-        own, grid = box.in_blocks(self.block), grid_shape(self.shape, self.block)
-        is_split = self.sharding.splits_blocks(self.block) if self.sharding else []
-        for dim in (dim for dim, split in enumerate(is_split) if split):
-            own = own.spanning(dim, grid[dim])
-        return {self.name: box, self.name + SCALE_SUFFIX: own}
+        scales = {self.name + SCALE_SUFFIX: self.scale_box} if self.format else {}
+        return {self.name: self.box} | scales
 
     def export_shard(self, shard: Any) -> list[Any]:
         """Returns the result of ``read`` as it is, or as codes and scales."""
         if self.format is None:
             return [shard]
-        dtype = self.code_dtype
-        if self.mesh is None or self.sharding is None:
-            block = block_of(self.format.granularity, shard.ndim)
-            return [*Blocks.quantize(shard, block, dtype)[:2]]
-        groups = self.mesh.get_all_groups()
-        return [*round_shard(shard, self.sharding, self.shape, self.block, dtype, groups)]
+        if self.split_dims:
+            return _round_split_blocks(self, shard)
+        block = self.block if self.cuts else block_of(self.format.granularity, shard.ndim)
+        return [*Blocks.quantize(shard, block, self.code_dtype)[:2]]
+
+
+def _round_split_blocks(source: Source, shard: Tensor) -> list[Tensor]:
+    """Returns a shard's codes and scales, once the ranks that share a block know its maximum."""
+    assert source.mesh is not None
+    dims, dtype, scales = source.split_dims, source.code_dtype, source.scale_box
+    amax = shard.new_zeros(scales.shape, dtype=torch.float32)
+    own = amax[source.box.in_blocks(source.block).within(scales).slices]
+    frame = _Frame(shard, source.box.starts, source.block, dims) if shard.numel() else None
+    if frame:
+        own.copy_(block_amax(frame.values.abs(), frame.block))
+    for cut in source.cuts:
+        if cut.dim in dims and amax.numel():
+            _share_largest(amax, source.mesh.get_group(cut.mesh_dim))
+    codes = frame.rounded(own, dtype) if frame else shard.to(dtype)
+    return [codes, Blocks.quantize(amax, [1] * amax.ndim, dtype).scale]
+
+
+def _share_largest(amax: Tensor, group: dist.ProcessGroup) -> None:
+    TrafficMeter("gather_weights").add(all_reduce_bytes(amax.nbytes, group.size()), 1.0)
+    with own_calls:
+        # Integers sort like the floats, but put NaN on top on every backend.
+        dist.all_reduce(amax.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
+
+
+class _Frame:
+    """A shard with a margin where its blocks go on to other ranks.
+
+    Each such block's true maximum is put in the margin, so the usual kernels find the right scale.
+    """
+
+    def __init__(
+        self, shard: Tensor, starts: Sequence[int], block: Sequence[int], dims: set[int]
+    ) -> None:
+        self.block, shape = list(block), list(shard.shape)
+        self._inside, self._margins = [slice(None)] * shard.ndim, list[tuple[int, int]]()
+        for dim in dims:
+            length, before = shard.size(dim), starts[dim] % block[dim]
+            if before + length < block[dim]:  # as with many ranks, so keep the margin thin
+                before, self.block[dim] = 0, length + 1
+            after = int((before + length) % self.block[dim] > 0)
+            self._inside[dim], shape[dim] = slice(before, before + length), before + length + after
+            self._margins += [(dim, side) for side, size in ((0, before), (-1, after)) if size]
+        self.values = shard.new_zeros(shape)
+        self.values[tuple(self._inside)] = shard
+
+    def rounded(self, amax: Tensor, dtype: torch.dtype) -> Tensor:
+        for dim, side in self._margins:
+            index: list[slice | int] = [slice(None, None, size) for size in self.block]
+            index[dim] = side
+            self.values[tuple(index)] = amax.select(dim, side)
+        return Blocks.quantize(self.values, self.block, dtype).qdata[tuple(self._inside)]
 
 
 def source_of(name: str, value: Any, format: WireFormat | None = None) -> Source:
@@ -268,20 +240,22 @@ def source_of(name: str, value: Any, format: WireFormat | None = None) -> Source
         check_compressible(name, value)
     if value.is_meta:
         raise ValueError(f"{name} is on the meta device, so it has no values to gather")
-    shape, dtype = tuple(value.shape), value.dtype
+    shape, read = tuple(value.shape), partial(_values_of, value)
+    source = Source(name, shape, value.dtype, read, value.device, format)
     if not isinstance(value, DTensor):
-        return Source(name, shape, dtype, lambda: _values_of(value), value.device, format=format)
-    mesh = value.device_mesh
-    check_in_mesh(dist.get_rank(), name, mesh)
-    sharding = sharding_of(value)
+        return source
+    check_in_mesh(dist.get_rank(), name, mesh := value.device_mesh)
+    cuts = _cuts_of(value)
+    source = source._replace(mesh=mesh, cuts=cuts or (), is_interleaved=cuts is None)
 
-    def read() -> Tensor:
-        if sharding is None:
+    def read_shard() -> Tensor:
+        if source.is_interleaved:
             return _values_of(value.redistribute(mesh, [Replicate()] * mesh.ndim).to_local())
         # Under CPU offload, the shard is not where the groups can send it from.
-        return _values_of(_compat.local_tensor(value).to(mesh.device_type)).reshape(sharding.shape)
+        shard = _compat.local_tensor(value).to(mesh.device_type)
+        return _values_of(shard).reshape(source.box.shape)
 
-    return Source(name, shape, dtype, read, value.device, mesh, sharding, format)
+    return source._replace(read=read_shard)
 
 
 def _values_of(tensor: Tensor) -> Tensor:
@@ -328,7 +302,7 @@ def default_matrices(model: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def warn_of_interleaved(sources: Sequence[Source]) -> None:
-    if names := [source.name for source in sources if source.mesh and not source.sharding]:
+    if names := [source.name for source in sources if source.is_interleaved]:
         warnings.warn(
             f"{', '.join(names)} will be gathered uncompressed, because their shards are "
             "interleaved or partial; shard them with Shard or Replicate",
@@ -336,15 +310,15 @@ def warn_of_interleaved(sources: Sequence[Source]) -> None:
         )
 
 
-def place_of(rank: int, mesh: DeviceMesh) -> list[int] | None:
+def coordinates_of(rank: int, mesh: DeviceMesh) -> list[int] | None:
     """Returns a global rank's coordinates in a mesh, if it is there."""
     if rank == dist.get_rank():
-        return None if (place := mesh.get_coordinate()) is None else list(place)
+        return None if (own := mesh.get_coordinate()) is None else list(own)
     return next(iter((mesh.mesh == rank).nonzero().tolist()), None)
 
 
 def check_in_mesh(rank: int, name: str, mesh: DeviceMesh) -> None:
-    if place_of(rank, mesh) is None:
+    if coordinates_of(rank, mesh) is None:
         raise ValueError(
             f"rank {rank} holds no shard of {name}; under pipeline parallelism, gather each "
             "stage on its own ranks, and give it a dst among them"

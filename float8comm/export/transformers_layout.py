@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,25 @@ from transformers import FineGrainedFP8Config
 
 from float8comm._compat.transformers import as_saved, loaded, saved_dtypes, skeleton_of
 from float8comm.export.adapters import Weight, weights_of
-from float8comm.export.catalog import Placement, Tile, trace
+from float8comm.export.catalog import Placement, trace
 from float8comm.export.gather import gather_sources
 from float8comm.export.shards import SCALE_SUFFIX, Source, default_matrices
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat
+
+_BLOCK_SIZES = 128, 64, 32  # Triton multiplies FP8 only in runs of at least 32
+# The fastest kernels need blocks of 128, so a larger size is worth a few exact weights.
+_SHARE_TO_KEEP_A_SIZE = 0.95
+_SHARE_WITHOUT_WARNING = 0.9
+# Inference engines join these siblings into one layer, which must have one precision.
+_JOINED_LAYERS = re.compile(
+    r"(?P<qkv>[qkv]_proj|query|key|value)|(?P<mlp>(gate|up)_proj|w[13])"
+    r"|(?P<latent>q_a_proj|kv_a_proj_with_mqa)|(?P<inner>in_proj_(qkv|z))|(?P<gates>in_proj_[ab])"
+)
+_ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
+_RULE = (
+    "transformers loads FP8 only into nn.Linear layers, and into experts that are saved one by "
+    f"one, with sizes that are multiples of {_BLOCK_SIZES[-1]}"
+)
 
 
 class TransformersLayout:
@@ -40,9 +55,8 @@ class TransformersLayout:
         self._placements, self._origins = trace(self._as_saved, self._state)
         self._formats, self._quantization = dict[str, WireFormat](), None
         if is_fp8:
-            rounded, self._quantization = choose_fp8(
-                self._skeleton, self._placements, self._origins
-            )
+            choice = _Fp8Choice(self._skeleton, self._placements, self._origins)
+            rounded, self._quantization = choice.choose()
             block = PerBlock(list(self._quantization.weight_block_size))
             self._formats = dict.fromkeys(rounded, WireFormat(torch.float8_e4m3fn, block))
 
@@ -72,7 +86,7 @@ class TransformersLayout:
                 converted[inputs] = self._converted_whole([sources[key] for key in sorted(inputs)])
             source = converted[inputs][name]
             sources[source.name] = source
-            placements[name] = Placement(source.shape, (Tile.whole(source.name, source.shape),))
+            placements[name] = Placement.whole(source.name, source.shape)
         used = dict.fromkeys(tile.source for found in placements.values() for tile in found.tiles)
         return [sources[name] for name in used], placements
 
@@ -122,54 +136,6 @@ class TransformersLayout:
         return {name: found[name] for name in self._state if name not in repeated}
 
 
-_BLOCK_SIZES = 128, 64, 32  # Triton multiplies FP8 only in runs of at least 32
-# The fastest kernels need blocks of 128, so a larger size is worth a few exact weights.
-_SHARE_TO_KEEP_A_SIZE = 0.95
-_SHARE_WITHOUT_WARNING = 0.9
-# Inference engines join these siblings into one layer, which must have one precision.
-_JOINED_LAYERS = re.compile(
-    r"(?P<qkv>[qkv]_proj|query|key|value)|(?P<mlp>(gate|up)_proj|w[13])"
-    r"|(?P<latent>q_a_proj|kv_a_proj_with_mqa)|(?P<inner>in_proj_(qkv|z))|(?P<gates>in_proj_[ab])"
-)
-_ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
-
-
-def choose_fp8(
-    skeleton: Any, placements: Mapping[str, Placement], origins: Mapping[str, frozenset[str]]
-) -> tuple[set[str], FineGrainedFP8Config]:
-    """Returns the names of the model's weights to round, and the config that loads them.
-
-    ``origins`` gives the model's tensors that each of the checkpoint's is made from.
-    """
-    choice = _Choice(skeleton, placements, origins)
-    candidates = choice.without(choice.wanted, choice.not_dequantized())
-    fitting = {size: choice.without(candidates, choice.cut_by(size)) for size in _BLOCK_SIZES}
-    enough = _SHARE_TO_KEEP_A_SIZE * max(map(choice.numel, fitting.values()))
-    size = next(size for size in _BLOCK_SIZES if choice.numel(fitting[size]) >= enough)
-    rounded, missed = fitting[size], choice.in_lists_of_experts()
-    while wrong := choice.not_kept(rounded, config := choice.config(rounded, size, missed)):
-        if not wrong & rounded and wrong <= missed:
-            raise ValueError(f"transformers would not load {min(wrong)} from an FP8 checkpoint")
-        rounded, missed = choice.without(rounded, wrong), missed | (wrong - rounded)
-    _report(choice, rounded, type(skeleton).__name__)
-    return rounded, config
-
-
-def _report(choice: "_Choice", rounded: set[str], model: str) -> None:
-    rule = (
-        "transformers loads FP8 only into nn.Linear layers, and into experts that are saved one by "
-        f"one, with sizes that are multiples of {_BLOCK_SIZES[-1]}"
-    )
-    if not rounded:
-        raise ValueError(f"no weight of this {model} can be saved as FP8: {rule}")
-    if (share := choice.numel(rounded) / choice.numel(choice.wanted)) < _SHARE_WITHOUT_WARNING:
-        largest = max(sorted(choice.wanted - rounded), key=lambda name: choice.numel([name]))
-        warnings.warn(
-            f"{1 - share:.0%} of a {model}'s large weights stay exact, such as {largest}: {rule}",
-            stacklevel=5,
-        )
-
-
 def _module_of(name: str) -> str:
     return name.rpartition(".")[0]
 
@@ -180,14 +146,14 @@ def _is_swapped(path: str, module: nn.Module) -> bool:
     return type(module) is nn.Linear or is_grouped or path.endswith(".experts")
 
 
-class _Choice:
-    """The reasons for which one model's weights may have to stay exact."""
+class _Fp8Choice:
+    """Finds which of a model's weights both of transformers' loaders would load right as FP8.
+
+    ``origins`` gives the model's tensors that each of the checkpoint's is made from.
+    """
 
     def __init__(
-        self,
-        skeleton: Any,
-        placements: Mapping[str, Placement],
-        origins: Mapping[str, frozenset[str]],
+        self, skeleton: Any, placements: dict[str, Placement], origins: dict[str, frozenset[str]]
     ) -> None:
         self._skeleton, self._placements, self._origins = skeleton, placements, origins
         self._state, self._modules = skeleton.state_dict(), dict(skeleton.named_modules())
@@ -199,6 +165,34 @@ class _Choice:
             joined = _JOINED_LAYERS.fullmatch(layer)
             families[parent, joined.lastgroup if joined else layer].add(name)
         self._alike = [*families.values(), *set(origins.values())]
+
+    def choose(self) -> tuple[set[str], FineGrainedFP8Config]:
+        """Returns the names of the model's weights to round, and the config that loads them."""
+        candidates = self.without(self.wanted, self.not_dequantized())
+        fitting = {size: self.without(candidates, self.cut_by(size)) for size in _BLOCK_SIZES}
+        enough = _SHARE_TO_KEEP_A_SIZE * max(map(self.numel, fitting.values()))
+        size = next(size for size in _BLOCK_SIZES if self.numel(fitting[size]) >= enough)
+        # The loader would try to fuse experts that are modules.
+        missed = {name for name in self.wanted if ".experts." in _module_of(name)}
+        rounded = fitting[size]
+        while wrong := self.not_kept(rounded, config := self.config(rounded, size, missed)):
+            if not wrong & rounded and wrong <= missed:
+                raise ValueError(f"transformers would not load {min(wrong)} from an FP8 checkpoint")
+            rounded, missed = self.without(rounded, wrong), missed | (wrong - rounded)
+        self.report(rounded)
+        return rounded, config
+
+    def report(self, rounded: set[str]) -> None:
+        kind = type(self._skeleton).__name__
+        if not rounded:
+            raise ValueError(f"no weight of this {kind} can be saved as FP8: {_RULE}")
+        if (share := self.numel(rounded) / self.numel(self.wanted)) < _SHARE_WITHOUT_WARNING:
+            largest = max(sorted(self.wanted - rounded), key=lambda name: self.numel([name]))
+            warnings.warn(
+                f"{1 - share:.0%} of a {kind}'s large weights stay exact, such as {largest}: "
+                f"{_RULE}",
+                stacklevel=5,
+            )
 
     def numel(self, names: Iterable[str]) -> int:
         return sum(self._state[name].numel() for name in names)
@@ -228,10 +222,6 @@ class _Choice:
             if not _is_swapped(_module_of(name), module) or getattr(module, "has_bias", False)
         }
 
-    def in_lists_of_experts(self) -> set[str]:
-        """Returns the weights of experts that are modules, which the loader would try to fuse."""
-        return {name for name in self.wanted if ".experts." in _module_of(name)}
-
     def cut_by(self, size: int) -> set[str]:
         """Returns the weights whose tiles do not consist of whole blocks of this size."""
         return {
@@ -255,8 +245,8 @@ class _Choice:
             for name, sources in self._origins.items()
             if (path := _module_of(min(sources))) in exact
         }
-        holders = swapped & {name[:at] for name in missed for at, c in enumerate(name) if c == "."}
-        names |= {re.sub(r"\b\w|\.", r"[\g<0>]", path) + "$" for path in holders - in_fp8}
+        parents = swapped & {name[:at] for name in missed for at, c in enumerate(name) if c == "."}
+        names |= {re.sub(r"\b\w|\.", r"[\g<0>]", path) + "$" for path in parents - in_fp8}
         return FineGrainedFP8Config(
             weight_block_size=(size, size), modules_to_not_convert=sorted(names)
         )
