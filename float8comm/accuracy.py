@@ -25,7 +25,7 @@ from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel import foreign_weights, fp8_weights
 from float8comm.distributed.data_parallel.fsdp_comms import weight_segment
-from float8comm.format import check_compressible
+from float8comm.format import check_compressible, check_model
 from float8comm.hardware import can_multiply, wire_dtype
 from float8comm.scaling.state import CommSpec, CompressionState, ParamInfo
 from float8comm.stored_weights import is_stored
@@ -33,6 +33,11 @@ from float8comm.tensor import Float8CommTensor, MatmulMode
 
 _LAYERS_SHOWN = 10
 _LOGITS_AT_ONCE = 1 << 22
+_RANKS = 2
+_METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__"}
+_VALUE_ATTRIBUTES = {"T", "mT", "data"}
+
+_Run = Callable[[nn.Module], Any]
 
 
 class LayerError(NamedTuple):
@@ -90,14 +95,12 @@ def check_accuracy(
     return _compare(model, run, Rounder(model, config_or_default(config)))
 
 
-def check_bf16(model: nn.Module, run: Callable[[nn.Module], Any]) -> AccuracyReport:
+def check_bf16(model: nn.Module, run: _Run) -> AccuracyReport:
     """Runs ``check_accuracy`` for the bf16 weights and gradients that a stock run sends."""
     return _compare(model, run, Bf16Rounder(model))
 
 
-def _compare(
-    model: nn.Module, run: Callable[[nn.Module], Any], rounder: "Rounder | Bf16Rounder"
-) -> AccuracyReport:
+def _compare(model: nn.Module, run: _Run, rounder: "Rounder | Bf16Rounder") -> AccuracyReport:
     leaves = {
         name: parameter.detach().requires_grad_(parameter.requires_grad)
         for name, parameter in model.named_parameters()
@@ -109,7 +112,7 @@ def _compare(
             leaf.register_post_accumulate_grad_hook(lambda _: progress.update() and None)
         weights = RoundedWeights(rounder, leaves)
         with weights.not_kept_for_backward():
-            loss, logits = _step(model, run, weights.stand_ins, progress.update)
+            loss, logits = _step(model, run, weights.proxies, progress.update)
         # The exact gradients are added to these, which leaves the error and needs no second set.
         for name, leaf in trained.items():
             if leaf.grad is not None:
@@ -132,9 +135,8 @@ def _compare(
     return AccuracyReport(loss, exact_loss, kl, changed, gradient_snr, layers)
 
 
-def _check_arguments(model: object, run: object, config: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+def _check_arguments(model: nn.Module, run: object, config: object) -> None:
+    check_model(model)
     if not callable(run):
         raise TypeError(f"run must be a function of the model, got {type(run).__name__}")
     if config is None:
@@ -147,15 +149,13 @@ def _check_arguments(model: object, run: object, config: object) -> None:
 
 
 class _Step(nn.Module):
-    """Backward is inside, since recomputation must see the same stand-ins."""
+    """Backward is inside, since recomputation must see the same proxies."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(
-        self, run: Callable[[nn.Module], Any], tick: Callable[[], Any]
-    ) -> tuple[float, Any]:
+    def forward(self, run: _Run, tick: Callable[[], Any]) -> tuple[float, Any]:
         result = run(self.model)
         loss, logits = getattr(result, "loss", result), getattr(result, "logits", None)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -170,10 +170,7 @@ class _Step(nn.Module):
 
 
 def _step(
-    model: nn.Module,
-    run: Callable[[nn.Module], Any],
-    parameters: dict[str, Tensor],
-    tick: Callable[[], Any],
+    model: nn.Module, run: _Run, parameters: dict[str, Tensor], tick: Callable[[], Any]
 ) -> tuple[float, Any]:
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     tensors = {f"model.{name}": tensor for name, tensor in (parameters | buffers).items()}
@@ -218,13 +215,8 @@ def _decibels(signal: float, noise: float) -> float:
     return 10 * math.log10(signal / noise) if signal > 0 and math.isfinite(noise) else -math.inf
 
 
-_RANKS = 2
-_METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__"}
-_VALUE_ATTRIBUTES = {"T", "mT", "data"}
-
-
 class Rounder:
-    """By each parameter's name in the model."""
+    """Rounds a weight or a gradient, given its parameter's name, as the config would send it."""
 
     def __init__(self, model: nn.Module, config: Float8CommConfig) -> None:
         self._config, self._keys, self._modules = config, {}, {}
@@ -299,7 +291,7 @@ def _round_shards(
 
 
 class RoundedWeights:
-    """Stand-ins for the parameters. A rounded value exists only while an operator uses it."""
+    """Proxies for the parameters. A rounded value exists only while an operator uses it."""
 
     def __init__(self, rounder: Rounder | Bf16Rounder, leaves: dict[str, Tensor]) -> None:
         self._rounder, self._leaves = rounder, leaves
@@ -307,12 +299,12 @@ class RoundedWeights:
         self.energies: dict[str, tuple[float, float]] = {}  # of each weight, and of its error
 
     @property
-    def stand_ins(self) -> dict[str, Tensor]:
+    def proxies(self) -> dict[str, Tensor]:
         found = dict(self._leaves)
         for name in self._rounder.chosen:
             with torch.enable_grad():
-                found[name] = stand_in = self._leaves[name].as_subclass(_RoundedOnUse)
-            vars(stand_in).update(leaf=self._leaves[name], round=partial(self._rounded, name))
+                found[name] = proxy = self._leaves[name].as_subclass(_RoundedOnUse)
+            vars(proxy).update(leaf=self._leaves[name], round=partial(self._rounded, name))
         return found
 
     def _rounded(self, name: str) -> Tensor:
@@ -320,8 +312,7 @@ class RoundedWeights:
         with torch.no_grad():
             rounded = self._rounder.weight(name, leaf)
             if name not in self.energies:
-                norms = (torch.linalg.vector_norm(x.float()).item() for x in (leaf, rounded - leaf))
-                self.energies[name] = next(norms) ** 2, next(norms) ** 2
+                self.energies[name] = _energy(leaf), _energy(rounded - leaf)
         if type(rounded) is Tensor:
             self._names[rounded.untyped_storage()] = name
         return rounded
@@ -361,7 +352,7 @@ class _RoundedOnUse(Tensor):
         )
 
         def replace(x: Tensor) -> Tensor:
-            if "leaf" not in (own := vars(x)):  # autograd's own alias of a stand-in
+            if "leaf" not in (own := vars(x)):  # autograd's own alias of a proxy
                 return x.as_subclass(Tensor)
             if is_attribute or name in _METADATA:
                 return own["leaf"]
