@@ -10,12 +10,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 
-from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig
 from float8comm.format import WireFormat
-from float8comm.integrations import saved_state
-from float8comm.integrations.byte_share import ByteShare
 from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
+from float8comm.integrations.steps import StepTracker
 
 __all__ = ["Float8CommCallback"]
 
@@ -47,10 +45,9 @@ class Float8CommCallback(Callback):
         activation_format: WireFormat | None = ACROSS_NODES,
         min_bytes: int | None = None,
     ) -> None:
-        self._settings = Settings.checked(config, filter_fn, activation_format, min_bytes)
+        self._settings = Settings(config, filter_fn, activation_format, min_bytes)
         self._quantized: nn.Module | None = None
-        self._share = ByteShare()
-        self._state: CommState | None = None
+        self._steps = StepTracker()
         self._wrapped_strategy: object = None
         self._batch = ExitStack()
 
@@ -82,17 +79,17 @@ class Float8CommCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert trainer.model is not None
-        self._state = saved_state.comm_state_of(trainer.model)
+        self._steps.bind(trainer.model)
         if trainer.ckpt_path is not None:
-            saved_state.load(self._state, _folder_beside(trainer.ckpt_path))
+            self._steps.load(_folder_beside(trainer.ckpt_path))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        saved_state.follow_scaler(self._state, getattr(trainer.precision_plugin, "scaler", None))
-        self._batch.enter_context(self._share.counting())
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._batch.enter_context(self._steps.step(scaler))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._batch.close()
-        if (entry := self._share.take()) and trainer.loggers:
+        if (entry := self._steps.take_logs()) and trainer.loggers:
             pl_module.log_dict(entry)
 
     def _end(self, *_: Any, **__: Any) -> None:
@@ -105,9 +102,8 @@ class Float8CommCallback(Callback):
     ) -> None:
         can_resume = "optimizer_states" in checkpoint
         save(checkpoint, filepath, **options)
-        if can_resume and self._state is not None:
-            folder = trainer.strategy.broadcast(_folder_beside(filepath))
-            saved_state.save(self._state, folder)
+        if can_resume and self._steps.state is not None:
+            self._steps.save(trainer.strategy.broadcast(_folder_beside(filepath)))
 
     def _remove(self, trainer: Trainer, remove: Any, filepath: Any) -> None:
         files, folder = fsspec.core.url_to_fs(f"{filepath}.float8comm")
@@ -118,6 +114,5 @@ class Float8CommCallback(Callback):
 
 def _folder_beside(checkpoint: Any) -> str:
     # ``last.ckpt`` may be a link to another checkpoint.
-    return (
-        f"{os.path.realpath(checkpoint) if os.path.islink(checkpoint) else checkpoint}.float8comm"
-    )
+    path = os.path.realpath(checkpoint) if os.path.islink(checkpoint) else checkpoint
+    return f"{path}.float8comm"

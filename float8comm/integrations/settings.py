@@ -1,12 +1,15 @@
 """What every integration is given, and does with it."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+import torch
+import torch.distributed as dist
 from torch import nn
 
 from float8comm.attach import activations
 from float8comm.config import Float8CommConfig, config_or_default, rounds_parameters
+from float8comm.distributed.interception.rules import is_spared
 from float8comm.format import WireFormat
 from float8comm.quantize import quantize_
 
@@ -17,19 +20,14 @@ FilterFn = Callable[[nn.Module, str], bool]
 ACROSS_NODES = WireFormat()
 
 
-@dataclass(frozen=True)
 class Settings:
-    config: Float8CommConfig
-    filter_fn: FilterFn | None
-    spares_fast_links: bool
-
-    @staticmethod
-    def checked(
+    def __init__(
+        self,
         config: Float8CommConfig | str | None,
         filter_fn: FilterFn | None,
         activation_format: WireFormat | None,
         min_bytes: int | None,
-    ) -> "Settings":
+    ) -> None:
         if filter_fn is not None and not callable(filter_fn):
             raise TypeError(f"filter_fn={filter_fn!r} must be a function of a module and its name")
         if isinstance(config, str):
@@ -42,7 +40,12 @@ class Settings:
             config = replace(config, activation_format=activation_format)
         if min_bytes is not None:
             config = replace(config, activation_min_bytes=min_bytes)
-        return Settings(config, filter_fn, is_default)
+        self.config, self.filter_fn, self.spares_fast_links = config, filter_fn, is_default
+
+    def format_on(self, group: dist.ProcessGroup, device: torch.device) -> WireFormat | None:
+        """Returns the format in which a group's activations travel."""
+        format = self.config.activation_format
+        return None if format and self.spares_fast_links and is_spared(group, device) else format
 
     def quantize_(
         self,

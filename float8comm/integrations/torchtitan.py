@@ -22,12 +22,10 @@ from torchtitan.training_engine import TrainingEngine
 
 from float8comm import _compat
 from float8comm.config import Float8CommConfig
-from float8comm.distributed.interception.rules import is_spared
 from float8comm.distributed.pipeline import Float8CommPipelineStage
 from float8comm.format import WireFormat
-from float8comm.integrations import saved_state
-from float8comm.integrations.byte_share import ByteShare
 from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
+from float8comm.integrations.steps import StepTracker
 
 __all__ = ["enable"]
 
@@ -63,7 +61,7 @@ def enable(
             f"recipe must be torchtitan's own Trainer.Config, got {type(recipe).__qualname__}; "
             "in another trainer, call quantize_ yourself"
         )
-    settings = Settings.checked(config, filter_fn, activation_format, min_bytes)
+    settings = Settings(config, filter_fn, activation_format, min_bytes)
     return derive(recipe, _Trainer.Config, float8comm=_SettingsField(settings))
 
 
@@ -79,9 +77,9 @@ class _SettingsField:
 class _Engine(TrainingEngine):
     def __init__(self, config: Any, **options: Any) -> None:
         self._settings: Settings = config.float8comm.settings
-        self.byte_share, self._compresses_stages = ByteShare(), False
+        self.step_tracker, self._compresses_stages = StepTracker(), False
         if not config.training.disable_cuda_graphs and cuda_graphs_supported():
-            _check_can_be_replayed(self._settings)
+            _check_can_be_replayed(self._settings.config)
         super().__init__(config, **options)
 
     def _initialize_model(self, **options: Any) -> None:
@@ -104,24 +102,20 @@ class _Engine(TrainingEngine):
             _warn_of_own_stages(_compat.stages_of(self.pp_schedule))
 
     def _new_stage(self, *args: Any, **options: Any) -> PipelineStage:
-        format = self._settings.config.activation_format
-        if format and self._settings.spares_fast_links and is_spared(options["group"], self.device):
-            format = None
-        if format is None:
+        if (format := self._settings.format_on(options["group"], self.device)) is None:
             return PipelineStage(*args, **options)
         self._compresses_stages = True
         return Float8CommPipelineStage(*args, format=format, grad_format=format, **options)
 
     def _initialize_checkpointer(self, *, extra_states: Any, **options: Any) -> None:
         parts = self.model_parts
-        if state := saved_state.comm_state_of(
-            parts[0] if len(parts) == 1 else nn.ModuleList(parts)
-        ):
+        self.step_tracker.bind(parts[0] if len(parts) == 1 else nn.ModuleList(parts))
+        if state := self.step_tracker.state:
             extra_states = {**(extra_states or {}), "float8comm": state}
         super()._initialize_checkpointer(extra_states=extra_states, **options)
 
     def forward_backward(self, **batch: Any) -> Any:
-        with self.byte_share.counting():
+        with self.step_tracker.step():
             return super().forward_backward(**batch)
 
 
@@ -137,14 +131,13 @@ class _Trainer(Trainer):
         log = self.metrics_processor.log
 
         def log_with_share(*args: Any, extra_metrics: Any = None, **kwargs: Any) -> None:
-            extra_metrics = (extra_metrics or {}) | self.engine.byte_share.take()
+            extra_metrics = (extra_metrics or {}) | self.engine.step_tracker.take_logs()
             log(*args, extra_metrics=extra_metrics, **kwargs)
 
         self.metrics_processor.log = log_with_share
 
 
-def _check_can_be_replayed(settings: Settings) -> None:
-    config = settings.config
+def _check_can_be_replayed(config: Float8CommConfig) -> None:
     options = ("weight_scaling", "grad_scaling", "error_feedback", "weight_deltas")
     changing = [option for option in options if getattr(config, option)]
     formats = config.weight_format, config.grad_format, config.activation_format

@@ -16,14 +16,11 @@ from transformers import PreTrainedModel, Trainer
 
 from float8comm import stored_weights
 from float8comm._compat.transformers import meshes_of, with_optimizer_state
-from float8comm.checkpoint import CommState
 from float8comm.config import Float8CommConfig, weight_spec
-from float8comm.distributed.interception.rules import is_spared
 from float8comm.export.save import save_fp8
 from float8comm.format import WireFormat, describe
-from float8comm.integrations import saved_state
-from float8comm.integrations.byte_share import ByteShare
 from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
+from float8comm.integrations.steps import StepTracker
 
 __all__ = ["enable", "save_fp8"]
 
@@ -62,7 +59,7 @@ def enable(
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
     config = "accurate" if config is None else config
-    settings = Settings.checked(config, filter_fn, activation_format, min_bytes)
+    settings = Settings(config, filter_fn, activation_format, min_bytes)
     _check_supported(trainer)
     policy, reference = trainer.model, getattr(trainer, "ref_model", None)
     assert policy is not None
@@ -70,8 +67,8 @@ def enable(
     rounding = _rounding(settings, policy, is_sharded)
     if rounding and getattr(trainer.args, "precompute_ref_log_probs", False):
         raise ValueError(
-            f"precompute_ref_log_probs ran the reference with exact {rounding}, and the policy's "
-            "would be rounded; turn it off, or leave those uncompressed"
+            f"precompute_ref_log_probs ran the reference with exact {_listed(rounding)}, and the "
+            "policy's would be rounded; turn it off, or leave those uncompressed"
         )
     # An adapter's reference is the policy itself, and with no beta there is none.
     has_reference = hasattr(trainer, "ref_model") and getattr(trainer, "beta", None) != 0
@@ -83,7 +80,7 @@ def enable(
         _treat_alike(reference, policy, settings, rounding)
     if rounding or is_sharded or settings.config.activation_format or not _groups_of(policy):
         _quantize(policy, settings, is_sharded)
-    _Steps(trainer).install()
+    _track_steps(trainer)
 
 
 def _quantize(model: nn.Module, settings: Settings, is_sharded: bool) -> None:
@@ -131,25 +128,23 @@ def _unwrapped(model: nn.Module) -> Any:
     return next((m for m in model.modules() if isinstance(m, PreTrainedModel)), model)
 
 
-def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> str:
-    """Names what compression changes in this model's forward."""
-    has_frozen = settings.config.store_frozen and not all(
-        p.requires_grad for p in model.parameters()
-    )
-    is_rounded = {
-        "weights": (is_sharded and weight_spec(settings.config).format) or has_frozen,
-        "activations": settings.config.activation_format
-        and not all(_stays_exact(settings, group, model) for group in _groups_of(model)),
-    }
-    return " and ".join(kind for kind, is_so in is_rounded.items() if is_so)
+def _rounding(settings: Settings, model: nn.Module, is_sharded: bool) -> set[str]:
+    """Returns what compression changes in this model's forward: weights, activations or both."""
+    config, parameters, rounded = settings.config, list(model.parameters()), set()
+    stores_weights = config.store_frozen and not all(p.requires_grad for p in parameters)
+    if stores_weights or (is_sharded and weight_spec(config).format):
+        rounded.add("weights")
+    if any(settings.format_on(group, parameters[0].device) for group in _groups_of(model)):
+        rounded.add("activations")
+    return rounded
 
 
-def _stays_exact(settings: Settings, group: dist.ProcessGroup, model: nn.Module) -> bool:
-    return settings.spares_fast_links and is_spared(group, next(model.parameters()).device)
+def _listed(rounding: set[str]) -> str:
+    return " and ".join(sorted(rounding, reverse=True))
 
 
 def _treat_alike(
-    reference: nn.Module, policy: nn.Module, settings: Settings, rounding: str
+    reference: nn.Module, policy: nn.Module, settings: Settings, rounding: set[str]
 ) -> None:
     """Rounds a reference model as the policy is.
 
@@ -161,10 +156,10 @@ def _treat_alike(
             stack.enter_context(_frozen_like(reference, policy))
         if (own := _rounding(settings, reference, is_sharded)) != rounding:
             raise ValueError(
-                f"compression would round the policy's {rounding or 'gradients alone'} but the "
-                f"reference model's {own or 'nothing'}, so equal weights would not give equal "
-                "log-probabilities; load both with the same DistributedConfig and pass ref_model, "
-                'or use the "lossless" recipe'
+                f"compression would round the policy's {_listed(rounding) or 'gradients alone'} "
+                f"but the reference model's {_listed(own) or 'nothing'}, so equal weights would "
+                "not give equal log-probabilities; load both with the same DistributedConfig and "
+                'pass ref_model, or use the "lossless" recipe'
             )
         if own or is_sharded or (settings.config.activation_format and _groups_of(reference)):
             _quantize(reference, settings, is_sharded)
@@ -210,39 +205,29 @@ def _frozen_like(reference: nn.Module, policy: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(required_grad and not stored_weights.is_stored(parameter))
 
 
-class _Steps:
-    """Follows one trainer's steps, logs and checkpoints."""
+def _track_steps(trainer: Any) -> None:
+    """Wraps a trainer's steps, logs and checkpoints."""
+    steps, step, log = StepTracker(), trainer.training_step, trainer.log
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._share = trainer, ByteShare()
-        self._state: tuple[nn.Module | None, CommState | None] = None, None
+    def bound() -> StepTracker:  # train() wraps the model, and a later call may wrap it anew
+        if steps.model is not trainer.model_wrapped:
+            steps.bind(trainer.model_wrapped)
+        return steps
 
-    def install(self) -> None:
-        trainer: Any = self._trainer
-        setattr(trainer, _NAME, self)
-        with_optimizer_state(trainer, self._save, self._load)
-        step, log = trainer.training_step, trainer.log
+    @wraps(step)
+    def counted_step(*args: Any, **kwargs: Any) -> Any:
+        scaler = getattr(trainer.accelerator, "scaler", None)
+        with steps.step() if scaler is None else bound().step(scaler):
+            return step(*args, **kwargs)
 
-        @wraps(step)
-        def counted_step(*args: Any, **kwargs: Any) -> Any:
-            if (scaler := getattr(trainer.accelerator, "scaler", None)) is not None:
-                saved_state.follow_scaler(self._comm_state(), scaler)
-            with self._share.counting():
-                return step(*args, **kwargs)
+    @wraps(log)
+    def log_with_share(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        log(logs | steps.take_logs() if "loss" in logs else logs, *args, **kwargs)
 
-        @wraps(log)
-        def log_with_share(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-            log(logs | self._share.take() if "loss" in logs else logs, *args, **kwargs)
-
-        trainer.training_step, trainer.log = counted_step, log_with_share
-
-    def _comm_state(self) -> CommState | None:
-        if (model := self._trainer.model_wrapped) is not self._state[0]:
-            self._state = model, saved_state.comm_state_of(model)
-        return self._state[1]
-
-    def _save(self, checkpoint: str) -> None:
-        saved_state.save(self._comm_state(), os.path.join(checkpoint, _NAME))
-
-    def _load(self, checkpoint: str) -> None:
-        saved_state.load(self._comm_state(), os.path.join(checkpoint, _NAME))
+    setattr(trainer, _NAME, steps)
+    trainer.training_step, trainer.log = counted_step, log_with_share
+    with_optimizer_state(
+        trainer,
+        save=lambda checkpoint: bound().save(os.path.join(checkpoint, _NAME)),
+        load=lambda checkpoint: bound().load(os.path.join(checkpoint, _NAME)),
+    )

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.off_route
 @on_ranks(2, backend="strict")
 def test_activations_inside_a_node_stay_exact_unless_a_format_is_passed():
     def is_compressed(nodes, config=None, format=ACROSS_NODES):
-        settings = Settings.checked(config, None, format, 0)
+        settings = Settings(config, None, format, 0)
         settings.quantize_(model := parallel_block(False), is_sharded=False, has_activations=True)
         with topology(nodes), track() as traffic, torch.no_grad():
             model(torch.ones(64, 256).bfloat16()) + 0
@@ -30,8 +30,8 @@ def test_activations_inside_a_node_stay_exact_unless_a_format_is_passed():
 
 def test_a_filter_chooses_the_weights():
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
-    settings = Settings.checked("fp8", lambda _, name: name == "1", ACROSS_NODES, None)
+    settings = Settings("fp8", lambda _, name: name == "1", ACROSS_NODES, None)
     settings.quantize_(model, is_sharded=True, has_activations=False)
     assert ["Float8Comm" in repr(layer) for layer in model] == [False, True]
     with pytest.raises(TypeError, match="filter_fn"):
-        Settings.checked(None, "layers", ACROSS_NODES, None)
+        Settings(None, "layers", ACROSS_NODES, None)
