@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, hardware
-from float8comm._compat.fsdp_weights import ShardedWeights
 from float8comm.blocks.blocks import INFER_BLOCK_SIZE, Blocks, block_of
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.format import WireFormat
@@ -55,7 +54,7 @@ def remove_load_hook(module: nn.Module) -> None:
 
 def restore(root: nn.Module) -> None:
     """Makes each stored weight under ``root`` a plain parameter, or none if any cannot be."""
-    sharded = ShardedWeights(root.modules())
+    sharded = _compat.ShardedWeights(root.modules())
     sharded.reshard(filter(is_stored, sharded.shards()))
     # With fp8_matmul, a gathered weight is a Float8CommTensor though its shards are plain.
     weights = {

@@ -8,7 +8,6 @@ from torch.torch_version import TorchVersion
 from float8comm._compat.autograd import *  # noqa: F403
 from float8comm._compat.ddp import *  # noqa: F403
 from float8comm._compat.fsdp import *  # noqa: F403
-from float8comm._compat.fsdp_patches import *  # noqa: F403
 from float8comm._compat.groups import *  # noqa: F403
 from float8comm._compat.model_parallel import *  # noqa: F403
 from float8comm._compat.modules import *  # noqa: F403

@@ -46,7 +46,7 @@ def ddp_localized_parameters(ddp: Any) -> list[Tensor]:
     return [parameter for parameter in ddp._module_parameters if hasattr(parameter, "_st_info")]
 
 
-def ddp_groups_of_twins(parameters: Iterable[Tensor]) -> list[ProcessGroup]:
+def ddp_replica_process_groups(parameters: Iterable[Tensor]) -> list[ProcessGroup]:
     """Returns the groups, such as tensor parallelism's, whose ranks each reduce a replica.
 
     DDP holds the local tensor of each DTensor. A parameter that was none is a replica everywhere.

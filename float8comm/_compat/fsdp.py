@@ -1,29 +1,29 @@
-"""Describes FSDP2's parameters and groups, and reaches their comms."""
+"""FSDP2's parameters, groups and comms, and the hooks that it lacks."""
 
 import copy
-import inspect
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._dynamo.eval_frame import skip_code
 from torch.distributed import _composable_state
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from float8comm._compat.fsdp_patches import (
-    AllReduceRedirect,
-    Hooks,
-    ParamWithHooks,
-    change_form,
-    observe,
-)
+from float8comm._compat.patches import Undo, call_before, override, while_held
+
+Hooks = tuple[Callable[..., Any], Callable[..., Any]]  # before and after an all-gather
+
+_GATHERED = "all_gather_outputs", "_unsharded_inner_tensors", "_unsharded_param"
+_reduction = threading.local()  # autograd has a thread for each device
 
 
 class ShardedParameter(NamedTuple):
@@ -61,7 +61,7 @@ def describe(fsdp_param: Any) -> ShardedParameter:
     )
 
 
-def groups_of_twins(fsdp_params: Iterable[Any]) -> list[dist.ProcessGroup]:
+def replica_process_groups(fsdp_params: Iterable[Any]) -> list[dist.ProcessGroup]:
     """Returns the groups, such as tensor parallelism's, whose ranks each reduce a replica."""
     found: dict[dist.ProcessGroup, None] = {}
     for fsdp_param in fsdp_params:
@@ -300,26 +300,6 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
-def reduced_in_calling_frame() -> tuple[Any, ...]:
-    """Returns the parameters whose gradients the calling reduce-scatter or all-reduce holds.
-
-    That changes from step to step, by rules that change from version to version, and FSDP2 does
-    not say. A comm that was told its buffer's parameters would replace this.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (
-            frame.f_code.co_name == "foreach_reduce"
-            and "._fully_shard." in frame.f_globals["__name__"]
-        ):
-            return tuple(frame.f_locals["fsdp_params"])
-        frame = frame.f_back
-    raise RuntimeError(
-        "expected to be called from FSDP2's foreach_reduce; "
-        f"this float8comm may not support PyTorch {torch.__version__}"
-    )
-
-
 def parameter_holding(shard: Tensor) -> ShardedParameter:
     """Returns the parameter that a shard belongs to.
 
@@ -338,3 +318,170 @@ def parameter_holding(shard: Tensor) -> ShardedParameter:
     if len({describe(p)[1:] for p in found}) != 1:
         raise ValueError("cannot tell which parameter this shard is; call quantize_ on its model")
     return describe(found[0])
+
+
+class ShardedWeights:
+    """Those of some modules' parameters that FSDP2 manages, from these modules or from above."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        modules = set(modules)
+        groups = {group for module in sharded_modules() for group in parameter_groups(module)}
+        self._by_shard = {
+            id(param.sharded_param): (group._group, param)
+            for group in groups
+            for param in group._group.fsdp_params
+            if modules & {param._module_info.module, *param._module_info.shared_modules}
+        }
+        self._gathered = {id(vars(p).get("_unsharded_param")) for _, p in self._by_shard.values()}
+
+    def shards(self) -> list[nn.Parameter]:
+        return [param.sharded_param for _, param in self._by_shard.values()]
+
+    def is_gathered_copy(self, weight: nn.Parameter) -> bool:
+        return id(weight) in self._gathered
+
+    def reshard(self, shards: Iterable[nn.Parameter]) -> None:
+        """Puts these back in their modules, where a gathered copy may stand between steps."""
+        for shard in shards:
+            group, param = self._by_shard[id(shard)]
+            if group._all_gather_result is not None:  # prefetched, in the old form
+                group.wait_for_unshard()
+            if param.sharded_state != ShardedState.SHARDED:
+                group._to_sharded()
+
+    def forget(self, shard: nn.Parameter) -> None:
+        """Drops the buffers that were made for its old form."""
+        if id(shard) not in self._by_shard:
+            return
+        _, param = self._by_shard[id(shard)]
+        vars(param).pop("_unsharded_param", None)
+        param.all_gather_outputs = []
+        param._init_extensions()
+        param.reset_sharded_param()
+
+
+class ParamWithHooks(FSDPParam):
+    all_gather_hooks: Hooks
+
+    @property
+    def _sharded_local_tensor(self) -> Tensor:
+        shard, (before, after) = super()._sharded_local_tensor.detach(), self.all_gather_hooks
+        hooked = shard.detach()
+        hooked.fsdp_pre_all_gather = lambda mesh: before(shard.to(self.device), mesh)
+        hooked.fsdp_post_all_gather = after
+        # CPU offload's copy would have no hooks.
+        hooked.to = lambda *_, **__: hooked  # type: ignore[method-assign]
+        return hooked
+
+
+def change_form(fsdp_param: Any, kind: type) -> None:
+    """Switches a parameter to its form with hooks, or back.
+
+    FSDP2 keeps the tensors of its first gather for good, so each form has its own set.
+    """
+    state, forms = vars(fsdp_param), vars(fsdp_param).setdefault("_float8comm_forms", {})
+    forms[type(fsdp_param)] = {name: state.pop(name) for name in _GATHERED if name in state}
+    fsdp_param.__class__, fsdp_param.all_gather_outputs = kind, []
+    fsdp_param._init_extensions()
+    state.update(forms.pop(kind, {}))
+
+
+class AllReduceRedirect:
+    """Stands in for the group that FSDP2 hands to ``dist.all_reduce``, and for nothing else.
+
+    The all-reduce comm of PyTorch 2.16 replaces this.
+    """
+
+    def __init__(self, real: dist.ProcessGroup, comm: Callable[..., Any]) -> None:
+        self.real, self.all_reduce_comm = real, comm
+
+    def allreduce(self, tensors: list[Tensor], options: Any) -> None:
+        self.all_reduce_comm(tensor=tensors[0], group=self.real, op=options.reduceOp)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
+def watch_unshards(callback: Callable[[Any], None]) -> list[Undo]:
+    """Calls back with FSDP2's own group, before any group gathers its weights."""
+
+    def before(group: Any, *_: Any, **__: Any) -> None:
+        callback(group)
+
+    return [
+        call_before(_fsdp_param_group.FSDPParamGroup, "unshard", before, is_traced=lambda _: True)
+    ]
+
+
+@while_held
+def record_reductions() -> list[Undo]:
+    """Makes ``parameters_being_reduced`` work, while the result is kept."""
+    stock = _fsdp_param_group.foreach_reduce
+
+    @wraps(stock)
+    def foreach_reduce(fsdp_params: list[Any], *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return stock(fsdp_params, *args, **kwargs)
+        _reduction.fsdp_params = fsdp_params
+        try:
+            return stock(fsdp_params, *args, **kwargs)
+        finally:
+            _reduction.fsdp_params = None
+
+    skip_code(foreach_reduce.__code__)  # so that the compiler starts no graph here
+    return [override(_fsdp_param_group, "foreach_reduce", foreach_reduce)]
+
+
+def parameters_being_reduced() -> tuple[Any, ...]:
+    """Returns the parameters whose gradients the running reduce-scatter or all-reduce holds.
+
+    That changes from step to step, by rules that change from version to version.
+    """
+    if (fsdp_params := getattr(_reduction, "fsdp_params", None)) is None:
+        raise RuntimeError(
+            "expected to be called from FSDP2's foreach_reduce; "
+            f"this float8comm may not support PyTorch {torch.__version__}"
+        )
+    return tuple(fsdp_params)
+
+
+def observe(group: Any, observer: Any) -> None:
+    """Overrides one group's methods so that they tell the observer. ``None`` undoes that."""
+    kind = type(group)
+
+    def unshard(*args: Any, **kwargs: Any) -> None:
+        observer.before_unshard()
+        kind.unshard(group, *args, **kwargs)
+
+    def pre_forward(*args: Any, **kwargs: Any) -> Any:
+        # Modules that were sharded as a list each call this.
+        is_new = group._training_state != TrainingState.FORWARD
+        inputs = kind.pre_forward(group, *args, **kwargs)
+        if is_new and observer.passes:
+            observer.passes.after_forward()
+        return inputs
+
+    def pre_backward(*args: Any, **kwargs: Any) -> None:
+        is_repeat = group._training_state == TrainingState.PRE_BACKWARD
+        if is_repeat:  # for an earlier forward; FSDP2 would do nothing
+            unshard()
+            group.wait_for_unshard()
+        kind.pre_backward(group, *args, **kwargs)
+        if not is_repeat and observer.passes:
+            observer.passes.after_backward()
+
+    def wait_for_unshard() -> None:
+        on_wait, observer.on_wait = observer.on_wait, None
+        if on_wait and (result := group._all_gather_result):
+            on_wait(result.all_gather_output)
+        kind.wait_for_unshard(group)
+
+    overrides = {
+        "_float8comm_observer": observer,
+        "unshard": unshard,
+        "pre_forward": pre_forward,
+        "pre_backward": torch.compiler.disable(pre_backward),
+        "wait_for_unshard": wait_for_unshard,
+    }
+    for name, method in overrides.items():
+        setattr(group, name, method) if observer else vars(group).pop(name, None)

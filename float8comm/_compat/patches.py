@@ -6,6 +6,8 @@ Process-wide, until the last user is freed or dequantized:
 
 - ``watch_unshards``: ``FSDPParamGroup.unshard``, while a model is quantized. FSDP2 calls no hook on
   a module before it gathers, which is when a new config must be in place.
+- ``record_reductions``: FSDP2's ``foreach_reduce``, while a group has our comm for gradients. A
+  comm is not told which parameters its buffer holds.
 - ``watch_ddps``: DDP's forward, joined step and ``register_comm_hook``, and ``replicate()``'s
   start, while a model is quantized or a ``DDPHookState`` compresses. It has the same reason, and a
   comm hook is not told its DDP.

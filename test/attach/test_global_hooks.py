@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.distributed._composable.replicate import _ReplicateState
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.nn.modules import module as module_globals
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import optimizer as optimizer_globals
@@ -39,8 +39,8 @@ def global_hooks():
         optimizer_globals._global_optimizer_pre_hooks,
         optimizer_globals._global_optimizer_post_hooks,
     )
-    classes = nn.Module, DDP, FSDPParamGroup, _ReplicateState
-    methods = [m for kind in classes for m in vars(kind).values() if inspect.isfunction(m)]
+    owners = nn.Module, DDP, _fsdp_param_group, _fsdp_param_group.FSDPParamGroup, _ReplicateState
+    methods = [m for owner in owners for m in vars(owner).values() if inspect.isfunction(m)]
     return sum(map(len, tables)) + sum("float8comm" in m.__globals__["__name__"] for m in methods)
 
 

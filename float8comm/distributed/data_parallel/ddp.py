@@ -90,7 +90,7 @@ class DDPHookState:
         self._compression = CompressionState(
             "replicate", list(params.values()), ddp.device, is_ddp=True
         )
-        self._twins = _compat.ddp_groups_of_twins(p.parameter() for p in params.values())
+        self._twins = _compat.ddp_replica_process_groups(p.parameter() for p in params.values())
         self._hold = watch.hold() if any(p.spec.format for p in params.values()) else None
         follow_optimizer([self._compression], [group])
 

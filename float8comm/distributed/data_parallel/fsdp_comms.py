@@ -176,6 +176,7 @@ class _GradientComm(Comm):
         # Which parameters have a gradient may change from step to step.
         self._contents = lru_cache(maxsize=16)(self._find_contents)
         self._has_compared_nodes = False
+        self._patch = _compat.record_reductions()
 
     def _compressed_contents(self, group: dist.ProcessGroup, out: Tensor) -> Contents | None:
         if switch.state.is_off:
@@ -183,14 +184,13 @@ class _GradientComm(Comm):
         check_same_config(self.compression, group)
         if out.dtype not in HIGH_PRECISION_DTYPES:
             return None
-        contents = self._contents(
-            reduced := _compat.reduced_in_calling_frame(), out.dtype, out.numel()
-        )
+        reduced = _compat.parameters_being_reduced()
+        contents = self._contents(reduced, out.dtype, out.numel())
         if contents.is_compressed and not self._has_compared_nodes:
-            for twins in _compat.groups_of_twins(reduced):
-                if twins not in self.compression.checked_groups:
-                    check_same_nodes(group, twins, out.device)
-                    self.compression.checked_groups.add(twins)
+            for replicas in _compat.replica_process_groups(reduced):
+                if replicas not in self.compression.checked_groups:
+                    check_same_nodes(group, replicas, out.device)
+                    self.compression.checked_groups.add(replicas)
             self._has_compared_nodes = True
         return contents if contents.is_compressed else None
 
