@@ -199,6 +199,20 @@ def test_redistribute_compresses_a_partial_gradient(compiled):
 
 
 @on_ranks(2)
+def test_a_second_derivative_is_refused():
+    mesh, x = init_device_mesh(DEVICE, (2,)), torch.ones(4, 4, requires_grad=True)
+    sharded = DTensor.from_local(x, mesh, [Shard(0)])
+    for whole, expected in [
+        (functional.all_gather_tensor(x, 0, mesh), 4.0),
+        (functional.redistribute(sharded, mesh, [Replicate()]).to_local(), 2.0),
+    ]:
+        (grad,) = torch.autograd.grad(whole.square().sum(), x, create_graph=True)
+        assert_near(grad.detach(), torch.full_like(x, expected))
+        with pytest.raises(RuntimeError, match="differentiate twice"):
+            grad.sum().backward()
+
+
+@on_ranks(2)
 def test_bad_input():
     mesh, x = init_device_mesh(DEVICE, (2,)), torch.ones(3, 4)
     sharded = DTensor.from_local(x, mesh, [Shard(0)])

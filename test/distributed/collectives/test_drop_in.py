@@ -1,6 +1,9 @@
 """The drop-in calls."""
 
+import traceback
 from functools import partial
+from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
@@ -30,8 +33,10 @@ from support import (
     rounded_flat,
 )
 
+import float8comm
 import float8comm.distributed as dist8
 from float8comm import WireFormat
+from float8comm.distributed import algorithms
 
 pytestmark = pytest.mark.route(part="collectives")
 
@@ -446,3 +451,17 @@ def test_compiled_calls_under_autograd_and_with_a_work():
         assert_equal(y, function(x))
         y.sum().backward()
         assert_equal(x.grad, torch.full_like(x, 6))
+
+
+@on_ranks(2)
+def test_an_all_reduce_reaches_its_algorithm_in_four_frames():
+    package, frames = Path(float8comm.__file__).parent, []
+
+    def algorithm(*args, **kwargs):
+        frames.extend(
+            f.name for f in traceback.extract_stack() if package in Path(f.filename).parents
+        )
+
+    with mock.patch.object(algorithms, "all_reduce", algorithm):
+        dist8.all_reduce(inputs(1000)[1])
+    assert frames[0] == "all_reduce" and len(frames) <= 4, frames

@@ -676,6 +676,38 @@ def test_a_call_that_nccl_might_hold_back_stays_exact():
 
 
 @on_ranks(2)
+def test_calls_stay_exact_for_as_long_as_the_backend_coalesces():
+    x, group = own(512, 256), dist.group.WORLD
+    exact, rounded = all_reduce(dist, x), all_reduce(dist8, x)
+    with everything():
+        if group._get_backend(x.device).supports_coalescing:
+            with dist._coalescing_manager(device=x.device):
+                dist.all_reduce(held_back := x.clone())
+            assert_equal(held_back, exact)
+        else:
+            with pytest.raises(RuntimeError, match="Coalescing"):
+                group._start_coalescing(x.device)
+        assert_equal(all_reduce(dist, x), rounded)
+
+
+@on_ranks(2, gloo_only="the strict backend has checks of its own")
+def test_a_malformed_call_gets_pytorchs_own_error():
+    x = own(512, 256)
+    for name, out in [
+        ("all_gather", [torch.empty_like(x)] * 3),
+        ("all_gather", [torch.empty_like(x), x.float()]),
+        ("reduce_scatter_tensor", own(100, 256)),
+    ]:
+        with pytest.raises((RuntimeError, ValueError)) as stock:
+            getattr(dist, name)(out, x)
+        with everything(), pytest.raises(stock.type) as intercepted:
+            getattr(dist, name)(out, x)
+        assert str(intercepted.value)[-40:] == str(stock.value)[-40:]  # some begin with the time
+        with pytest.raises(ValueError, match=r"has 3 tensors|one dtype|has shape"):
+            getattr(dist8, name)(out, x)
+
+
+@on_ranks(2)
 def test_debugging_finds_ranks_that_would_decide_differently():
     with (
         mock.patch.dict(os.environ, FLOAT8COMM_DEBUG="1"),
