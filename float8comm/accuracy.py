@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from tqdm import tqdm
 
 from float8comm import _compat, codec, selection
-from float8comm.blocks.blocks import Blocks, block_of
+from float8comm.blocks import Blocks, block_of
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment, ceil_div
 from float8comm.config import Float8CommConfig, config_or_default, gradient_spec, weight_spec

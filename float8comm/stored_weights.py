@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from float8comm import _compat, hardware
-from float8comm.blocks.blocks import INFER_BLOCK_SIZE, Blocks, block_of
+from float8comm.blocks import INFER_BLOCK_SIZE, Blocks, block_of
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.format import WireFormat
 from float8comm.tensor import Float8CommTensor
@@ -32,10 +32,8 @@ def store(module: nn.Module, name: str, format: WireFormat) -> None:
     local = _compat.local_tensor(weight)
     block = block_of(format.granularity, local.ndim)
     if any(block) and len(parameter_rows(module, local.shape)) < local.ndim:
-        block = (
-            1,
-            *[INFER_BLOCK_SIZE] * (local.ndim - 1),
-        )  # a scale for each filter, not for each few taps
+        # A scale for each filter, not for each few taps.
+        block = (1, *[INFER_BLOCK_SIZE] * (local.ndim - 1))
     # A model that is built on the CPU or on meta has yet to move.
     device = local.device if local.is_cuda else hardware.likely_device()
     blocks = Blocks.quantize(local, block, hardware.wire_dtype(format, device))
@@ -92,9 +90,7 @@ def _round_assigned_weights(
 
 
 def _laid_out_like(like: Tensor, local: Tensor) -> Tensor:
-    if not isinstance(like, DTensor):
-        return local
-    return _compat.dtensor_holding(local, like)
+    return _compat.dtensor_holding(local, like) if isinstance(like, DTensor) else local
 
 
 def _replace_local(weight: nn.Parameter, local: Tensor) -> None:

@@ -1,8 +1,8 @@
-"""A tensor stored as FP8 codes and scales."""
+"""A tensor stored as FP8 codes and scales. The ``dispatch`` package fills its table of handlers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,10 +10,7 @@ from torch.distributed.tensor import DTensor
 from torchao.quantization import Float8Tensor, PerRow
 
 from float8comm import _compat
-from float8comm.blocks import deferred, foreign, gathered
-from float8comm.blocks.blocks import INFER_BLOCK_SIZE, Blocks, block_of, grid_shape, has_groups
-from float8comm.blocks.recovery import rounded_once
-from float8comm.dispatch_table import dispatch
+from float8comm.blocks import Blocks, block_of, deferred, foreign, gathered, grids, has_groups
 from float8comm.format import (
     E8M0,
     FP8_DTYPES,
@@ -30,6 +27,23 @@ if TYPE_CHECKING:  # it is a prototype of torchao's, so only a conversion import
 
 _SAVED_VERSION = 2  # 1 has FP8 codes, where 2 has their bytes and, at the end, their dtype
 _DEFAULT_FORMAT = WireFormat(granularity=PerRow())
+_COLLECTIVE_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_HANDLERS: dict[str, tuple[Callable[..., Any], int]] = {}
+_Handler = TypeVar("_Handler", bound=Callable[..., Any])
+
+
+def handles(*names: str, operand: int = 0) -> Callable[[_Handler], _Handler]:
+    """Registers a handler, which takes the operator's arguments.
+
+    Operators go by name, as some exist only in some versions. The handler is called if the argument
+    at ``operand`` is the subclass or a list, and may decline by returning ``NotImplemented``.
+    """
+
+    def register(handler: _Handler) -> _Handler:
+        _HANDLERS.update(dict.fromkeys(names, (handler, operand)))
+        return handler
+
+    return register
 
 
 class MatmulMode(Enum):
@@ -111,9 +125,8 @@ class Float8CommTensor(Tensor):
         if dtype not in HIGH_PRECISION_DTYPES:
             raise TypeError(f"dtype={dtype!r} must be torch.float32, bfloat16 or float16")
         blocks = foreign.blocks_from(qdata.detach(), scale.detach(), block_size)
-        return Float8CommTensor(
-            blocks, dtype, _read_only=_is_expanded(qdata) or _is_expanded(scale)
-        )
+        read_only = _is_expanded(qdata) or _is_expanded(scale)
+        return Float8CommTensor(blocks, dtype, _read_only=read_only)
 
     @staticmethod
     def from_torchao(t: "Float8Tensor | MXTensor") -> "Float8CommTensor":
@@ -128,16 +141,8 @@ class Float8CommTensor(Tensor):
             ValueError: its codes and scales do not fit together, or are another MX format.
         """
         if not isinstance(t, Float8Tensor):
-            from float8comm.blocks import mx_tensors
-
-            return Float8CommTensor(mx_tensors.blocks_of(t), t.dtype)
-        shape, grid, block = t.qdata.shape, t.scale.shape, None
-        if len(grid) == len(shape) and any(
-            1 < n < size for n, size in zip(grid, shape, strict=True)
-        ):
-            # Some of torchao's views leave block_size behind. It then goes by the shapes.
-            even = [size // count for size, count in zip(shape, grid, strict=True)]
-            block = t.block_size if foreign.fits(shape, grid, t.block_size or ()) else even
+            return Float8CommTensor(foreign.blocks_of_mx(t), t.dtype)
+        block = foreign.block_size_of(t)
         return Float8CommTensor.from_qdata(t.qdata, t.scale, dtype=t.dtype, block_size=block)
 
     def to_torchao(self) -> "Float8Tensor | MXTensor":
@@ -147,19 +152,7 @@ class Float8CommTensor(Tensor):
             ValueError: the last block is short, or a slice has cut MXFP8's blocks. torchao would
                 read either wrongly.
         """
-        blocks = self._unshared_blocks()
-        if blocks.wire_dtype == E8M0:
-            from float8comm.blocks import mx_tensors
-
-            return mx_tensors.mx_tensor_of(blocks, self.dtype)
-        sizes = zip(blocks.extents(), self.shape, strict=True)
-        block = [min(extent or size, size) or 1 for extent, size in sizes]
-        if any(size % extent for extent, size in zip(block, self.shape, strict=True)):
-            raise ValueError(
-                f"torchao needs equal blocks, and {tuple(block)} does not divide the shape "
-                f"{tuple(self.shape)}; pad the tensor, or use qdata and scale"
-            )
-        return Float8Tensor(blocks.qdata, blocks.scale, block_size=block, dtype=self.dtype)
+        return foreign.torchao_tensor(self._unshared_blocks(), self.dtype)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Returns a plain tensor of ``dtype``, which by default is the one this reports.
@@ -180,11 +173,7 @@ class Float8CommTensor(Tensor):
     @property
     def qdata(self) -> Tensor:
         """The FP8 codes, in this tensor's shape. They are a copy wherever ``scale`` has to be."""
-        qdata = self._blocks.qdata
-        if not isinstance(self._state, deferred.Replayed):
-            return qdata
-        with _compat.mode_for(qdata):
-            return self._kept("qdata", qdata.clone())
+        return self._handed_out("qdata")
 
     @property
     def scale(self) -> Tensor:
@@ -194,16 +183,16 @@ class Float8CommTensor(Tensor):
 
     @property
     def _stored_scale(self) -> Tensor:
-        scale = self._blocks.scale
-        return self._kept("scale", scale) if isinstance(self._state, deferred.Replayed) else scale
+        return self._handed_out("scale")
 
-    def _kept(self, name: str, copy: Tensor) -> Tensor:
-        """Keeps a copy alive, and returns it.
-
-        The compiler's guards take two tensors for one if the second reuses the first's id.
-        """
-        vars(self).setdefault("_last_copies", {})[name] = copy
-        return copy
+    def _handed_out(self, name: str) -> Tensor:
+        tensor = getattr(self._blocks, name)
+        if isinstance(self._state, deferred.Replayed):
+            with _compat.mode_for(tensor):
+                tensor = tensor.clone() if name == "qdata" else tensor
+            # The compiler's guards take two tensors for one if the second reuses the first's id.
+            vars(self).setdefault("_last_copies", {})[name] = tensor
+        return tensor
 
     def wait(self) -> "Float8CommTensor":
         """Waits for the collective that returned this tensor, as any use of it does."""
@@ -217,10 +206,7 @@ class Float8CommTensor(Tensor):
 
     @data.setter
     def data(self, new: Tensor) -> None:
-        """Takes on another tensor's values.
-
-        PyTorch's setter would change the shape and dtype, and keep the old codes.
-        """
+        """Takes on another tensor's values. PyTorch's setter would keep the old codes."""
         if not isinstance(new, Float8CommTensor):
             new = self._rounded_alike(new)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
@@ -273,7 +259,7 @@ class Float8CommTensor(Tensor):
             )
         old = self._blocks
         block = (*[1] * new.ndim, *old.extents())[self.ndim :]
-        blocks = rounded_once(new, block, old.wire_dtype)
+        blocks = Blocks.quantize(new, block, old.wire_dtype, grids.round_once)
         blocks = blocks._replace(block_size_may_differ=old.block_size_may_differ)
         return Float8CommTensor(blocks, new.dtype)
 
@@ -298,9 +284,10 @@ class Float8CommTensor(Tensor):
         _read_only: bool = False,
         _matmul_mode: MatmulMode = MatmulMode.DEQUANTIZED,
     ) -> "Float8CommTensor":
-        like = state.qdata if isinstance(state, Blocks) and _like is None else _like
-        assert like is not None
-        self = _compat.make_wrapper(cls, like, dtype, _device or like.device)
+        codes = state.qdata if isinstance(state, Blocks) else _like
+        assert codes is not None
+        like = codes if _like is None else _like
+        self = _compat.make_wrapper(cls, like, dtype, _device or codes.device)
         self._state, self._read_only, self._matmul_mode = state, _read_only, _matmul_mode
         return self
 
@@ -315,61 +302,45 @@ class Float8CommTensor(Tensor):
     ) -> Any:
         if any(issubclass(kind, _compat.OUTER_SUBCLASSES) for kind in types):
             return NotImplemented
-        return dispatch(cls, op, args, kwargs or {})
+        kwargs = kwargs or {}
+        handler, operand = _HANDLERS.get(op.name(), (None, 0))
+        # Inference mode and calls below autograd skip the step that turns reshape into a view.
+        if handler is None and _compat.is_composite(op):
+            return op.decompose(*args, **kwargs)
+        result = NotImplemented
+        if handler and isinstance(args[operand], (cls, list)):
+            result = handler(*args, **kwargs)
+        return _on_values(op, args, kwargs) if result is NotImplemented else result
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        _, _, block, block_size_may_differ = self._blocks
-        return ["qdata", "_stored_scale"], (
-            block,
-            block_size_may_differ,
-            self.dtype,
-            self._read_only,
-            self._matmul_mode,
-        )
+        context = self._blocks[2:], self.dtype, self._read_only, self._matmul_mode
+        return ["qdata", "_stored_scale"], context
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: Any, size: Any, stride: Any
     ) -> "Float8CommTensor":
-        block, block_size_may_differ, dtype, read_only, mode = context
-        blocks = Blocks(inner["qdata"], inner["_stored_scale"], block, block_size_may_differ)
-        like = None
+        layout, dtype, read_only, mode = context
+        blocks, like = Blocks(inner["qdata"], inner["_stored_scale"], *layout), None
         # Its codes may be a copy with other strides, as the compiler makes of an empty tensor.
         if stride is not None and (read_only or tuple(stride) != blocks.qdata.stride()):
             like = torch.empty_strided(size, stride, device="meta")
-        return Float8CommTensor(
-            blocks,
-            dtype,
-            _like=like,
-            _device=blocks.qdata.device,
-            _read_only=read_only,
-            _matmul_mode=mode,
-        )
+        return Float8CommTensor(blocks, dtype, _like=like, _read_only=read_only, _matmul_mode=mode)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _rebuild, self._saved_form(self._unshared_blocks())
-
-    def _saved_form(self, blocks: Blocks) -> tuple[Any, ...]:
-        qdata, *rest = blocks
-        return (
-            _SAVED_VERSION,
-            qdata.view(torch.uint8),  # pickle, unlike torch.load, cannot open an FP8 tensor
-            *rest,
-            self.dtype,
-            self.requires_grad,
-            isinstance(self, torch.nn.Parameter),
-            qdata.dtype,
-        )
+        qdata, *rest = self._unshared_blocks()
+        codes = qdata.view(torch.uint8)  # pickle, unlike torch.load, cannot open an FP8 tensor
+        autograd = self.requires_grad, isinstance(self, torch.nn.Parameter)
+        return _rebuild, (_SAVED_VERSION, codes, *rest, self.dtype, *autograd, qdata.dtype)
 
     def __copy__(self) -> Tensor:
-        alias = self.detach().requires_grad_(self.requires_grad)
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(alias, self.requires_grad) if is_parameter else alias
+        return _leaf(self.detach(), self.requires_grad, isinstance(self, torch.nn.Parameter))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
             raise RuntimeError("only a leaf of the autograd graph can be deep-copied; detach it")
-        return _rebuild(*self._saved_form(self._blocks.cloned()))
+        copy = Float8CommTensor(self._blocks.cloned(), self.dtype)
+        return _leaf(copy, self.requires_grad, isinstance(self, torch.nn.Parameter))
 
     def fsdp_pre_all_gather(self, mesh: Any) -> tuple[tuple[Tensor, ...], Any]:
         """Gives FSDP2 the codes and scales, in a model that has not been through ``quantize_``."""
@@ -407,10 +378,39 @@ class _Dequantize(torch.autograd.Function):
         return grad.to(ctx.dtype), None
 
 
+def _on_values(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs an operator that no handler takes on the dequantized values."""
+    # On a dequantized copy, these would send full precision or quietly change nothing.
+    if op.namespace in _COLLECTIVE_NAMESPACES:
+        raise NotImplementedError(
+            f"{op} does not support these Float8CommTensor arguments; use a functional "
+            "collective, or call float8comm.distributed on the dequantized tensor"
+        )
+    written = _compat.tree_leaves(_compat.written_arguments(op, args, kwargs))
+    if any(isinstance(tensor, Float8CommTensor) for tensor in written):
+        raise NotImplementedError(
+            f"{op} cannot change a Float8CommTensor in place; compute the result out of place "
+            "and use copy_, or if it is a stored weight, call float8comm.dequantize_(model) first"
+        )
+    if op.is_view and isinstance(args[0], Float8CommTensor):
+        raise NotImplementedError(
+            f"{op} cannot make this view of a Float8CommTensor; call it on dequantize()"
+        )
+    args, kwargs = _compat.tree_map_only(Float8CommTensor, dequantized, (args, kwargs))
+    return op(*args, **kwargs)
+
+
+def dequantized(x: Tensor) -> Tensor:
+    """Returns any tensor's plain values. Unlike ``x.dequantize()``, it works below autograd."""
+    return x._blocks.dequantize(x.dtype) if isinstance(x, Float8CommTensor) else x
+
+
+def _leaf(x: Tensor, requires_grad: bool, is_parameter: bool) -> Tensor:
+    return torch.nn.Parameter(x, requires_grad) if is_parameter else x.requires_grad_(requires_grad)
+
+
 def _is_expanded(tensor: Tensor) -> bool:
-    return any(
-        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    return any(stride == 0 and tensor.size(dim) > 1 for dim, stride in enumerate(tensor.stride()))
 
 
 def _rebuild(version: int, *saved: Any) -> Tensor:
@@ -439,17 +439,15 @@ def _rebuild(version: int, *saved: Any) -> Tensor:
         )
     block_size_may_differ = bool(block_size_may_differ) or has_groups(block)
     tensor = Float8CommTensor(Blocks(qdata, scale, block, block_size_may_differ), dtype)
-    if is_parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_(requires_grad)
+    return _leaf(tensor, requires_grad, is_parameter)
 
 
 def _fits(size: int, count: int, block: object) -> bool:
     if type(block) is not int or block < 0:
         return False
-    if block == INFER_BLOCK_SIZE:
+    if block == grids.INFER_BLOCK_SIZE:
         return count == 1 or (0 < count <= size and size % count == 0)
-    return [count] == grid_shape([size], [block])
+    return foreign.fits([size], [count], [block])
 
 
 def _describe(value: object) -> str:

@@ -32,7 +32,7 @@ from float8comm import (
     WireFormat,
     track,
 )
-from float8comm.distributed.transport import own_calls
+from float8comm.distributed.transport.state import own_calls
 
 PATIENCE = timedelta(seconds=30 if DEVICE == "cpu" else 300)  # GPUs compile their kernels
 FORMATS = [

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.same_on_any_torch, pytest.mark.one_process]
 ROOT = Path(float8comm.__file__).parent
 # A module may import from its own layer and from earlier ones.
 LAYERS = """
-    _compat format hardware switch tracking codec blocks dispatch_table tensor scaling config
+    _compat format hardware switch tracking codec blocks tensor scaling config
     watch module_formats structure selection distributed.transport distributed.algorithms
     distributed.collectives distributed.interception distributed.functional
     distributed.data_parallel distributed.tensor_parallel distributed.pipeline export distributed

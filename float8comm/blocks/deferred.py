@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from float8comm import _compat
-from float8comm.blocks.blocks import Blocks
+from float8comm.blocks import Blocks
 
 
 class Step(NamedTuple):
@@ -44,36 +44,31 @@ def is_pending(state: State) -> bool:
     return isinstance(state.base if isinstance(state, Replayed) else state, Pending)
 
 
-def replayed(state: State, step: Step) -> Replayed:
+def replayed(state: State, step: Step) -> State:
     if isinstance(state, Replayed):
         return Replayed(state.base, (*state.steps, step))
     return Replayed(state, (step,))
 
 
-def view_of(state: State, step: Step, view: Blocks) -> State:
-    """Returns the state of a view.
+def view_of(state: State, step: Step, view: Blocks) -> tuple[State, bool]:
+    """Returns the state of a view, and whether it is read-only.
 
     ``view`` is what ``step`` gives now. It serves for good if it shares the base's memory.
     """
-    is_live = (
-        isinstance(state, Blocks)
-        and _compat.shares_memory(state.qdata, view.qdata)
-        and _compat.shares_memory(state.scale, view.scale)
-    )
-    return view if is_live else replayed(state, step)
+    if isinstance(state, Blocks) and all(map(_compat.shares_memory, state[:2], view[:2])):
+        return view, not step.has_whole_blocks(state)
+    return replayed(state, step), True
 
 
 def awaited(state: State) -> tuple[State, bool]:
     """Waits for any collective. Also returns whether a view of its result proves read-only."""
-    if isinstance(state, Pending):
-        return state.result(), False
-    is_read_only = False
-    if isinstance(state, Replayed) and isinstance(state.base, Pending):
-        steps, state = state.steps, state.base.result()
-        for step in steps:
-            base = current(state)
-            state = view_of(state, step, step.apply(base))
-            is_read_only |= isinstance(state, Replayed) or not step.has_whole_blocks(base)
+    base, steps = state if isinstance(state, Replayed) else (state, ())
+    if not isinstance(base, Pending):
+        return state, False
+    state, is_read_only = base.result(), False
+    for step in steps:
+        state, shares_scales = view_of(state, step, step.apply(current(state)))
+        is_read_only |= shares_scales
     return state, is_read_only
 
 

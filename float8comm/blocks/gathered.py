@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat
-from float8comm.blocks.blocks import Blocks
+from float8comm.blocks import Blocks
 
 
 class _Metadata(NamedTuple):
@@ -20,10 +20,7 @@ class _Metadata(NamedTuple):
 def inputs(
     shard: Blocks, parameter: _compat.ShardedParameter, ranks: int
 ) -> tuple[tuple[Tensor, ...], _Metadata]:
-    """Returns the tensors for ``fsdp_pre_all_gather``.
-
-    Each row has its own scales, so shards simply stack.
-    """
+    """Returns what ``fsdp_pre_all_gather`` does. Each row has its own scales, so shards stack."""
     if parameter.shard_dim != 0:
         raise ValueError(
             f"{parameter.owners[0][1]!r} stays in FP8 when gathered, so it must be sharded on "

@@ -1,5 +1,5 @@
 """What each PyTorch operator does to a ``Float8CommTensor``. Importing this registers it."""
 
-from float8comm.dispatch import aten, collectives, products, views
+from float8comm.dispatch import aten, collectives, views
 
-__all__ = ["aten", "collectives", "products", "views"]
+__all__ = ["aten", "collectives", "views"]

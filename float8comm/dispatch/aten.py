@@ -1,4 +1,4 @@
-"""The operators that keep a ``Float8CommTensor`` in FP8 and are not views: copies and joins."""
+"""The operators that work on a ``Float8CommTensor``'s codes, and are not views or collectives."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,25 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8comm import _compat
+from float8comm import _compat, hardware
 from float8comm._compat.callers import is_making_shards, is_sharding_a_parameter
-from float8comm.blocks import deferred
-from float8comm.blocks.blocks import Blocks, concatenated, grid_shape
-from float8comm.blocks.recovery import rounded_once
+from float8comm.blocks import INFER_BLOCK_SIZE, Blocks, concatenated, deferred, grids
 from float8comm.dispatch.views import unsqueeze
-from float8comm.dispatch_table import dequantized, handles
 from float8comm.format import HIGH_PRECISION_DTYPES
-from float8comm.tensor import Float8CommTensor
+from float8comm.tensor import Float8CommTensor, MatmulMode, dequantized, handles
 
 # Copies
 
 
 @handles("aten::clone")
-def _clone(x: Float8CommTensor, memory_format: Any = torch.preserve_format) -> Tensor:
-    blocks = x._blocks
-    qdata = blocks.qdata.clone(memory_format=memory_format or torch.preserve_format)
-    scale = blocks.scale.clone(memory_format=torch.contiguous_format)
-    return Float8CommTensor(blocks._replace(qdata=qdata, scale=scale), x.dtype)
+def _clone(x: Float8CommTensor, memory_format: Any = None) -> Tensor:
+    return Float8CommTensor(x._blocks.cloned(memory_format or torch.preserve_format), x.dtype)
 
 
 @handles("aten::_to_copy")
@@ -41,8 +35,7 @@ def _to_copy(x: Float8CommTensor, dtype: torch.dtype | None = None, **options: A
 @handles("aten::_pin_memory")
 def _pin_memory(x: Float8CommTensor, device: Any = None) -> Tensor:
     blocks = x._unshared_blocks()
-    pinned = blocks._replace(qdata=blocks.qdata.pin_memory(), scale=blocks.scale.pin_memory())
-    return Float8CommTensor(pinned, x.dtype)
+    return Float8CommTensor(blocks.mapped(Tensor.pin_memory, blocks.block), x.dtype)
 
 
 @handles("aten::is_pinned")
@@ -72,7 +65,7 @@ def _new_shard(x: Float8CommTensor, shape: Sequence[int], **options: Any) -> Ten
     if is_sharding_a_parameter():  # whose shards may end at any row
         block = (1, *block[1:])
     qdata = like.qdata.new_zeros(shape, device=device)
-    scale = like.scale.new_ones(grid_shape(shape, block), device=device)
+    scale = like.scale.new_ones(grids.grid_shape(shape, block), device=device)
     return Float8CommTensor(Blocks(qdata, scale, block, like.block_size_may_differ), dtype)
 
 
@@ -85,9 +78,9 @@ def _empty_like(x: Float8CommTensor, memory_format: Any = None, **options: Any) 
 
 
 @handles("aten::div.Tensor", "aten::div.Scalar")
-def _div(x: Tensor, divisor: Any) -> Tensor:
+def _div(x: Float8CommTensor, divisor: Any) -> Tensor:
     # DTensor divides by the number of ranks to turn Replicate into Partial.
-    if not isinstance(x, Float8CommTensor) or type(divisor) is not int or not is_making_shards():
+    if type(divisor) is not int or not is_making_shards():
         return NotImplemented
     if divisor == 1:
         return _clone(x)
@@ -100,39 +93,28 @@ def _div(x: Tensor, divisor: Any) -> Tensor:
 
 
 @handles("aten::copy_")
-def _copy(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not isinstance(to, Float8CommTensor):
-        return NotImplemented
+def _copy(to: Float8CommTensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     check_writable(to)
-    target, block = to._blocks, to._blocks.extents()
-    new = None
+    target, new = to._blocks, None
     if isinstance(source, Float8CommTensor):
-        given = source._blocks.as_variant(target.wire_dtype)
-        if source.shape == to.shape and given.wire_dtype == target.wire_dtype:
-            new = given.refined_to(block)
-        if new is None or not new.has_grid_of(target):
-            new, source = None, dequantized(source)
+        new = source._blocks.as_variant(target.wire_dtype).fitted_to(target)
     if new is None:
-        if source.dtype not in HIGH_PRECISION_DTYPES:
-            source = source.float()
-        new = rounded_once(source.to(to.device).expand(to.shape), block, target.wire_dtype)
+        values = dequantized(source) if source.dtype in HIGH_PRECISION_DTYPES else source.float()
+        values = values.to(to.device).expand(to.shape)
+        new = Blocks.quantize(values, target.extents(), target.wire_dtype, grids.round_once)
     target.qdata.copy_(new.qdata, non_blocking)
     target.scale.copy_(new.scale, non_blocking)
     return to
 
 
 @handles("aten::fill_.Scalar", "aten::fill_.Tensor")
-def _fill(x: Tensor, value: Any) -> Tensor:
-    if not isinstance(x, Float8CommTensor):
-        return NotImplemented
+def _fill(x: Float8CommTensor, value: Any) -> Tensor:
     return _copy(x, torch.empty((), dtype=x.dtype, device=x.device).fill_(value))
 
 
-@handles("aten::set_.source_Tensor")
-def _set(x: Tensor, source: Tensor) -> Tensor:
-    raise NotImplementedError(
-        "set_ cannot make a tensor share memory with a Float8CommTensor, or the reverse; use copy_"
-    )
+@handles("aten::set_.source_Tensor", operand=1)
+def _set(x: Tensor, source: Float8CommTensor) -> Tensor:
+    raise NotImplementedError("set_ cannot share the memory of a Float8CommTensor; use copy_")
 
 
 @handles("aten::zero_")
@@ -165,9 +147,9 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Tensor:
 
 @handles("aten::stack")
 def _stack(tensors: Sequence[Any], dim: int = 0) -> Tensor:
-    return (
-        _cat([unsqueeze(t, dim) for t in tensors], dim) if _are_alike(tensors) else NotImplemented
-    )
+    if not _are_alike(tensors):
+        return NotImplemented
+    return _cat([unsqueeze(tensor, dim) for tensor in tensors], dim)
 
 
 def _are_alike(tensors: Sequence[Any]) -> bool:
@@ -187,8 +169,8 @@ def _pad(x: Float8CommTensor, padding: Sequence[int], value: float = 0) -> Tenso
 
 
 @handles("aten::index_select")
-def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    if not isinstance(x, Float8CommTensor) or not x.ndim:
+def _index_select(x: Float8CommTensor, dim: int, index: Tensor) -> Tensor:
+    if not x.ndim:
         return NotImplemented
     blocks = x._blocks
     if blocks.is_whole(dim):
@@ -199,3 +181,43 @@ def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
         blocks = blocks._replace(scale=scale, block=block)
     codes = blocks.qdata.view(torch.uint8).index_select(dim, index)
     return Float8CommTensor(blocks._replace(qdata=codes.view(blocks.qdata.dtype)), x.dtype)
+
+
+# Matrix products with a weight that fp8_matmul has kept in FP8
+
+
+@handles("aten::mm", operand=1)
+def _mm(x: Tensor, weight: Float8CommTensor) -> Tensor:
+    return _multiply(x, weight) if _can_multiply(x, weight) else NotImplemented
+
+
+@handles("aten::addmm", operand=2)
+def _addmm(bias: Tensor, x: Tensor, weight: Any, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta != 1 or alpha != 1 or not _can_multiply(x, weight):
+        return NotImplemented
+    return _multiply(x, weight) + bias
+
+
+def _multiply(x: Tensor, weight: Float8CommTensor) -> Tensor:
+    """Returns ``x @ weight``, with ``x`` rounded by rows and the weight's codes as they are."""
+    codes, scale, dtype = weight.qdata, weight.scale, weight.dtype
+    if scale.size(0) > 1:
+        # These scales run along the sum, as in backward, so they go into the other operand.
+        x, scale = x * scale.t(), scale.new_ones((1, 1))
+    left = Blocks.quantize(x, (1, INFER_BLOCK_SIZE), codes.dtype)
+    scale = scale.expand(1, codes.size(1)).contiguous()
+    if weight._matmul_mode == MatmulMode.EMULATED:
+        return ((left.qdata.float() @ codes.float()) * left.scale * scale).to(dtype)
+    by_columns = codes.view(torch.uint8).t().contiguous().t().view(codes.dtype)
+    return _compat.scaled_mm(left.qdata, by_columns, left.scale, scale).to(dtype)
+
+
+def _can_multiply(x: Tensor, weight: Float8CommTensor) -> bool:
+    return (
+        weight._matmul_mode != MatmulMode.DEQUANTIZED
+        and not isinstance(x, Float8CommTensor)
+        and x.dtype == weight.dtype
+        and x.size(0) > 0
+        and hardware.can_multiply(weight.shape)
+        and weight.scale.shape in ((1, 1), (1, weight.size(1)), (weight.size(0), 1))
+    )

@@ -1,6 +1,6 @@
 """PyTorch's collectives on a ``Float8CommTensor``, which send its bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,30 +9,39 @@ from torch import Tensor
 
 from float8comm import _compat
 from float8comm._compat.c10d_operators import returns_to_python_from_subclass
-from float8comm.blocks import deferred
-from float8comm.blocks.blocks import Blocks
-from float8comm.blocks.recovery import recovered
+from float8comm.blocks import Blocks, deferred, grids
 from float8comm.dispatch.aten import check_writable
-from float8comm.dispatch_table import dequantized, handles
 from float8comm.distributed.algorithms import stored
-from float8comm.distributed.algorithms.stored_messages import GroupPeers, Peers
+from float8comm.distributed.algorithms.stored_messages import Peers
 from float8comm.distributed.collectives.arguments import check_root, reduction_factor, split_sizes
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.distributed.transport.work import JoinedWork, StreamWork, finished
-from float8comm.tensor import Float8CommTensor
+from float8comm.tensor import Float8CommTensor, dequantized, handles
 from float8comm.tracking import TrafficMeter
 
 
-def _apply(
-    name: str,
-    peers: Peers,
-    blocks: Blocks,
-    dtype: torch.dtype,
-    sizes: Sequence[int],
-    factor: float | None,
-) -> Blocks:
-    arguments = sizes if factor is None else [factor]
-    return getattr(stored, name)(peers, blocks, dtype, *arguments)
+def _run(peers: Peers, blocks: Blocks, name: str, sizes: Any, factor: float | None) -> Blocks:
+    return getattr(stored, name)(peers, blocks, *(sizes if factor is None else [factor]))
+
+
+def _launch(peers: Peers, blocks: Blocks, name: str, *arguments: Any) -> Callable[[], Blocks]:
+    """Returns a function that waits for the result. A compiled collective is not asynchronous."""
+    results: list[Blocks] = []
+
+    def run(call: Call) -> None:
+        results.append(_run(peers._replace(call=call), blocks, name, *arguments))
+
+    work = launch(name, peers.group, run, [], blocks[:2], async_op=not peers.is_compiled)
+
+    def wait() -> Blocks:
+        if work is not None:
+            work.wait()
+            for tensor in results[0][:2]:
+                if not tensor.is_cpu:  # it was allocated for the side stream
+                    tensor.record_stream(torch.accelerator.current_stream(tensor.device))  # type: ignore[attr-defined]
+        return results[0]
+
+    return wait
 
 
 def _start(
@@ -44,62 +53,39 @@ def _start(
     factor: float | None = None,
 ) -> Float8CommTensor:
     """Starts a collective of ``algorithms.stored``. The result waits for it when first used."""
-    blocks, dtype = x._blocks, x.dtype
+    peers, blocks = Peers(group, x.dtype), x._blocks
     if _compat.is_being_traced(blocks.qdata):
-        dry = _apply(name, Peers(group.size(), group.rank()), blocks, dtype, sizes, factor)
-        qdata, scale = _traced_in_order(name, *blocks, dtype, sizes, factor, group.group_name)
-        return Float8CommTensor(dry._replace(qdata=qdata, scale=scale), dtype)
-    results: list[Blocks] = []
-
-    def run(call: Call) -> None:
-        results.append(_apply(name, GroupPeers(call, group), blocks, dtype, sizes, factor))
-
-    work = launch(name, group, run, [], [blocks.qdata, blocks.scale], async_op=True)
-
-    device = x.device
-
-    def wait() -> Blocks:
-        assert work is not None
-        work.wait()
-        if device.type != "cpu":  # they were allocated for the side stream
-            for tensor in results[0][:2]:
-                tensor.record_stream(torch.accelerator.current_stream(device))  # type: ignore[attr-defined]
-        return results[0]
-
-    return Float8CommTensor(
-        deferred.Pending(wait), dtype, _like=torch.empty(shape, device="meta"), _device=x.device
-    )
+        dry = _run(peers, blocks, name, sizes, factor)
+        qdata, scale = _traced_in_order(*blocks, x.dtype, group.group_name, name, sizes, factor)
+        return Float8CommTensor(dry._replace(qdata=qdata, scale=scale), x.dtype)
+    pending = deferred.Pending(_launch(peers, blocks, name, sizes, factor))
+    like = torch.empty(shape, device="meta")
+    return Float8CommTensor(pending, x.dtype, _like=like, _device=x.device)
 
 
 @_compat.custom_op("stored_collective")
 def _traced(
-    name: str,
     qdata: Tensor,
     scale: Tensor,
     block: Sequence[int],
     block_size_may_differ: bool,
     dtype: torch.dtype,
+    group_name: str,
+    name: str,
     sizes: Sequence[int],
     factor: float | None,
-    group_name: str,
 ) -> tuple[Tensor, Tensor]:
-    group = _compat.group_named(group_name)
-    blocks, results = Blocks(qdata, scale, tuple(block), block_size_may_differ), []
-
-    def run(call: Call) -> None:
-        peers = GroupPeers(call, group, is_compiled=True)
-        results.append(_apply(name, peers, blocks, dtype, sizes, factor))
-
-    launch(name, group, run, [], [qdata, scale])
-    return results[0].qdata.contiguous(), results[0].scale.contiguous()
+    peers = Peers(_compat.group_named(group_name), dtype, is_compiled=True)
+    blocks = Blocks(qdata, scale, tuple(block), block_size_may_differ)
+    result = _launch(peers, blocks, name, sizes, factor)()
+    return result.qdata.contiguous(), result.scale.contiguous()
 
 
 @_traced.register_fake
-def _(name: str, qdata: Tensor, scale: Tensor, block: Sequence[int], *rest: Any) -> Any:
-    block_size_may_differ, dtype, sizes, factor, group_name = rest
-    group = _compat.group_named(group_name)
+def _(qdata: Tensor, scale: Tensor, block: Sequence[int], *rest: Any) -> Any:
+    block_size_may_differ, dtype, group_name, *request = rest
     blocks = Blocks(qdata, scale, tuple(block), block_size_may_differ)
-    dry = _apply(name, Peers(group.size(), group.rank()), blocks, dtype, sizes, factor)
+    dry = _run(Peers(_compat.group_named(group_name), dtype), blocks, *request)
     return qdata.new_empty(dry.qdata.shape), scale.new_empty(dry.scale.shape)
 
 
@@ -124,8 +110,7 @@ def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
 
     def store() -> Blocks:
         new = result._blocks.reshaped(shape)
-        fitted = new.refined_to(old.extents())
-        if new.wire_dtype != old.wire_dtype or not fitted.has_grid_of(old):
+        if (fitted := new.fitted_to(old)) is None:
             fitted = Blocks.quantize(new.dequantize(torch.float32), old.extents(), old.wire_dtype)
         old.qdata.copy_(fitted.qdata)
         old.scale.copy_(fitted.scale)
@@ -161,14 +146,14 @@ def _wrap(x: Float8CommTensor) -> Tensor:
 
 
 @handles("_c10d_functional::all_gather_into_tensor")
-def all_gather(x: Float8CommTensor, size: int, group: Any, *_: Any) -> Float8CommTensor:
+def _all_gather(x: Float8CommTensor, size: int, group: Any, *_: Any) -> Float8CommTensor:
     group = _compat.group_named(group)
     shape = (group.size() * x.size(0), *x.shape[1:]) if x.ndim else (group.size(),)
     return _start("all_gather", x, group, shape)
 
 
 @handles("_c10d_functional::reduce_scatter_tensor")
-def reduce_scatter(
+def _reduce_scatter(
     x: Float8CommTensor, op: Any, size: int, group: Any, *_: Any
 ) -> Float8CommTensor:
     group = _compat.group_named(group)
@@ -180,13 +165,13 @@ def reduce_scatter(
 
 
 @handles("_c10d_functional::all_reduce")
-def all_reduce(x: Float8CommTensor, op: Any, group: Any, *_: Any) -> Float8CommTensor:
+def _all_reduce(x: Float8CommTensor, op: Any, group: Any, *_: Any) -> Float8CommTensor:
     group = _compat.group_named(group)
     return _start("all_reduce", x, group, x.shape, factor=reduction_factor(op, group.size()))
 
 
 @handles("_c10d_functional::all_to_all_single")
-def all_to_all(
+def _all_to_all(
     x: Float8CommTensor, received: Sequence[int], sent: Sequence[int], group: Any, *_: Any
 ) -> Float8CommTensor:
     group = _compat.group_named(group)
@@ -204,7 +189,7 @@ def _broadcast(x: Float8CommTensor, root: int, group: Any, *_: Any) -> Float8Com
 
 @handles("_c10d_functional::all_reduce_")
 def _all_reduce_in_place(x: Float8CommTensor, *args: Any) -> Tensor:
-    return _store(x, all_reduce(x, *args))
+    return _store(x, _all_reduce(x, *args))
 
 
 @handles("_c10d_functional::broadcast_")
@@ -213,19 +198,15 @@ def _broadcast_in_place(x: Float8CommTensor, *args: Any) -> Tensor:
 
 
 @handles("_c10d_functional::all_gather_into_tensor_out")
-def _all_gather_out(x: Tensor, size: int, group: Any, *_: Any, out: Tensor) -> Tensor:
-    if not isinstance(x, Float8CommTensor):
-        return NotImplemented
+def _all_gather_out(x: Float8CommTensor, size: int, group: Any, *_: Any, out: Tensor) -> Tensor:
     _check_destination(out, x.numel() * size)
-    return _store(out, all_gather(x, size, group))
+    return _store(out, _all_gather(x, size, group))
 
 
 @handles("_c10d_functional::reduce_scatter_tensor_out")
-def _reduce_scatter_out(x: Tensor, op: Any, size: int, group: Any, *_: Any, out: Tensor) -> Tensor:
-    if not isinstance(x, Float8CommTensor):
-        return NotImplemented
+def _reduce_scatter_out(x: Any, op: Any, size: int, group: Any, *_: Any, out: Tensor) -> Tensor:
     _check_destination(out, x.numel() // size)
-    return _store(out, reduce_scatter(x, op, size, group))
+    return _store(out, _reduce_scatter(x, op, size, group))
 
 
 def _coalesce(name: str, single: Any) -> None:
@@ -236,9 +217,9 @@ def _coalesce(name: str, single: Any) -> None:
         return [single(tensor, *args) for tensor in tensors]
 
 
-_coalesce("all_gather_into_tensor_coalesced", all_gather)
-_coalesce("reduce_scatter_tensor_coalesced", reduce_scatter)
-_coalesce("all_reduce_coalesced", all_reduce)
+_coalesce("all_gather_into_tensor_coalesced", _all_gather)
+_coalesce("reduce_scatter_tensor_coalesced", _reduce_scatter)
+_coalesce("all_reduce_coalesced", _all_reduce)
 _coalesce("all_reduce_coalesced_", _all_reduce_in_place)
 
 
@@ -249,7 +230,7 @@ def _shard_dim_all_to_all(
     ranks = _compat.group_named(group).size()
     pieces = x.chunk(ranks, shard_dim) if x.size(shard_dim) else [x] * ranks
     rows = [pieces[0].size(0)] * ranks
-    received = all_to_all(torch.cat(pieces), rows, rows, group)  # type: ignore[arg-type]
+    received = _all_to_all(torch.cat(pieces), rows, rows, group)  # type: ignore[arg-type]
     return torch.cat(received.split(rows), gather_dim)
 
 
@@ -279,26 +260,20 @@ def _c10d_all_reduce(tensors: list[Any], group: Any, op: Any, *_: Any) -> Any:
     return tensors, _finished([_all_reduce_in_place(x, op, group)], group)
 
 
-@handles("c10d::_allgather_base_")
-def _c10d_all_gather(out: Tensor, x: Tensor, group: Any, *_: Any) -> Any:
+@handles("c10d::_allgather_base_", operand=1)
+def _c10d_all_gather(out: Tensor, x: Float8CommTensor, group: Any, *_: Any) -> Any:
     group = _compat.unboxed_group(group)
-    result = _all_gather_out(x, group.size(), group, out=out)
-    return result if result is NotImplemented else (out, _finished([out], group))
+    return out, _finished([_all_gather_out(x, group.size(), group, out=out)], group)
 
 
-@handles("c10d::_reduce_scatter_base_")
-def _c10d_reduce_scatter(out: Tensor, x: Tensor, group: Any, op: Any, *_: Any) -> Any:
+@handles("c10d::_reduce_scatter_base_", operand=1)
+def _c10d_reduce_scatter(out: Tensor, x: Float8CommTensor, group: Any, op: Any, *_: Any) -> Any:
     group = _compat.unboxed_group(group)
-    result = _reduce_scatter_out(x, op, group.size(), group, out=out)
-    return result if result is NotImplemented else (out, _finished([out], group))
+    return out, _finished([_reduce_scatter_out(x, op, group.size(), group, out=out)], group)
 
 
 # Loaders broadcast and scatter the root's tensors into plain ones. Neither side can know what the
 # other holds, so these two send plain values.
-
-
-def _plain(x: Tensor) -> Tensor:
-    return dequantized(x) if isinstance(x, Float8CommTensor) else x
 
 
 def _writable_form(x: Float8CommTensor) -> Float8CommTensor:
@@ -323,29 +298,30 @@ def _buffer_for(x: Tensor) -> Tensor:
 def _keep(x: Tensor, values: Tensor) -> None:
     if isinstance(x, Float8CommTensor):
         x = _writable_form(x)
-        blocks = recovered(values.view(x.shape), x._blocks.extents(), x._blocks.wire_dtype)
-        x.copy_(Float8CommTensor(blocks, x.dtype))
+        like = x._blocks
+        new = Blocks.quantize(values.view(x.shape), like.extents(), like.wire_dtype, grids.recover)
+        x.copy_(Float8CommTensor(new, x.dtype))
 
 
 @handles("c10d::broadcast_")
-def _c10d_broadcast(tensors: list[Any], group: Any, root: int, *options: Any) -> Any:
-    (x,), is_root = tensors, _compat.unboxed_group(group).rank() == root
-    values = _plain(x) if is_root else _buffer_for(x)
-    has_peers = _compat.unboxed_group(group).size() > 1
-    TrafficMeter("broadcast").add(values.nbytes if is_root and has_peers else 0, 1.0)
-    _compat.wait_for(torch.ops.c10d.broadcast_([values], group, root, *options)[1])
+def _c10d_broadcast(tensors: list[Any], boxed: Any, root: int, *options: Any) -> Any:
+    (x,), group = tensors, _compat.unboxed_group(boxed)
+    is_root = group.rank() == root
+    values = dequantized(x) if is_root else _buffer_for(x)
+    TrafficMeter("broadcast").add(values.nbytes if is_root and group.size() > 1 else 0, 1.0)
+    _compat.wait_for(torch.ops.c10d.broadcast_([values], boxed, root, *options)[1])
     if not is_root:
         _keep(x, values)
     elif isinstance(x, Float8CommTensor):
         _writable_form(x)  # see [Note: refusing a write]
-    return tensors, _finished(tensors, _compat.unboxed_group(group))
+    return tensors, _finished(tensors, group)
 
 
 @handles("c10d::scatter_")
 def _c10d_scatter(
     outputs: list[Any], inputs: list[Any], group: Any, root: int, *options: Any
 ) -> Any:
-    (out,), pieces = outputs, [[_plain(x).contiguous() for x in given] for given in inputs]
+    (out,), pieces = outputs, [[dequantized(x).contiguous() for x in given] for given in inputs]
     values = _buffer_for(out)
     TrafficMeter("scatter").add(sum(x.nbytes for given in pieces for x in given[1:]), 1.0)
     _compat.wait_for(torch.ops.c10d.scatter_([values], pieces, group, root, *options)[1])

@@ -10,46 +10,34 @@ import torch
 from torch import Tensor
 
 from float8comm._compat.callers import is_dropping_padding
-from float8comm.blocks import deferred
-from float8comm.blocks.blocks import Blocks
-from float8comm.dispatch_table import handles
-from float8comm.tensor import Float8CommTensor
+from float8comm.blocks import Blocks, deferred
+from float8comm.tensor import Float8CommTensor, handles
 
 
 def _view(
     x: Float8CommTensor,
     apply: Callable[[Blocks], Blocks],
-    of_plain: Callable[[Tensor], Tensor],
     has_whole_blocks: Callable[[Blocks], bool] = lambda _: True,
+    view: Blocks | None = None,
 ) -> Float8CommTensor:
-    """Makes a view.
-
-    A view of a collective's result does not wait for it: ``of_plain`` gives the shape.
-    """
+    """Makes a view, without waiting for a collective. ``view`` is ``apply``'s result, if known."""
     step = deferred.Step(apply, has_whole_blocks)
     with torch.inference_mode(x.is_inference()):
         if deferred.is_pending(x._state):
-            like = of_plain(torch.empty_strided(x.shape, x.stride(), device="meta"))
-            state = deferred.replayed(x._state, step)
-            return Float8CommTensor(
-                state, x.dtype, _like=like, _device=x.device, _read_only=x._read_only
-            )
-        blocks = x._blocks
-        return _wrap(x, blocks, step, apply(blocks))
-
-
-def _wrap(
-    x: Float8CommTensor, blocks: Blocks, step: deferred.Step, view: Blocks
-) -> Float8CommTensor:
-    state = deferred.view_of(x._state, step, view)
-    holds_scales_alone = state is view and step.has_whole_blocks(blocks)
-    return Float8CommTensor(
-        state,
-        x.dtype,
-        _like=view.qdata,
-        _read_only=x._read_only or not holds_scales_alone,
-        _matmul_mode=x._matmul_mode,
-    )
+            meta = torch.empty_strided(x.shape, x.stride(), device="meta")
+            view = apply(Blocks(meta, meta, (1,) * x.ndim))  # any blocks give the view's shape
+            state, read_only = deferred.replayed(x._state, step), False
+        else:
+            view = view or apply(x._blocks)
+            state, read_only = deferred.view_of(x._state, step, view)
+        return Float8CommTensor(
+            state,
+            x.dtype,
+            _like=view.qdata,
+            _device=x.device,
+            _read_only=x._read_only or read_only,
+            _matmul_mode=x._matmul_mode,
+        )
 
 
 @handles("aten::alias", "aten::detach", "aten::lift_fresh")
@@ -68,13 +56,13 @@ def _reinterpret(x: Float8CommTensor, dtype: torch.dtype) -> Tensor:
 @handles("aten::view", "aten::_unsafe_view", "aten::_reshape_alias")
 def _reshape(x: Float8CommTensor, shape: Sequence[int], *_: Any) -> Tensor:
     shape = torch.empty(x.shape, device="meta").view(shape).shape
-    return _view(x, lambda blocks: blocks.reshaped(shape), lambda plain: plain.view(shape))
+    return _view(x, lambda blocks: blocks.reshaped(shape))
 
 
 @handles("aten::unsqueeze")
 def unsqueeze(x: Float8CommTensor, dim: int) -> Tensor:
     dim %= x.ndim + 1
-    return _view(x, lambda blocks: blocks.unsqueezed(dim), lambda plain: plain.unsqueeze(dim))
+    return _view(x, lambda blocks: blocks.unsqueezed(dim))
 
 
 @handles("aten::squeeze", "aten::squeeze.dim", "aten::squeeze.dims")
@@ -83,12 +71,12 @@ def _squeeze(x: Float8CommTensor, dims: int | Sequence[int] | None = None) -> Te
         return _alias(x)
     dims = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
     dropped = [dim % x.ndim for dim in dims if x.size(dim) == 1]
-    return _view(x, lambda blocks: blocks.squeezed(dropped), lambda plain: plain.squeeze(dropped))
+    return _view(x, lambda blocks: blocks.squeezed(dropped))
 
 
 @handles("aten::permute")
 def _permute(x: Float8CommTensor, dims: list[int]) -> Float8CommTensor:
-    return _view(x, lambda blocks: blocks.permuted(dims), lambda plain: plain.permute(dims))
+    return _view(x, lambda blocks: blocks.permuted(dims))
 
 
 @handles("aten::transpose.int")
@@ -123,7 +111,6 @@ def _slice(
     return _view(
         x,
         lambda blocks: blocks.sliced(dim, first, last, step),
-        lambda plain: torch.ops.aten.slice(plain, dim, first, last, step),
         lambda blocks: is_whole_shard or blocks.is_cut_between_blocks(dim, first, last, step),
     )
 
@@ -140,7 +127,6 @@ def _select(x: Float8CommTensor, dim: int, index: int) -> Tensor:
     return _view(
         x,
         lambda blocks: blocks.selected(dim, index),
-        lambda plain: plain.select(dim, index),
         lambda blocks: blocks.is_cut_between_blocks(dim, index, index + 1),
     )
 
@@ -159,19 +145,15 @@ def _split(x: Float8CommTensor, size: int, dim: int = 0) -> list[Tensor]:
 @handles("aten::split_with_sizes", "aten::unsafe_split_with_sizes")
 def _split_with_sizes(x: Float8CommTensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     dim, blocks = dim % x.ndim, x._blocks
-    views: list[Tensor] = []
     if len(sizes) == 1 and sizes[0] == x.size(dim):
         return [_alias(x)]
     with torch.inference_mode(x.is_inference()):
-        for piece, size, stop in zip(
-            blocks.split(dim, sizes), sizes, accumulate(sizes), strict=True
-        ):
-            start = stop - size
-            step = deferred.Step(
-                partial(Blocks.sliced, dim=dim, start=start, stop=stop, size=piece.block[dim]),
-                partial(Blocks.is_cut_between_blocks, dim=dim, start=start, stop=stop),
-            )
-            views.append(_wrap(x, blocks, step, piece))
+        pieces = blocks.split(dim, sizes)
+    views: list[Tensor] = []
+    for piece, size, stop in zip(pieces, sizes, accumulate(sizes), strict=True):
+        cut: dict[str, int] = {"dim": dim, "start": stop - size, "stop": stop}
+        apply = partial(Blocks.sliced, **cut, size=piece.block[dim])
+        views.append(_view(x, apply, partial(Blocks.is_cut_between_blocks, **cut), piece))
     return views
 
 
@@ -180,13 +162,11 @@ def _expand(x: Float8CommTensor, shape: Sequence[int], implicit: bool = False) -
     shape = torch.empty(x.shape, device="meta").expand(shape).shape
     if shape == x.shape:
         return _alias(x)
-    return _view(
-        x, lambda blocks: blocks.expanded(shape), lambda plain: plain.expand(shape), lambda _: False
-    )
+    return _view(x, lambda blocks: blocks.expanded(shape), lambda _: False)
 
 
 def _scattered(x: Float8CommTensor, view: Callable[[Tensor], Tensor]) -> Tensor:
-    return _view(x, lambda blocks: blocks.rearranged(view), view, lambda _: False)
+    return _view(x, lambda blocks: blocks.rearranged(view), lambda _: False)
 
 
 @handles("aten::diagonal")

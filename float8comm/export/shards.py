@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
 from float8comm import _compat, selection
-from float8comm.blocks.blocks import Blocks, block_of
+from float8comm.blocks import Blocks, block_of
 from float8comm.blocks.grids import block_amax
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.collectives.arguments import parameter_rows

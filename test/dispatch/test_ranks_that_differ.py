@@ -1,6 +1,8 @@
 """Ranks whose Float8CommTensors are laid out differently get right values, or all get an error."""
 
 import itertools
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +15,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import float8comm.distributed as dist8
-from float8comm import MXFP8, Float8CommTensor, PerBlock, PerGroup, PerRow, PerTensor, WireFormat
+from float8comm import (
+    MXFP8,
+    Float8CommTensor,
+    PerBlock,
+    PerGroup,
+    PerRow,
+    PerTensor,
+    WireFormat,
+    track,
+)
 
 pytestmark = pytest.mark.route(part="collectives")
 on_a_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's assertion ends its process")
@@ -79,6 +90,23 @@ def test_another_shape_of_the_same_size():
     own = made("whole", [(4, 6, 32), (6, 4, 32)][dist.get_rank()], 0)
     with pytest.raises(ValueError, match="ranks disagree"):
         gather(own, 0, dist.group.WORLD).dequantize()
+
+
+@on_ranks(2)
+def test_debugging_tells_every_rank_before_anything_is_sent():
+    rank, group = dist.get_rank(), dist.group.WORLD
+    every = [*(call for call, _ in collectives(group)), lambda x: funcol.broadcast(x, 0, group)]
+    with mock.patch.dict(os.environ, FLOAT8COMM_DEBUG="1"):
+        transposed = made(["rows", "columns"][rank], (64, 64), rank)
+        reshaped = made("groups", [(64, 128), (128, 64)][rank], rank)
+        # On a CPU, a broadcast's receivers take the root's layout.
+        for own, calls in (transposed, every[:4] if DEVICE == "cpu" else every), (reshaped, every):
+            for collective in calls:
+                with track() as traffic, pytest.raises(ValueError, match="ranks disagree"):
+                    collective(own).dequantize()
+                assert traffic.bytes_sent == 0
+        own = made(["groups", "blocks"][rank], (64, 96), rank)
+        assert_equal(gather(own, 0, group).dequantize(), gather(own.dequantize(), 0, group) + 0)
 
 
 @on_ranks(4)

@@ -13,7 +13,7 @@ from support import FLOATS, FP8, GRANULARITIES, assert_equal, each, expand, rand
 from torch import nn
 
 from float8comm import Float8CommTensor, PerBlock, PerGroup, WireFormat
-from float8comm.blocks.recovery import recovered
+from float8comm.blocks import Blocks, grids
 
 pytestmark = pytest.mark.one_process
 
@@ -273,10 +273,10 @@ def test_pinning():
 def test_pieces_of_blocks_are_recovered_from_their_values(code, dtype):
     x = from_hp(randn(64, 64, seed=15), WireFormat(code, PerBlock([32, 32]))).to(dtype)
     values = x.dequantize()
-    assert_equal(recovered(values, (1, 8), code).dequantize(dtype), values)
+    assert_equal(Blocks.quantize(values, (1, 8), code, grids.recover).dequantize(dtype), values)
     other = randn(8, 64, seed=16, dtype=dtype)
     assert_equal(
-        recovered(other, (1, 16), code).dequantize(dtype),
+        Blocks.quantize(other, (1, 16), code, grids.recover).dequantize(dtype),
         rounded(other, WireFormat(code, PerGroup(16))),
     )
 

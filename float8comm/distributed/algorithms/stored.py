@@ -9,67 +9,61 @@ import torch
 from torch import Tensor
 
 from float8comm import codec, hardware
-from float8comm.blocks.blocks import INFER_BLOCK_SIZE, Blocks, concatenated
+from float8comm.blocks import INFER_BLOCK_SIZE, Blocks, concatenated
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment, ceil_div
 from float8comm.distributed.algorithms import reduce
-from float8comm.distributed.algorithms.stored_messages import GroupPeers, Peers, Route
+from float8comm.distributed.algorithms.stored_messages import Peers
+from float8comm.distributed.transport.launch import Call
 from float8comm.format import E8M0, MICRO_GROUPS, WireFormat
 
 _GROUP = 128  # for terms that cannot keep their own grid on the way
 
 
-def all_gather(peers: Peers, blocks: Blocks, dtype: torch.dtype) -> Blocks:
+def all_gather(peers: Peers, blocks: Blocks) -> Blocks:
     blocks = blocks if blocks.qdata.ndim else blocks.unsqueezed(0)
     shape = peers.size, *blocks.qdata.shape
-    (stack,) = peers.send(Route("all_gather"), [blocks.unsqueezed(0)], [shape], dtype)
+    (stack,) = peers.send("all_gather", [blocks.unsqueezed(0)], [shape])
     rows, size = shape[1], stack.block[1]
     # The compiler may leave the block size to the shapes.
     if size != 1 and peers.size > 1 and (size or not isinstance(rows, torch.SymInt)):
         stack = stack.refined(1, int(rows) or 1)
-    qdata, scale = (_compact(x).flatten(0, 1) for x in stack[:2])
+    qdata, scale = (x.flatten(0, 1) for x in stack.cloned(torch.contiguous_format)[:2])
     return Blocks(qdata, scale, stack.block[1:], stack.block_size_may_differ or size != 1)
 
 
-def broadcast(peers: Peers, blocks: Blocks, dtype: torch.dtype, root: int) -> Blocks:
+def broadcast(peers: Peers, blocks: Blocks, root: int) -> Blocks:
     if not blocks.qdata.ndim:
-        return broadcast(peers, blocks.unsqueezed(0), dtype, root).squeezed([0])
+        return broadcast(peers, blocks.unsqueezed(0), root).squeezed([0])
     stack = blocks.unsqueezed(0)
-    (stack,) = peers.send(Route("broadcast", root), [stack], [stack.qdata.shape], dtype)
-    result = stack.squeezed([0])
-    return result._replace(qdata=_compact(result.qdata), scale=_compact(result.scale))
+    (stack,) = peers.send("broadcast", [stack], [stack.qdata.shape], root)
+    return stack.squeezed([0]).cloned(torch.contiguous_format)
 
 
-def all_to_all(peers: Peers, blocks: Blocks, dtype: torch.dtype, *splits: int) -> Blocks:
-    """Exchanges rows as codes and scales.
-
-    ``splits`` are the rows to send to each rank, and then the rows to receive from each.
-    """
+def all_to_all(peers: Peers, blocks: Blocks, *splits: int) -> Blocks:
+    """Takes the rows to send to each rank, and then the rows to receive from each."""
     sent, received = splits[: peers.size], splits[peers.size :]
     stacks = [piece.unsqueezed(0) for piece in blocks.refined(0, 0).split(0, sent)]
     shapes = [(1, rows, *blocks.qdata.shape[1:]) for rows in received]
-    arrived = peers.send(Route("all_to_all"), stacks, [*shapes], dtype)
+    arrived = peers.send("all_to_all", stacks, [*shapes])
     return concatenated([stack.squeezed([0]) for stack in arrived], 0)
 
 
-def reduce_scatter(peers: Peers, blocks: Blocks, dtype: torch.dtype, factor: float) -> Blocks:
-    """Sums and scatters.
-
-    The sum is rounded once, to the same block size, so that it stays FP8 for the next step.
-    """
+def reduce_scatter(peers: Peers, blocks: Blocks, factor: float) -> Blocks:
+    """Rounds the sum once, to the same block size, so that it stays FP8 for the next step."""
     shape = blocks.qdata.size(0) // peers.size, *blocks.qdata.shape[1:]
     sums = blocks.qdata.new_empty(shape, dtype=torch.float32)
-    if isinstance(peers, GroupPeers) and sums.numel():
-        sums = _sum(peers, blocks, dtype, factor, sums)
-    if blocks.wire_dtype == E8M0 and dtype == torch.float16:
+    if peers.call and sums.numel():
+        sums = _sum(peers, peers.call, blocks, factor, sums)
+    if blocks.wire_dtype == E8M0 and peers.dtype == torch.float16:
         reduce.mark_fp16_overflow(sums)
     total = Blocks.quantize(sums, blocks.block, blocks.wire_dtype)
     return total._replace(block_size_may_differ=blocks.block_size_may_differ)
 
 
-def all_reduce(peers: Peers, blocks: Blocks, dtype: torch.dtype, factor: float) -> Blocks:
+def all_reduce(peers: Peers, blocks: Blocks, factor: float) -> Blocks:
     if not blocks.qdata.ndim:
-        return all_reduce(peers, blocks.unsqueezed(0), dtype, factor).squeezed([0])
+        return all_reduce(peers, blocks.unsqueezed(0), factor).squeezed([0])
     shape, dims = blocks.qdata.shape, list(range(blocks.qdata.ndim))
 
     def padded_size(dim: int) -> int:
@@ -81,22 +75,19 @@ def all_reduce(peers: Peers, blocks: Blocks, dtype: torch.dtype, factor: float) 
     if dim is None:
         dim = min(dims, key=lambda d: padded_size(d) / shape[d])
     dims[0], dims[dim] = dim, 0
-    part = reduce_scatter(peers, blocks.padded(dim, padded_size(dim)).permuted(dims), dtype, factor)
-    total = all_gather(peers, part, dtype).permuted(dims)
+    part = reduce_scatter(peers, blocks.padded(dim, padded_size(dim)).permuted(dims), factor)
+    total = all_gather(peers, part).permuted(dims)
     if total.qdata.size(dim) != shape[dim]:
         total = total.sliced(dim, 0, shape[dim])
     # Ranks that hold another shape may have shared out another dimension, with other blocks.
     block_size_may_differ = blocks.block_size_may_differ or INFER_BLOCK_SIZE in blocks.block
-    return Blocks(
-        total.qdata.contiguous(), total.scale.contiguous(), total.block, block_size_may_differ
-    )
+    total = total.mapped(Tensor.contiguous, total.block)
+    return total._replace(block_size_may_differ=block_size_may_differ)
 
 
-def _sum(
-    peers: GroupPeers, blocks: Blocks, dtype: torch.dtype, factor: float, out: Tensor
-) -> Tensor:
+def _sum(peers: Peers, call: Call, blocks: Blocks, factor: float, out: Tensor) -> Tensor:
     """Returns this rank's share of dimension 0, summed in fp32, in the memory of ``out``."""
-    call, numel = peers.call, out.numel()
+    dtype, numel = peers.dtype, out.numel()
     if call.transport.geometry.topology.has_two_levels:
         # Nodes send on sums, and not stored bytes, so the ranks' layouts make no difference.
         parts = blocks.dequantize(dtype).contiguous().view(peers.size, numel)
@@ -105,7 +96,7 @@ def _sum(
         reduce.reduce_scatter(call, (segment,), parts, out.view(1, -1), factor)
         return out
     stack = _terms(blocks, peers.size, dtype)
-    (stack,) = peers.send(Route("reduce_scatter"), [stack], [stack.qdata.shape], dtype)
+    (stack,) = peers.send("reduce_scatter", [stack], [stack.qdata.shape])
     if stack.wire_dtype == E8M0:  # whose kernels take only whole blocks along rows
         order, segment = list(range(out.ndim)), Segment.uncompressed(numel, dtype)
         codes, scales = stack.dequantize(dtype), stack.scale[:, :0]
@@ -123,10 +114,9 @@ def _sum(
 
 def _terms(blocks: Blocks, ranks: int, dtype: torch.dtype) -> Blocks:
     """Stacks each rank's share, and rounds it again if its scales would outweigh its codes."""
-    rows = blocks.qdata.size(0) // ranks
-    fine = blocks.refined(0, rows)
-    qdata, scale = fine.qdata.unflatten(0, (ranks, -1)), fine.scale.unflatten(0, (ranks, -1))
-    stack = Blocks(qdata, scale, (1, *fine.block), blocks.block_size_may_differ)
+    fine = blocks.refined(0, blocks.qdata.size(0) // ranks)
+    stack = fine.mapped(lambda x: x.unflatten(0, (ranks, -1)), (1, *fine.block))
+    qdata, scale = stack[:2]
     if 8 * scale.nbytes <= max(qdata.numel(), 32 * ranks):
         return stack
     # Blocks grow first along the dimensions where they were longest, which mix values already.
@@ -138,8 +128,3 @@ def _terms(blocks: Blocks, ranks: int, dtype: torch.dtype) -> Blocks:
         block[dim], left = left, max(left // qdata.size(dim), 1)
     coarse = Blocks.quantize(stack.dequantize(dtype), block, blocks.wire_dtype)
     return coarse._replace(block_size_may_differ=blocks.block_size_may_differ)
-
-
-def _compact(view: Tensor) -> Tensor:
-    """Copies a part of a message, which may be contiguous already, into memory of its own."""
-    return view.clone(memory_format=torch.contiguous_format)

@@ -13,37 +13,30 @@ Messages come in stacks, which are ``Blocks`` with an entry of dimension 0 for e
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from float8comm import _compat, hardware
-from float8comm.blocks.blocks import Blocks, grid_shape
+from float8comm.blocks import Blocks, grid_shape
 from float8comm.codec.layout import TYPE_IDS, TYPES
-from float8comm.codec.segment import UNBOUNDED, aligned
+from float8comm.codec.segment import UNBOUNDED, aligned, ceil_div
 from float8comm.distributed.transport import Signature, Steps
-from float8comm.distributed.transport.agreement import agree_via_store
+from float8comm.distributed.transport.agreement import agree_via_store, is_debugging
 from float8comm.distributed.transport.launch import Call
 from float8comm.format import stored_dtypes
 
 Shape = Sequence[int]
+_Sizes = Callable[[Shape], list[int]]
 
 _DIFFERENT = (
     "ranks disagree on the layout of a Float8CommTensor; give it one shape and format on all of "
     "them, and transpose it on all or on none"
 )
-
-
-class Route(NamedTuple):
-    """Where messages go. An all-to-all has a stack for each rank, and the others have one."""
-
-    name: Literal["all_gather", "broadcast", "reduce_scatter", "all_to_all"]
-    root: int | None = None
 
 
 class _Layout(NamedTuple):
@@ -54,9 +47,9 @@ class _Layout(NamedTuple):
     block: tuple[int, ...]
 
     @staticmethod
-    def of(stack: Blocks, route: Route) -> "_Layout":
+    def of(stack: Blocks, name: str) -> "_Layout":
         _, *shape = stack.qdata.shape
-        if route.name == "all_to_all":
+        if name == "all_to_all":
             shape[0] = UNBOUNDED
         # One block that covers its dimension is the same at any size.
         block = (b if b < n else 0 for b, n in zip(stack.extents()[1:], shape, strict=True))
@@ -88,55 +81,126 @@ def _room(shape: Shape) -> int:
     return aligned(4 * max(1, rows, *(numel // size for size in shape if size >= 512)))
 
 
-class Peers:
-    """The other ranks of a call. This class only works out shapes, for the compiler."""
+class _Route(NamedTuple):
+    """Where a collective's messages go."""
 
-    def __init__(self, size: int, rank: int) -> None:
-        self.size, self.rank = size, rank
+    call: Call
+    name: str
+    root: int | None
+    shape: Shape  # as in _Layout
+    sent: list[Shape]  # of each stack
+    received: list[Shape]
+
+    def move(self, sizes: _Sizes, fields: list[list[Tensor]], itemsize: int) -> list[list[Tensor]]:
+        """Sends each of the ``fields`` of each stack, and returns the bytes of those that arrive.
+
+        ``sizes`` gives their bytes in a message of some shape, to which they are padded.
+        ``itemsize`` is what ``track()`` counts as uncompressed for each element.
+        """
+        call, name, root, shape, sent, received = self
+        transport, meter, rank = call.transport, call.meter, call.rank
+        out_bytes, in_bytes = (
+            [count * sum(map(aligned, sizes(shape))) for count, *shape in side]
+            for side in (sent, received)
+        )
+        inbox = fields[0][0].new_empty(sum(in_bytes), dtype=torch.uint8)
+        if name == "all_gather":
+            outbox = inbox.view(call.size, -1)[rank]
+        else:
+            outbox = inbox if name == "broadcast" else inbox.new_empty(sum(out_bytes))
+        if root in (None, rank):
+            for slots, field in zip(_slots(outbox, out_bytes, sent, sizes), fields, strict=True):
+                contents = [content.view(torch.uint8) for content in field]
+                _compat.foreach_copy(list(map(_start_of, slots, contents)), contents)
+
+        stays = rank if name == "all_to_all" else None
+        numel = sum(math.prod(shape) for peer, shape in enumerate(sent) if peer != stays)
+        nbytes = sum(n for peer, n in enumerate(out_bytes) if peer != stays)
+        ratio = numel * itemsize / max(nbytes, 1)
+
+        def steps() -> Steps[None]:
+            if root is not None:
+                yield from transport.broadcast(inbox, root, meter, ratio)
+            elif name == "all_gather":
+                yield from transport.gather_in_place(inbox.view(call.size, -1), meter, ratio)
+            elif name == "all_to_all":
+                meter.add(nbytes, ratio)
+                yield transport.exchange(inbox, outbox, in_bytes, out_bytes)
+            else:
+                rows, own_rows = inbox.view(call.size, -1), outbox.view(call.size, -1)
+                rows[rank] = own_rows[rank]
+                (everyone,) = transport.levels.rails
+                yield everyone.all_to_all(rows, own_rows, meter, ratio)
+
+        sends, receives = (np.array([math.prod(s[1:]) for s in side]) for side in (sent, received))
+        checksum = zlib.crc32(repr((shape, root)).encode())
+        signature = Signature(f"a Float8CommTensor's {name}", sends, receives, checksum)
+        transport.run(signature, [steps()])
+        return _slots(inbox, in_bytes, received, sizes)
+
+
+def _slots(
+    box: Tensor, nbytes: list[int], shapes: list[Shape], sizes: _Sizes
+) -> list[list[Tensor]]:
+    """Cuts a buffer into each field's slot in each stack, which has a row for each message."""
+    stacks = []
+    for part, (count, *shape) in zip(box.split(nbytes), shapes, strict=True):
+        messages, widths = part.view(count, len(part) // count), sizes(shape)
+        starts = accumulate(map(aligned, widths), initial=0)
+        stacks.append([messages.narrow(1, at, n) for at, n in zip(starts, widths, strict=False)])
+    return [list(field) for field in zip(*stacks, strict=True)]
+
+
+def _start_of(slot: Tensor, content: Tensor) -> Tensor:
+    return slot[:, : math.prod(content.shape[1:])].view(content.shape)
+
+
+class Peers(NamedTuple):
+    """The ranks of a collective."""
+
+    group: ProcessGroup
+    dtype: torch.dtype  # the one that the tensor reports
+    call: Call | None = None  # without one, only shapes are worked out, for the compiler
+    is_compiled: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.group.size()
 
     def send(
-        self, route: Route, stacks: list[Blocks], shapes: list[Shape], dtype: torch.dtype
+        self, name: str, stacks: list[Blocks], shapes: list[Shape], root: int | None = None
     ) -> list[Blocks]:
-        """Returns the stacks that arrive, which have these shapes and share a layout."""
-        like, arrived = stacks[0], []
-        for shape in shapes:
-            grid = [shape[0], *like.scale.shape[1:]]
-            if like.block[1]:
-                grid[1] = grid_shape(shape[1:2], like.block[1:2])[0]
-            qdata, scale = like.qdata.new_empty(shape), like.scale.new_ones(grid)
-            arrived.append(like._replace(qdata=qdata, scale=scale))
-        return arrived
+        """Returns the stacks that arrive, which have these shapes and share a layout.
 
-
-class GroupPeers(Peers):
-    def __init__(self, call: Call, group: dist.ProcessGroup, *, is_compiled: bool = False) -> None:
-        super().__init__(call.size, call.rank)
-        self.call, self._group, self._is_compiled = call, group, is_compiled
-
-    def send(
-        self, route: Route, stacks: list[Blocks], shapes: list[Shape], dtype: torch.dtype
-    ) -> list[Blocks]:
+        An all-to-all has a stack for each rank, and the other collectives have one.
+        """
         like, device = stacks[0], stacks[0].qdata.device
-        own = _Layout.of(like, route)
-        if 0 in own.shape:
-            return super().send(route, stacks, shapes, dtype)
+        if self.call is None or 0 in (own := _Layout.of(like, name)).shape:
+            return [_unfilled(like, shape) for shape in shapes]
         # A CPU reads for free, so there a broadcast's receivers always take the root's layout.
-        adapts = like.block_size_may_differ or (route.root is not None and device.type == "cpu")
+        adapts = like.block_size_may_differ or (root is not None and device.type == "cpu")
+        if is_debugging():
+            self._check_via_store(own, adapts)
         if adapts and not hardware.is_capturing(device):
             header = torch.tensor([own.header()], device=device)
         else:  # only the checksum, which takes no upload
             header = torch.full((1, 2 + len(own.block)), own.header()[0], device=device)
-        scales = [_scale_bytes(stack) for stack in stacks]
-        move = partial(self._move, route, own, [stack.qdata.shape for stack in stacks], shapes)
+        route = _Route(self.call, name, root, own.shape, [s.qdata.shape for s in stacks], shapes)
 
-        headers, codes, first_scales = move(
+        scales = [_scale_bytes(stack) for stack in stacks]
+        fitting = [x[:, : _room(shape[1:])] for x, shape in zip(scales, route.sent, strict=True)]
+        headers, codes, first_scales = route.move(
             lambda shape: [header.nbytes, math.prod(shape), _room(shape)],
-            [[header.view(torch.uint8)] * len(stacks), [s.qdata for s in stacks], scales],
-            dtype.itemsize,
+            [
+                [header.expand(len(like.qdata), -1)] * len(stacks),
+                [s.qdata for s in stacks],
+                fitting,
+            ],
+            self.dtype.itemsize,
         )
         table = torch.cat(headers) if len(headers) > 1 else headers[0]
         agreed = self._agree(route, own, table.view(torch.int64), adapts)
-        layout, is_sent_again = agreed or own, agreed is not None and route.root is None
+        layout, is_sent_again = agreed or own, agreed is not None and root is None
         if is_sent_again:
             stacks = [stack._replace(block=(1, *own.block)) for stack in stacks]
             scales = [_scale_bytes(stack.refined_to((1, *layout.block))) for stack in stacks]
@@ -146,8 +210,8 @@ class GroupPeers(Peers):
 
         found = [x[:, : kept(shape[1:])] for x, shape in zip(first_scales, shapes, strict=True)]
         if is_sent_again or not layout.fits_in_room():
-            rest = [x[:, kept(s.qdata.shape[1:]) :] for x, s in zip(scales, stacks, strict=True)]
-            (rest,) = move(lambda shape: [layout.scale_bytes(shape) - kept(shape)], [rest], 0)
+            rest = [x[:, kept(shape[1:]) :] for x, shape in zip(scales, route.sent, strict=True)]
+            (rest,) = route.move(lambda shape: [layout.scale_bytes(shape) - kept(shape)], [rest], 0)
             found = [
                 torch.cat([a, b], 1) if b.numel() else a for a, b in zip(found, rest, strict=True)
             ]
@@ -163,16 +227,24 @@ class GroupPeers(Peers):
             for qdata, scale, shape in zip(codes, found, shapes, strict=True)
         ]
 
-    def _agree(self, route: Route, own: _Layout, headers: Tensor, adapts: bool) -> _Layout | None:
+    def _check_via_store(self, own: _Layout, adapts: bool) -> None:
+        """Also tells a broadcast's root, and ranks whose shapes would make NCCL hang."""
+        facts = [repr(own.shape), repr(own), adapts]
+        every = agree_via_store(self.group, "layout of a tensor", facts, list)
+        shapes, layouts, adapting = map(set, zip(*every, strict=True))
+        if len(shapes) > 1 or (len(layouts) > 1 and not all(adapting)):
+            raise ValueError(_DIFFERENT)
+
+    def _agree(self, route: _Route, own: _Layout, headers: Tensor, adapts: bool) -> _Layout | None:
         """Returns the layout to share, or ``None`` if all messages have this rank's."""
-        if self.size == 1 or _compat.backend_name(self._group, headers.device) == "fake":
+        if self.size == 1 or _compat.backend_name(self.group, headers.device) == "fake":
             return None
         checksum = own.header()[0]
         if not (adapts or headers.is_cpu):
             _compat.assert_on_device((headers[:, 0] == checksum).all(), _DIFFERENT)
             return None
         if hardware.is_capturing(headers.device):  # the host cannot read what a graph will send
-            every = agree_via_store(self._group, "layout of a tensor", own.header(), list)
+            every = agree_via_store(self.group, "layout of a tensor", own.header(), list)
             table = np.array(every if route.root is None else [every[route.root]])
         else:
             table = headers.cpu().numpy()
@@ -184,7 +256,7 @@ class GroupPeers(Peers):
             row != _Layout(own.shape, dtype, tuple(row[2:])).header() for row in table.tolist()
         ):
             raise ValueError(_DIFFERENT)
-        if self._is_compiled and route.name != "reduce_scatter":  # whose sum has its own layout
+        if self.is_compiled and route.name != "reduce_scatter":  # whose sum has its own layout
             raise ValueError(
                 "ranks disagree on the layout of a Float8CommTensor, as they can after uneven "
                 "slicing, and a compiled collective cannot change it; run this one outside "
@@ -192,80 +264,12 @@ class GroupPeers(Peers):
             )
         return _Layout(own.shape, dtype, tuple(np.gcd.reduce(table[:, 2:]).tolist()))
 
-    def _move(
-        self,
-        route: Route,
-        layout: _Layout,
-        sent: list[Shape],
-        received: list[Shape],
-        sizes: Callable[[Shape], list[int]],
-        fields: list[list[Tensor]],
-        itemsize: int,
-    ) -> list[list[Tensor]]:
-        """Sends each of the ``fields`` of each stack, and returns the bytes of those that arrive.
 
-        ``sizes`` gives their bytes in a message of some shape, to which they are cut or padded.
-        ``itemsize`` is what ``track()`` counts as uncompressed for each element.
-        """
-        call, transport = self.call, self.call.transport
-        out_bytes, in_bytes = (
-            [count * sum(map(aligned, sizes(shape))) for count, *shape in side]
-            for side in (sent, received)
-        )
-        inbox = fields[0][0].new_empty(sum(in_bytes), dtype=torch.uint8)
-        if route.name == "all_gather":
-            outbox = inbox.view(self.size, -1)[self.rank]
-        else:
-            outbox = inbox if route.name == "broadcast" else inbox.new_empty(sum(out_bytes))
-        if route.root in (None, self.rank):
-            for slots, field in zip(_slots(outbox, out_bytes, sent, sizes), fields, strict=True):
-                for slot, content in zip(slots, field, strict=True):
-                    _write(slot, content.view(torch.uint8))
-
-        stays = self.rank if route.name == "all_to_all" else None
-        numel = sum(math.prod(shape) for peer, shape in enumerate(sent) if peer != stays)
-        nbytes = sum(n for peer, n in enumerate(out_bytes) if peer != stays)
-        ratio = numel * itemsize / max(nbytes, 1)
-
-        def steps() -> Steps[None]:
-            if route.root is not None:
-                yield from transport.broadcast(inbox, route.root, call.meter, ratio)
-            elif route.name == "all_gather":
-                yield from transport.gather_in_place(inbox.view(self.size, -1), call.meter, ratio)
-            elif route.name == "all_to_all":
-                call.meter.add(nbytes, ratio)
-                yield transport.exchange(inbox, outbox, in_bytes, out_bytes)
-            else:
-                rows, own_rows = inbox.view(self.size, -1), outbox.view(self.size, -1)
-                rows[self.rank] = own_rows[self.rank]
-                (everyone,) = transport.levels.rails
-                yield everyone.all_to_all(rows, own_rows, call.meter, ratio)
-
-        sends, receives = (np.array([math.prod(s[1:]) for s in side]) for side in (sent, received))
-        checksum = zlib.crc32(repr((layout.shape, route.root)).encode())
-        name = f"a Float8CommTensor's {route.name}"
-        transport.run(Signature(name, sends, receives, checksum), [steps()])
-        return _slots(inbox, in_bytes, received, sizes)
-
-
-def _slots(
-    box: Tensor, nbytes: list[int], shapes: list[Shape], sizes: Callable[[Shape], list[int]]
-) -> list[list[Tensor]]:
-    """Cuts a buffer into each field's slot in each stack, which has a row for each message."""
-    stacks = []
-    for part, (count, *shape) in zip(box.split(nbytes), shapes, strict=True):
-        messages, widths = part.view(count, len(part) // count), sizes(shape)
-        starts = accumulate(map(aligned, widths), initial=0)
-        stacks.append([messages.narrow(1, at, n) for at, n in zip(starts, widths, strict=False)])
-    return [list(field) for field in zip(*stacks, strict=True)]
-
-
-def _write(slot: Tensor, content: Tensor) -> None:
-    if content.ndim == 2:
-        width = min(slot.size(1), content.size(1))
-        slot[:, :width] = content[:, :width]
-    else:
-        slot.view(content.shape).copy_(content)
+def _unfilled(like: Blocks, shape: Shape) -> Blocks:
+    grid = [shape[0], *like.scale.shape[1:]]
+    if like.block[1]:
+        grid[1] = ceil_div(shape[1], like.block[1])
+    return like._replace(qdata=like.qdata.new_empty(shape), scale=like.scale.new_ones(grid))
 
 
 def _scale_bytes(stack: Blocks) -> Tensor:

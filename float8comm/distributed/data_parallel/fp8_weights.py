@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torchao.float8.float8_linear import Float8Linear
 
 from float8comm import _compat, hardware
-from float8comm.blocks import gathered
-from float8comm.blocks.blocks import Blocks, block_of
+from float8comm.blocks import Blocks, block_of, gathered
 from float8comm.config import Float8CommConfig
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat
 from float8comm.structure import is_conv1d
