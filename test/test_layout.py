@@ -3,6 +3,9 @@
 import ast
 import inspect
 import re
+import shutil
+import subprocess
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -63,6 +66,26 @@ def test_imports_point_one_way():
     ]
     assert not wrong
     assert layer_of("codec.layout") < layer_of("distributed.transport.gloo") < layer_of("quantize")
+
+
+def test_c_files_include_one_another_in_one_direction():
+    includes = {}
+    for path in (ROOT / "codec" / "csrc").iterdir():
+        text = re.sub(r"/\*.*?\*/", "", path.read_text(), flags=re.DOTALL)
+        includes[path.name] = re.findall(r'#include "(.*)"', text)
+        # A header that came after some code might use it.
+        before = text.rpartition('#include "')[0].split("\n")
+        assert all(line.startswith("#") for line in before if line.strip()), path.name
+    order = list(TopologicalSorter(includes).static_order())  # which raises on a cycle
+    assert order.index("codec.h") < order.index("loops.h") < order.index("loops_avx2.c")
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_each_c_header_includes_what_it_uses():
+    flags = "-fsyntax-only -std=gnu11 -DLANES=4 -DTARGET= -Werror=implicit-function-declaration"
+    headers = (ROOT / "codec" / "csrc").glob("*.h")
+    compiled = subprocess.run(["cc", *flags.split(), *headers], capture_output=True, text=True)
+    assert compiled.returncode == 0, compiled.stderr
 
 
 def is_private(name):

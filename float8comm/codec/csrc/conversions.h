@@ -1,15 +1,9 @@
-/* One vector at a time, between fp32 and each type. Written over the primitives of loops_*.c:
+/* One vector at a time, between fp32 and each type.
  *
- *   load_bytes, load_ints, load_nibbles   LANES codes, sign-extended
- *   load_wide_bytes, store_wide_bytes     twice as many, from and to lanes of 16 bits
- *   widen_bf16, widen_f16, narrow_f16, store_high_halves, store_low_bytes, store_nibbles
- *   min_f32, max_f32                      the second argument if either is NaN
- *   max_u32, max_i16, reduce_max, swap_lanes, add_signed
- *   permuted                              each lane from the one with the given number, modulo LANES
- *   every_other                           the even or the odd lanes of two vectors
- *
- * Type arguments of INLINE functions are constants, so each switch on them folds away.
- */
+ * Type arguments of INLINE functions are constants, so each switch on them folds away. */
+#pragma once
+#include "primitives.h"
+
 typedef struct {
   int mantissa, bias, fnuz;
   float max;

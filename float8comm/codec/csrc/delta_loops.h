@@ -1,8 +1,6 @@
-/* One block of the delta code, and the checksum. delta_reference.py describes the bytes.
- *
- * Beside the conversions of loops.h, an instruction set defines these:
- * - `lanes_set` gives a bit for each lane of a comparison.
- * - `store_chosen` stores the lanes that such bits name next to each other, and may write a whole vector. */
+/* One block of the delta code, and the checksum. delta_reference.py describes the bytes. */
+#pragma once
+#include "conversions.h"
 
 typedef uint64_t vq __attribute__((vector_size(4 * LANES)));
 

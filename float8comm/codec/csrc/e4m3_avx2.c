@@ -5,8 +5,8 @@
 
 #define LANES 8
 #define TARGET __attribute__((target("avx2,f16c")))
-#include "vectors.h"
 #include "scales.h"
+#include "vectors.h"
 
 #define BLOCK 64
 #define BATCH_ELEMENTS 1024 /* whose scales are found together, so that their divisions overlap */

@@ -3,7 +3,7 @@
 
 #define LANES 8
 #define TARGET __attribute__((target("avx2,f16c,bmi,bmi2")))
-#include "vectors.h"
+#include "loops.h"
 
 INLINE vh load_bytes(const char *from) { return (vh)_mm_cvtepi8_epi16(_mm_loadl_epi64((void *)from)); }
 INLINE vwide load_wide_bytes(const char *from) { return (vwide)_mm256_cvtepi8_epi16(LOAD(__m128i, from)); }
@@ -75,8 +75,6 @@ INLINE vu every_other(vu a, vu b, int first) {
                                  : _mm256_shuffle_ps((__m256)a, (__m256)b, 0x88);
   return (vu)_mm256_permute4x64_pd((__m256d)in_halves, 0xd8);
 }
-
-#include "loops.h"
 
 const Loops avx2_loops = LOOPS("avx2", e4m3_avx2_encode, e4m3_avx2_sum, e4m3_avx2_sum);
 #endif

@@ -3,7 +3,7 @@
 
 #define LANES 16
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512dq,bmi,bmi2")))
-#include "vectors.h"
+#include "loops.h"
 
 INLINE vh load_bytes(const char *from) { return (vh)_mm256_cvtepi8_epi16(_mm_loadu_si128((void *)from)); }
 INLINE vwide load_wide_bytes(const char *from) { return (vwide)_mm512_cvtepi8_epi16(LOAD(__m256i, from)); }
@@ -58,8 +58,6 @@ INLINE vu permuted(vu v, vu from) { return (vu)_mm512_permutexvar_epi32((__m512i
 INLINE vu every_other(vu a, vu b, int first) {
   return (vu)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(2 * lane_numbers() + first), (__m512i)b);
 }
-
-#include "loops.h"
 
 /* With twice the lanes, the general loops take no more instructions, except for a sum. */
 const Loops avx512_loops = LOOPS("avx512", .quick_sum = e4m3_avx2_sum);

@@ -1,7 +1,7 @@
 /* 128-bit vectors: NEON on Arm, and whatever the compiler has elsewhere. */
 #define LANES 4
 #define TARGET
-#include "vectors.h"
+#include "loops.h"
 
 typedef int8_t vb __attribute__((vector_size(LANES)));
 
@@ -91,7 +91,5 @@ INLINE vh narrow_f16(vf v) {
   return __builtin_convertvector(half | ((bits >> 16) & 0x8000), vh);
 }
 #endif
-
-#include "loops.h"
 
 const Loops baseline_loops = LOOPS(NAME);

@@ -1,5 +1,7 @@
 /* MXFP8 and NVFP4, a tile at a time. codec/microscaling.py defines the results. Groups are short,
  * so the maxima and scales of LANES of them are found together. */
+#pragma once
+#include "groups.h"
 
 #define MICRO_TILE 2048
 #define SMALLEST_OUTER 0x1p-117f

@@ -1,4 +1,6 @@
 /* The Hadamard rotation of one group. `size` is a power of two, and may be less than LANES. */
+#pragma once
+#include "conversions.h"
 
 #define COMMON_ROTATION 128 /* compiled on its own, so that the group stays in registers */
 

@@ -1,5 +1,8 @@
-/* A group's scale, from its largest magnitude as fp32 bits. Include vectors.h first. */
+/* A group's scale, from its largest magnitude as fp32 bits. */
+#pragma once
 #include <math.h>
+
+#include "vectors.h"
 
 #define SMALLEST_NORMAL 0x1p-126f
 #define LARGEST_AMAX 0x1.fffffap127f

@@ -1,4 +1,5 @@
 /* Vector types of LANES elements, for functions compiled for TARGET. Define both first. */
+#pragma once
 #include <string.h>
 
 #include "codec.h"
