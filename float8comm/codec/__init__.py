@@ -44,8 +44,7 @@ def encode(
         out = values.new_empty((parts, layout.nbytes), dtype=torch.uint8)
     else:
         check_tensor("messages", out, (parts, layout.nbytes), _BYTES)
-    if rounding.limits is not None:
-        _check_limits(layout, rounding.limits, out)
+    _check_limits(layout, rounding.limits, out)
     select(values, out).encode(layout, values, out, out, rounding)
     return out
 
@@ -61,7 +60,7 @@ def decode_sum(
     """Sums, in fp32 and in order, ``factor`` times each term, into a row of ``out`` for each part.
 
     The terms are ``messages``, of shape (terms, parts, nbytes). The unrounded values ``own``, if
-    given, stand in for term ``own_at``, which is not read. ``out`` may be that part of ``own``.
+    given, replace term ``own_at``, which is not read. ``out`` may be that part of ``own``.
     """
     check_tensor("sums", out, (_check_terms(layout, messages, own, own_at), layout.numel), _VALUES)
     chosen = select(messages, out) if own is None else select(messages, own, out)
@@ -78,20 +77,19 @@ def decode_sum_encode(
     rounding: Rounding = DEFAULT_ROUNDING,
 ) -> None:
     """Sums as ``decode_sum`` does, and encodes the fp32 sums as the messages ``out``."""
-    check_tensor(
-        "messages", out, (_check_terms(layout, messages, own, own_at), layout.nbytes), _BYTES
+    parts = _check_terms(layout, messages, own, own_at)
+    check_tensor("messages", out, (parts, layout.nbytes), _BYTES)
+    _check_limits(layout, rounding.limits, out)
+    select(messages, own, out).decode_sum_encode(
+        layout, messages, own, own_at, factor, out, rounding
     )
-    if rounding.limits is not None:
-        _check_limits(layout, rounding.limits, out)
-    chosen = select(messages, own, out)
-    chosen.decode_sum_encode(layout, messages, own, own_at, factor, out, rounding)
 
 
 def pack(layout: Layout, values: Tensor, factor: float, out: Tensor) -> None:
     """Copies ``factor`` times the values that the layout names into a row of ``out`` each."""
     parts = _check_values(layout, values)
     check_tensor("packed values", out, (parts, layout.numel), _VALUES)
-    # A sum whose only term is the values. The kernels skip the message that they stand in for.
+    # A sum whose only term is the values. The kernels skip the message that they replace.
     unread = out.new_empty_strided((1, parts, layout.nbytes), (0, 0, 1), dtype=torch.uint8)
     select(values, out).decode_sum(layout, unread, values, 0, factor, out)
 
@@ -137,8 +135,7 @@ def quantize(
     code_dtype, scale_dtype = stored_dtypes(segment.dtype)
     codes = flat.new_empty(values.shape, dtype=code_dtype)
     scales = flat.new_empty(segment.scale_bytes // scale_dtype.itemsize, dtype=scale_dtype)
-    if rounding.limits is not None:
-        _check_limits(layout, rounding.limits, flat)
+    _check_limits(layout, rounding.limits, flat)
     select(flat).encode(layout, flat, _bytes(codes), _bytes(scales), rounding)
     return codes, scales
 
@@ -219,7 +216,7 @@ def _check_values(layout: Layout, values: Tensor) -> int:
     if layout.partitioned_numel:
         shape = 1, layout.partitioned_numel
     else:
-        shape = (rows if rows > layout.last_row else layout.last_row + 1), layout.numel
+        shape = max(rows, layout.last_row + 1), layout.numel
     check_tensor("values", values, shape, _VALUES)
     return layout.parts or rows
 
@@ -234,7 +231,9 @@ def _check_terms(layout: Layout, messages: Tensor, own: Tensor | None, own_at: i
     return parts
 
 
-def _check_limits(layout: Layout, limits: AmaxState, like: Tensor) -> None:
+def _check_limits(layout: Layout, limits: AmaxState | None, like: Tensor) -> None:
+    if limits is None:
+        return
     count = max(len(limits.limit), layout.last_key + 1)
     for column, dtype in zip(limits, (torch.float32, torch.float32, torch.int64), strict=True):
         check_tensor("limits", column, (count,), (dtype,))

@@ -49,8 +49,8 @@ def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
                 decoded = _decoded(slot, codes[parts], scales[parts], 1.0, out.dtype)
             else:
                 decoded = _codes(slot, codes[parts]).view(slot.segment.dtype)
-            place = _place(slot, out, row)
-            place.copy_(decoded[:, : place.size(1)])
+            to = _elements(slot, out, row)
+            to.copy_(decoded[:, : to.size(1)])
 
 
 def decode_sum(
@@ -91,11 +91,8 @@ def _runs(layout: Layout) -> list[tuple[slice, int | None]]:
     return [(slice(part, part + 1), row) for part, row in enumerate(layout.rows) if row != SKIP]
 
 
-def _place(slot: Slot, values: Tensor, row: int | None) -> Tensor:
-    """Returns where a slot's elements lie.
-
-    At the end of a partitioned piece there may be too few.
-    """
+def _elements(slot: Slot, values: Tensor, row: int | None) -> Tensor:
+    """Returns a view of a slot's elements. The end of a partitioned piece may have too few."""
     if row is None:
         return _values(slot, values)
     if not slot.extent:
@@ -107,8 +104,8 @@ def _place(slot: Slot, values: Tensor, row: int | None) -> Tensor:
 def _read(layout: Layout, values: Tensor, row: int | None) -> Tensor:
     if not layout.partitioned_numel:
         return values if row is None else values[row : row + 1]
-    places = ((_place(slot, values, row), slot.segment.numel) for slot in layout.slots)
-    return torch.cat([F.pad(place, (0, numel - place.size(1))) for place, numel in places], 1)
+    pieces = ((_elements(slot, values, row), slot.segment.numel) for slot in layout.slots)
+    return torch.cat([F.pad(piece, (0, numel - piece.size(1))) for piece, numel in pieces], 1)
 
 
 def _encode(

@@ -220,4 +220,4 @@ def _fitted(group: int, row: int, rotate: bool) -> int:
 
 
 def aligned(nbytes: _Size) -> _Size:
-    return (nbytes + (ALIGNMENT - 1)) & -ALIGNMENT
+    return ceil_div(nbytes, ALIGNMENT) * ALIGNMENT

@@ -10,17 +10,13 @@ from float8comm import hardware
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import DEFAULT_ROUNDING, Rounding
 from float8comm.codec.triton import plan
-from float8comm.codec.triton.delta_encoder import encode_delta  # noqa: F401
-from float8comm.codec.triton.deltas import apply_deltas, checksum  # noqa: F401
+from float8comm.codec.triton.conversions import converts_exactly
+from float8comm.codec.triton.deltas import apply_deltas, checksum, encode_delta  # noqa: F401
 from float8comm.codec.triton.kernel import transcode
-from float8comm.codec.triton.probe import converts_exactly
 
 
 def load_driver() -> None:
-    """Starts Triton's driver.
-
-    Triton compiles a C module the first time that its driver is used, and that can fail.
-    """
+    """Starts Triton's driver. That compiles a C module the first time, which can fail."""
     try:
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # it raises its own errors, the compiler's, and assertions

@@ -6,10 +6,19 @@ What it is compiled for is all in ``V``, a ``Variant`` from ``plan.py``.
 import triton
 import triton.language as tl
 
-from float8comm.codec.triton import microscaling, scaled
+from float8comm.codec.triton import formats
 from float8comm.codec.triton.conversions import float_of, narrowed, product, widened
-from float8comm.codec.triton.memory import address_of, is_aligned, load_tile, store_tile
-from float8comm.codec.triton.tiles import at_most, cut_short, field, has_group, run_counts, tile_of
+from float8comm.codec.triton.tiles import (
+    address_of,
+    at_most,
+    cut_short,
+    field,
+    is_aligned,
+    load_tile,
+    run_counts,
+    store_tile,
+    tile_of,
+)
 
 
 # Triton would compile anew for an integer that is 1, a multiple of 16 or over 32 bits, for another
@@ -39,7 +48,8 @@ def transcode(
         codes = address_of(codes) + part * codes_pitch + tile.codes_at
         scales = address_of(scales) + part * codes_pitch + scales_at
         if V.reads == "message":
-            x = _decoded(_load_term(codes, scales, True, tile, None, V), None, tile, V)
+            term = formats.load_term(codes, scales, True, tile, None, V)
+            x = formats.decoded(term, None, tile, V)
         else:
             exact = _load_values(own, own_at >= 0, own_spacing, tile, V)
             x = _sum(codes, scales, term_pitch, terms, exact, own_at, factor, tile, V)
@@ -50,20 +60,13 @@ def transcode(
         first = part * out_pitch + field(tile.entry, "start") + tile.start
         _store_values(address_of(out + first), tile.spacing, x, tl.constexpr(V.sum_type), V)
     elif V.writes == "maxima":
-        scaled.record_maximum(x, maxima + part * maxima_pitch, tile)
+        formats.record_maximum(x, maxima + part * maxima_pitch, tile)
     else:
         out_scales = address_of(out_scales) + part * out_pitch + scales_at
-        if V.family == "exact":
-            words = narrowed(x, tl.constexpr(V.exact), V)
-        elif V.family == "MXFP8":
-            words = microscaling.mxfp8_encoded(x, out_scales, tile, V)
-        elif V.family == "NVFP4":
-            words = microscaling.nvfp4_encoded(x, out_scales, tile, V)
-        else:
-            words = scaled.encoded(
-                x, out_scales, maxima + part * maxima_pitch if V.wide else None,
-                limits, amaxes, saturated, seed, part, tile, V,
-            )  # fmt: skip
+        own_maxima = maxima + part * maxima_pitch if V.wide else None
+        words = formats.encoded(
+            x, out_scales, own_maxima, limits, amaxes, saturated, seed, part, tile, V
+        )
         to = address_of(out) + part * out_pitch + tile.codes_at
         store_tile(to, words, tile.spacing, V.code_bits, True, V)
 
@@ -97,36 +100,6 @@ def _store_values(address, spacing, x, TYPE: tl.constexpr, V: tl.constexpr):
 
 
 @triton.jit
-def _load_term(codes, scales, is_wanted, tile, ALIGNED: tl.constexpr, V: tl.constexpr):
-    """Returns the words of the tile's codes, and its runs' scales."""
-    mask = has_group(tile, is_wanted, V)
-    if V.family == "exact":
-        scale = 0.0
-    elif V.family == "MXFP8":
-        scale = microscaling.load_mxfp8_scales(scales, mask, tile)
-    elif V.family == "NVFP4":
-        scale = microscaling.load_nvfp4_scales(scales, mask, is_wanted, tile, V)
-    else:
-        scale = scaled.load_scales(scales, mask, tile, V)
-    return load_tile(codes, is_wanted, tile, tile.spacing, V.code_bits, True, ALIGNED, V), scale
-
-
-@triton.jit
-def _decoded(term, factor, tile, V: tl.constexpr):
-    """Returns the values of a term, times ``factor`` unless that is ``None``."""
-    words, scale = term
-    if V.family == "exact":
-        x = widened(words, tl.constexpr(V.exact))
-        return x if factor is None else product(x, factor, V)
-    elif V.family == "MXFP8":
-        return microscaling.mxfp8_decoded(words, scale, factor, V)
-    elif V.family == "NVFP4":
-        return microscaling.nvfp4_decoded(words, scale, factor, V)
-    else:
-        return scaled.decoded(words, scale, factor, tile, V)
-
-
-@triton.jit
 def _sum(codes, scales, pitch, terms, own, own_at, factor, tile, V: tl.constexpr):
     arguments = codes, scales, pitch, terms, own, own_at, factor, tile
     if is_aligned(codes | tl.where(terms > 1, pitch, 0), tile.spacing, V.code_bits):
@@ -149,12 +122,12 @@ def _add_terms(
         loaded = ()
         for step in tl.static_range(AT_ONCE):
             is_wanted = (first + step < terms) & (first + step != own_at)
-            term = _load_term(codes, scales, is_wanted, tile, ALIGNED, V)
+            term = formats.load_term(codes, scales, is_wanted, tile, ALIGNED, V)
             loaded += (term,)  # type: ignore[assignment]
             codes, scales = codes + pitch, scales + pitch
         for step in tl.static_range(AT_ONCE):
             if first + step == own_at:
                 x += product(own, factor, V)
             elif first + step < terms:
-                x += _decoded(loaded[step], factor, tile, V)
+                x += formats.decoded(loaded[step], factor, tile, V)
     return x
