@@ -22,10 +22,7 @@ class _Mark(module_formats.ModuleCommConfig):
 
 
 def _owner_of(module: nn.Module, owner: attachment.Attachment) -> attachment.Attachment:
-    """Returns the owner behind a pickled link.
-
-    The second release kept a link to the audit where a module now has its owner.
-    """
+    """Returns the owner behind the ``module_hooks._Watch`` that a pickled module holds."""
     owner.modules.add(module)
     return owner
 

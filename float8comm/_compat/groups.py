@@ -103,9 +103,13 @@ _reduce_scatters = getattr(dist.ProcessGroup, "reduce_scatter_single_coalesced",
 )
 
 
-def all_gather_on_stream(group: Any, out: Tensor, own: Tensor) -> None:
-    if (work := _all_gather(group, out, own, _GATHER)) is not None:
+def _wait(work: dist.Work | None) -> None:
+    if work is not None:
         work.wait()
+
+
+def all_gather_on_stream(group: Any, out: Tensor, own: Tensor) -> None:
+    _wait(_all_gather(group, out, own, _GATHER))
 
 
 def reduce_scatters_on_stream(
@@ -113,26 +117,22 @@ def reduce_scatters_on_stream(
 ) -> None:
     """Sums each input over the group and scatters it into its output, all in one call."""
     if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # 2.11's checking wrapper cannot coalesce
-        works = [_reduce_scatter(group, *pair, _SUM) for pair in zip(outputs, inputs, strict=True)]
+        for out, terms in zip(outputs, inputs, strict=True):
+            _wait(_reduce_scatter(group, out, terms, _SUM))
     else:
-        works = [_reduce_scatters(group, outputs, inputs, _SUM)]
-    for work in works:
-        if work is not None:
-            work.wait()
+        _wait(_reduce_scatters(group, outputs, inputs, _SUM))
 
 
 def all_to_all_on_stream(
     group: Any, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]
 ) -> None:
-    if (work := group.alltoall_base(inbox, outbox, received, sent, _EXCHANGE)) is not None:
-        work.wait()
+    _wait(group.alltoall_base(inbox, outbox, received, sent, _EXCHANGE))
 
 
 def broadcast_on_stream(group: Any, message: Tensor, root: int) -> None:
     options = _in_stream_order(dist.BroadcastOptions())
     options.rootRank = root
-    if (work := group.broadcast([message], options)) is not None:
-        work.wait()
+    _wait(group.broadcast([message], options))
 
 
 def before_barriers(
@@ -261,8 +261,8 @@ def group_size(name: str) -> int:
 
 def wait_for(boxed_work: Any) -> None:
     """Waits for what a ``c10d`` operator returned. NCCL returns no work for a blocking call."""
-    if boxed_work is not None and (work := dist.Work.unbox(boxed_work)) is not None:
-        work.wait()
+    if boxed_work is not None:
+        _wait(dist.Work.unbox(boxed_work))
 
 
 class Subgroup(NamedTuple):

@@ -2,55 +2,121 @@
 
 A residual lies where the rounding happens. That is beside this rank's whole gradient, or with two
 levels beside the node's sums of the parts on this rank's rails, which are far fewer.
+
+[Note: DDP reduces a running sum]
+Outside ``no_sync``, DDP reduces all of ``.grad`` after every micro-batch, so the sum so far is
+rounded again each time, and the errors would pile up. Each rank therefore keeps what the last
+rounding took, and adds it back before the next. The result then has one reduction's error.
+
+The loop may meanwhile have zeroed or clipped the gradient, even through ``.data``, so that residual
+is scaled by the share of the gradient's norm that is left. It enters the reduction as part of this
+rank's own term. Ranks thus need not agree on it, and a wrong share costs only one rounding.
+Subtracting the old sum would instead make replicas drift apart whenever one rank alone changed it.
 """
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
+from weakref import finalize, ref
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from float8comm import _compat, codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment
-from float8comm.scaling.running_sums import RunningSums
 
-Place = tuple[int, ...] | None  # whose part each row holds; None if it is like the gradient
+# The rank that owns each row. It is None where the rows are those of the gradient.
+RowOwners = tuple[int, ...] | None
 
 _PASSES_BEFORE_WARNING = 32
 
 
-class _Held(NamedTuple):
+class _Stored(NamedTuple):
+    """One parameter's residual, between reductions."""
+
     values: Tensor  # or their messages, in 8 bits
-    place: Place
+    owners: RowOwners
     version: int | None  # of the parameter, until a step is known to have used the gradient
 
 
 class Residual:
-    """The errors of one reduction.
-
-    The algorithm asks for either form, and leaves its errors there.
-    """
+    """The errors of one reduction. The algorithm asks for a buffer, and leaves them there."""
 
     def __init__(self, keys: Sequence[int], numels: Sequence[int], parts: Tensor) -> None:
         self.keys, self.widths, self._parts = keys, numels, parts
-        self.earlier: dict[int, tuple[_Held, Tensor]] = {}  # each with its factor
+        self.earlier: dict[int, tuple[_Stored, Tensor]] = {}  # each with its factor
         self.values: Tensor | None = None
-        self.place: Place = None
+        self.owners: RowOwners = None
 
-    def new_error_buffer(self) -> Tensor:
-        """Returns zeros like the gradient, to which the earlier residual has been added already."""
-        return self.beside_sums(None, self.widths)
+    def new_buffer(self, owners: RowOwners = None, widths: Sequence[int] = ()) -> Tensor:
+        """Returns zeros like the gradient, to which the earlier residual has been added already.
 
-    def beside_sums(self, place: Place, widths: Sequence[int]) -> Tensor:
-        """Returns the earlier residual, with so many columns for each parameter."""
-        self.values = self._parts.new_zeros((len(place or self._parts), sum(widths)))
-        self.place, self.widths = place, widths
-        for key, piece in zip(self.keys, self.values.split(list(widths), 1), strict=True):
+        With ``owners``, it returns the earlier residual of a node's sums, which has so many columns
+        for each parameter.
+        """
+        self.owners, self.widths = owners, widths or self.widths
+        self.values = self._parts.new_zeros((len(owners or self._parts), sum(self.widths)))
+        for key, piece in zip(self.keys, self.values.split(list(self.widths), 1), strict=True):
             if key in self.earlier:
-                _add(piece, *self.earlier.pop(key), place)
+                _add(piece, *self.earlier.pop(key), owners)
         return self.values
+
+
+class RunningSums:
+    """Tells how much of an earlier reduction each of a DDP's gradients still holds, by key."""
+
+    def __init__(self, params: Sequence[Any], device: torch.device) -> None:
+        self._params, self._device = params, device
+        self._last: dict[int, tuple[ref[Any], int]] = {}  # a gradient's memory, and a version
+        self._measured, self._hooked = set[int](), set[int]()
+        self._norms: Tensor | None = None  # just after the last reduction, and the least since
+
+    def is_adding(self, keys: Sequence[int]) -> bool:
+        """Notes a reduction, and returns whether one of its gradients may hold an earlier one."""
+        found = False
+        for key in keys:
+            parameter, last = self._params[key].parameter(), self._last.pop(key, None)
+            if parameter.grad is not None:
+                memory, version = parameter.grad.untyped_storage(), _compat.version_of(parameter)
+                found = found or (last is not None and last[0]() is memory and last[1] == version)
+                self._last[key] = ref(memory), version
+        return found
+
+    def watch(self, keys: Sequence[int]) -> None:
+        """Arranges to look at these gradients just before each backward adds to them."""
+        if self._norms is None:
+            self._norms = torch.zeros((2, len(self._params)), device=self._device)
+        for key in set(keys) - self._hooked:
+            hook = unserializable_hook(partial(_before_adding, ref(self), key))
+            finalize(self, self._params[key].parameter().register_hook(hook).remove)
+            self._hooked.add(key)
+
+    def measure(self, keys: Sequence[int], results: Sequence[Tensor]) -> None:
+        assert self._norms is not None
+        for key, result in zip(keys, results, strict=True):
+            self._norms[:, key] = _norm(result)
+        self._measured.update(keys)
+
+    def look_at(self, key: int) -> None:
+        if (gradient := self._params[key].parameter().grad) is None:
+            self._last.pop(key, None)
+            self._measured.discard(key)
+        elif key in self._measured and self._norms is not None:
+            self._norms[1, key].clamp_(max=_norm(gradient))
+
+    def share_left(self, key: int, term: Tensor) -> Tensor | None:
+        """Returns the factor for a residual. ``term`` is all zeros on a rank that has joined."""
+        if key not in self._measured or self._norms is None:
+            return None
+        reduced, least = self._norms[:, key]
+        return (least / reduced).nan_to_num(0) * term.any()
+
+    def end_step(self) -> None:
+        self._last.clear()
+        self._measured.clear()
 
 
 class ErrorFeedback:
@@ -64,7 +130,7 @@ class ErrorFeedback:
         self, device: torch.device, params: Sequence[Any], running_sums: RunningSums | None = None
     ) -> None:
         self._device, self._params, self._running_sums = device, params, running_sums
-        self._held: dict[int, _Held] = {}
+        self._stored: dict[int, _Stored] = {}
         self._has_seen_a_step = self._has_dropped = False
         self._passes_dropped = 0  # in a row
         # A backward pass with a NaN or Inf is thrown away, so its residuals must be too.
@@ -78,28 +144,28 @@ class ErrorFeedback:
         """
         residual = Residual(keys, numels, parts)
         for key, gradient in zip(keys, parts.split(list(numels), 1), strict=True):
-            held = self._held.pop(key, None)
-            if held is None or (factor := self._factor(key, held, gradient)) is None:
+            stored = self._stored.pop(key, None)
+            if stored is None or (factor := self._factor(key, stored, gradient)) is None:
                 continue
-            if held.values.is_cuda and not _compat.has_own_dispatch(held.values):
+            if stored.values.is_cuda and not _compat.has_own_dispatch(stored.values):
                 # One that came from a checkpoint was allocated on another stream.
-                held.values.record_stream(torch.cuda.current_stream(held.values.device))
-            if held.place is None:
-                _add(gradient, held, factor, None)
+                stored.values.record_stream(torch.cuda.current_stream(stored.values.device))
+            if stored.owners is None:
+                _add(gradient, stored, factor, None)
             else:
-                residual.earlier[key] = held, factor
+                residual.earlier[key] = stored, factor
         self._watch(parts)
         return residual
 
-    def _factor(self, key: int, held: _Held, term: Tensor) -> Tensor | None:
+    def _factor(self, key: int, stored: _Stored, term: Tensor) -> Tensor | None:
         """Returns a residual's factor, or ``None`` to drop it.
 
         A residual counts only if its gradient was used in a step, or is still being added to.
         """
         parameter = self._params[key].parameter()
-        is_changed = held.version != _compat.version_of(parameter)
+        is_changed = stored.version != _compat.version_of(parameter)
         # A loop that steps by hand shows it only by changing the parameter.
-        if held.version is None or (is_changed and not self._has_seen_a_step):
+        if stored.version is None or (is_changed and not self._has_seen_a_step):
             return self._keep if self._params[key].spec.error_feedback else None
         if self._running_sums is not None:
             share = self._running_sums.share_left(key, term)
@@ -123,13 +189,13 @@ class ErrorFeedback:
             if (dtype := param.spec.error_feedback) or self._running_sums is not None:
                 piece = piece.nan_to_num(0, 0, 0)
                 piece = codec.encode(_in_8_bits(piece), piece) if dtype == torch.int8 else piece
-                self._held[key] = _Held(
-                    piece, residual.place, _compat.version_of(param.parameter())
+                self._stored[key] = _Stored(
+                    piece, residual.owners, _compat.version_of(param.parameter())
                 )
 
     def drop(self, keys: Sequence[int]) -> None:
         for key in keys:
-            self._held.pop(key, None)
+            self._stored.pop(key, None)
 
     def _watch(self, tensor: Tensor) -> None:
         if tensor.numel():
@@ -155,9 +221,9 @@ class ErrorFeedback:
 
     def end_step(self) -> None:
         self._has_seen_a_step = True
-        self._held = {
-            key: held._replace(version=None)
-            for key, held in self._held.items()
+        self._stored = {
+            key: stored._replace(version=None)
+            for key, stored in self._stored.items()
             if self._params[key].spec.error_feedback
         }
 
@@ -167,49 +233,50 @@ class ErrorFeedback:
     def saved(self, names: Sequence[str]) -> tuple[Any, ...]:
         """Returns the residuals as a tuple, which a distributed checkpoint stores whole."""
         residuals = [
-            (names[key], held.values.to("cpu", copy=True), *([held.place] if held.place else []))
-            for key, held in self._held.items()
+            (
+                names[key],
+                stored.values.to("cpu", copy=True),
+                *([stored.owners] if stored.owners else []),
+            )
+            for key, stored in self._stored.items()
             if self._params[key].spec.error_feedback
         ]
         return self._keep.item(), *residuals
 
     def fits(self, saved: tuple[Any, ...], names: Sequence[str], is_sharded: bool) -> bool:
-        """Returns whether they were saved by a group of this size.
-
-        A place is checked when it is used.
-        """
+        """Returns whether a group of this size saved them. Their owners are checked at use."""
         params = dict(zip(names, self._params, strict=True))
-        for name, values, *place in saved[1:]:
+        for name, values, *owners in saved[1:]:
             if (param := params.get(name)) is None:
                 continue
             rows = param.ranks if is_sharded else 1
             like = torch.empty((rows, param.numel // rows), device="meta")
-            if max(place[0]) >= param.ranks if place else not _has_shape_of(values, like):
+            if max(owners[0]) >= param.ranks if owners else not _has_shape_of(values, like):
                 return False
         return True
 
     def load(self, saved: tuple[Any, ...], names: Sequence[str]) -> None:
         keep, *residuals = saved or (1.0,)
         keys = {name: key for key, name in enumerate(names)}
-        self._held = {
-            keys[name]: _Held(values.to(self._device), place[0] if place else None, None)
-            for name, values, *place in residuals
+        self._stored = {
+            keys[name]: _Stored(values.to(self._device), owners[0] if owners else None, None)
+            for name, values, *owners in residuals
             if name in keys
         }
         self._keep.fill_(keep)
         self._is_finite.fill_(True)
 
 
-def _add(to: Tensor, held: _Held, factor: Tensor, place: Place) -> None:
-    values = held.values
-    if held.place != place or not _has_shape_of(values, to):
+def _add(to: Tensor, stored: _Stored, factor: Tensor, owners: RowOwners) -> None:
+    values = stored.values
+    if stored.owners != owners or not _has_shape_of(values, to):
         warnings.warn(
             "error feedback's residuals start from zero: the ranks lie differently on nodes now",
             stacklevel=2,
         )
         return
     if values.dtype == torch.uint8:
-        codec.decode(_in_8_bits(to), held.values, values := to.new_empty(to.shape))
+        codec.decode(_in_8_bits(to), stored.values, values := to.new_empty(to.shape))
     to.addcmul_(values, factor)
 
 
@@ -220,3 +287,13 @@ def _has_shape_of(values: Tensor, like: Tensor) -> bool:
 
 def _in_8_bits(parts: Tensor) -> Layout:
     return Layout.packed([Segment.compressed(parts.size(1), parts.size(1), 128, torch.int8)])
+
+
+def _before_adding(owner: "ref[RunningSums]", key: int, _: Tensor) -> None:
+    if (running_sums := owner()) is not None:
+        running_sums.look_at(key)
+
+
+def _norm(tensor: Tensor) -> Tensor:
+    """Returns the sum of magnitudes, which overflows and underflows later than that of squares."""
+    return torch.linalg.vector_norm(tensor.detach(), 1, dtype=torch.float32)

@@ -9,16 +9,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from float8comm import _compat, hardware
+from float8comm import _compat, codec, hardware
+from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import LIMITED_GROUP, AmaxState, Rounding, seed_from
 from float8comm.codec.segment import Segment
 from float8comm.format import WireFormat
-from float8comm.scaling.errors import rounding_error
-from float8comm.scaling.feedback import ErrorFeedback, Residual
-from float8comm.scaling.loads import LoadDetector
-from float8comm.scaling.policies import Policy
-from float8comm.scaling.running_sums import RunningSums
-from float8comm.scaling.scales import PolicyScales
+from float8comm.scaling.feedback import ErrorFeedback, Residual, RunningSums
+from float8comm.scaling.policies import LoadDetector, Policy, PolicyScales
 from float8comm.tracking import TrafficMeter
 
 Owner = tuple[nn.Module, str]  # a module, and a parameter's name in it
@@ -51,7 +48,7 @@ class ParamInfo(NamedTuple):
 class CollectiveContext(NamedTuple):
     """What one collective takes from past steps, and leaves for later ones."""
 
-    seed: tuple[int, int]  # of a stream of noise, and the place in it
+    seed: tuple[int, int]  # of a stream of noise, and the position in it
     terms: AmaxState | None = None
     sums: AmaxState | None = None  # if given, the sum is rounded under these
     residual: Residual | None = None
@@ -69,22 +66,27 @@ class Contents(NamedTuple):
         keys, segments = zip(*pairs, strict=True)
         return Contents(keys, segments, any(segment.group for segment in segments))
 
+    @property
+    def numels(self) -> list[int]:
+        return [segment.numel for segment in self.segments]
+
 
 class CompressionState:
-    """One kind of a model's traffic. A parameter's place in the list is its key."""
+    """One kind of a model's traffic. A parameter's index in the list is its key."""
 
     def __init__(
         self, name: str, params: Sequence[ParamInfo], device: torch.device, *, is_ddp: bool = False
     ) -> None:
         self.name, self.params, self.device = name, params, device
         self.key_of = {param.owner: key for key, param in enumerate(params)}
-        _, _, specs, ranks, numels, *_ = zip(*params, strict=True) if params else [()] * 5
+        specs = [param.spec for param in params]
         policies = [spec.scaling for spec in specs]
         self.scales: PolicyScales | None = None
         if any(policies):
             scaled = {key: p.parameter for key, p in enumerate(params) if p.spec.scaling}
             sample = None if name == "weights" else _SAMPLE_FOR_GRADIENTS
             loads = LoadDetector(scaled, device, sample)
+            ranks, numels = [p.ranks for p in params], [p.numel for p in params]
             self.scales = PolicyScales(policies, ranks, numels, device, loads)
         has_feedback = any(spec.error_feedback for spec in specs)
         self.running_sums = RunningSums(params, device) if is_ddp else None
@@ -104,14 +106,15 @@ class CompressionState:
     def segment(
         self, key: int, shape: Sequence[int], dtype: torch.dtype, *, groups_cross_rows: bool = True
     ) -> Segment:
-        (module, _), _, (format, scaling, *_), *_ = self.params[key]
+        param = self.params[key]
+        module, format = param.owner[0], param.spec.format
         if format and format.rotate and isinstance(module, nn.Embedding | nn.EmbeddingBag):
             groups_cross_rows = False  # or the rows of unused tokens would get noise for zeros
         key = key if self.scales or self.is_stochastic else 0  # so that equal layers share layouts
         segment = Segment.of(
             shape, format, dtype, self.device, groups_cross_rows=groups_cross_rows, key=key
         )
-        return segment.with_groups_up_to(LIMITED_GROUP) if scaling else segment
+        return segment.with_groups_up_to(LIMITED_GROUP) if param.spec.scaling else segment
 
     def before_gather(self, group: object) -> None:
         """Looks for a load at each forward's first gather, which is when a group comes round."""
@@ -157,7 +160,7 @@ class CompressionState:
 
         ``is_running_sum`` is the result of ``prepare_running_sum``.
         """
-        keys, segments, _ = contents
+        keys = contents.keys
         if not self._reduced.isdisjoint(keys):
             self.end_pass()
         if not self._reduced:
@@ -167,19 +170,16 @@ class CompressionState:
         context = CollectiveContext((self._seed, self.passes))
         if self.scales is not None:
             context = context._replace(terms=self.scales.terms, sums=self.scales.sums)
-        if self._residuals is None or not (self.feedback or is_running_sum):
-            if self._residuals is not None:
-                self._residuals.drop(keys)
-            self.report_errors(meter, context, contents, parts)
-            yield context
-            return
-        numels = [segment.numel for segment in segments]
-        residual = self._residuals.begin(keys, numels, parts)
+        if self._residuals is not None and (self.feedback or is_running_sum):
+            context = context._replace(residual=self._residuals.begin(keys, contents.numels, parts))
+        elif self._residuals is not None:
+            self._residuals.drop(keys)
         self.report_errors(meter, context, contents, parts)
-        yield context._replace(residual=residual)
-        self._residuals.end(residual, out)
+        yield context
+        if self._residuals is not None and context.residual is not None:
+            self._residuals.end(context.residual, out)
         if is_running_sum and self.running_sums is not None:
-            self.running_sums.measure(keys, out.split(numels, 1))
+            self.running_sums.measure(keys, out.split(contents.numels, 1))
 
     def prepare_running_sum(self, keys: Sequence[int]) -> bool:
         """Returns whether DDP may reduce these again. See [Note: DDP reduces a running sum]."""
@@ -195,25 +195,18 @@ class CompressionState:
         return True
 
     def report_errors(
-        self,
-        meter: TrafficMeter,
-        context: CollectiveContext,
-        contents: Contents,
-        parts: Tensor,
+        self, meter: TrafficMeter, context: CollectiveContext, contents: Contents, parts: Tensor
     ) -> None:
+        """Measures what one rounding costs each tensor, for ``track(error=True)``."""
         if not meter.wants_errors:
             return
-        kind, rounding = (
-            "weight" if self.name == "weights" else "gradient",
-            Rounding(seed_from(*context.seed), context.terms),
-        )
-        keys, segments, _ = contents
-        pieces = parts.split([segment.numel for segment in segments], 1)
-        for key, segment, piece in zip(keys, segments, pieces, strict=True):
+        kind = "weight" if self.name == "weights" else "gradient"
+        rounding = Rounding(seed_from(*context.seed), context.terms)
+        pieces = parts.split(contents.numels, 1)
+        for key, segment, piece in zip(contents.keys, contents.segments, pieces, strict=True):
             if segment.group and segment.numel:
-                meter.add_error(
-                    self.params[key].name, kind, rounding_error(segment, piece, rounding)
-                )
+                sums = _rounding_error(segment, piece, rounding)
+                meter.add_error(self.params[key].name, kind, sums)
 
     def _use(self) -> None:
         if (self.scales or self.feedback) and hardware.is_capturing(self.device):
@@ -257,3 +250,23 @@ class CompressionState:
             for part in filter(None, (self.scales, self.feedback)):
                 part.rescale(scale / self.loss_scale)  # type: ignore[attr-defined]
         self.loss_scale = scale
+
+
+def _rounding_error(segment: Segment, parts: Tensor, rounding: Rounding) -> Tensor:
+    """Returns signal and noise energy, and counts of all, saturated and underflowed elements."""
+    limits = rounding.limits
+    if limits is not None:  # this trial must leave no trace in the real ones
+        limits = AmaxState(limits.limit, limits.amax.clone(), torch.zeros_like(limits.saturated))
+    layout, decoded = Layout.packed([segment]), parts.new_empty(parts.shape, dtype=torch.float32)
+    messages = codec.encode(layout, parts, rounding=Rounding(rounding.seed, limits))
+    codec.decode(layout, messages, decoded)
+    finite = decoded.isfinite()
+    exact, decoded = (torch.where(finite, x, 0).double() for x in (parts, decoded))
+    sums = [
+        exact.square().sum(),
+        (decoded - exact).square().sum(),
+        finite.sum(),
+        exact.new_zeros(()) if limits is None else limits.saturated.sum(),
+        ((decoded == 0) & (exact != 0)).sum(),
+    ]
+    return torch.stack([value.double() for value in sums])

@@ -8,8 +8,6 @@ for a kernel to take one at a time. Any other all-to-all sends each rank one fla
 plan for its splits.
 """
 
-from __future__ import annotations  # or each call would evaluate its inner function's
-
 import sys
 import zlib
 from functools import lru_cache
@@ -68,17 +66,32 @@ def all_to_all(
 
     Runs of fewer than ``min_run_bytes`` travel uncompressed.
     """
-    layout = None
-    if call.transport.tuning.in_lockstep and sent[1:3] == received[1:3] and not min_run_bytes:
+    transport, device, dtype = call.transport, values.device, values.dtype
+    rounding = call.rounding(format.rounding == "stochastic", 0, None)
+
+    def exchange(planned: _Round) -> Steps[None]:
+        outgoing, incoming, bytes_sent, numel_sent, is_local = planned
+        if not outgoing.layout.launches:
+            codec.prepare(values, to_encode=outgoing.layout, to_decode=incoming.layout)
+        outbox = transport.new_messages(values, 1, outgoing.layout.nbytes)
+        inbox = codec.encode(outgoing.layout, values, outbox, rounding=rounding)
+        if not is_local:
+            inbox = transport.new_messages(values, 1, incoming.layout.nbytes)
+            call.meter.add(bytes_sent, numel_sent * values.itemsize / (bytes_sent or 1))
+            yield transport.exchange(inbox[0], outbox[0], incoming.sizes, outgoing.sizes)
+        codec.decode(incoming.layout, inbox, out)
+
+    has_same_rows = (sent.row_numel, sent.last_dim) == (received.row_numel, received.last_dim)
+    if transport.tuning.in_lockstep and has_same_rows and not min_run_bytes:
         # With even splits, a matrix may also have one row for each rank, as long as the batch.
-        has_fixed_rows = sent.is_matrix and isinstance(sent.rows, tuple)
-        layout = _row_layout(format, values.device, values.dtype, *sent[1:3], has_fixed_rows)
-    if layout is None:
-        _exchange_runs(call, format, sent, values, received, out, min_run_bytes)
-    else:
-        rounding = call.rounding(format.rounding == "stochastic", 0, None)
-        steps = _exchange_rows(call, layout, rounding, sent, values, received, out)
-        call.transport.run(_UNCHECKED, [steps])
+        is_fixed = sent.is_matrix and isinstance(sent.rows, tuple)
+        if layout := _row_layout(format, device, dtype, sent.row_numel, sent.last_dim, is_fixed):
+            steps = _exchange_rows(call, layout, rounding, sent, values, received, out)
+            transport.run(_UNCHECKED, [steps])
+            return
+    geometry = transport.flat_geometry
+    signature, rounds = _plan(geometry, format, device, dtype, sent, received, min_run_bytes)
+    transport.run(signature, map(exchange, rounds))
 
 
 @lru_cache(maxsize=256)
@@ -127,36 +140,6 @@ def _exchange_rows(
     codec.decode(layout, inbox, out)
 
 
-def _exchange_runs(
-    call: Call,
-    format: WireFormat,
-    sent: Runs,
-    values: Tensor,
-    received: Runs,
-    out: Tensor,
-    min_run_bytes: int,
-) -> None:
-    transport, is_stochastic = call.transport, format.rounding == "stochastic"
-
-    def exchange(planned: _Round) -> Steps[None]:
-        outgoing, incoming, bytes_sent, numel_sent, is_local = planned
-        if not outgoing.layout.launches:
-            codec.prepare(values, to_encode=outgoing.layout, to_decode=incoming.layout)
-        rounding = call.rounding(is_stochastic, 0, None)
-        outbox = transport.new_messages(values, 1, outgoing.layout.nbytes)
-        inbox = codec.encode(outgoing.layout, values, outbox, rounding=rounding)
-        if not is_local:
-            inbox = transport.new_messages(values, 1, incoming.layout.nbytes)
-            call.meter.add(bytes_sent, numel_sent * values.itemsize / (bytes_sent or 1))
-            yield transport.exchange(inbox[0], outbox[0], incoming.sizes, outgoing.sizes)
-        codec.decode(incoming.layout, inbox, out)
-
-    signature, rounds = _plan(
-        transport.flat_geometry, format, values.device, values.dtype, sent, received, min_run_bytes
-    )
-    transport.run(signature, map(exchange, rounds))
-
-
 @lru_cache(maxsize=64)  # fewer than other plans, since uneven splits seldom come back
 def _plan(
     geometry: Geometry,
@@ -199,10 +182,8 @@ def _plan(
         return *Layout.of_runs(like, dtype, *runs, int(whole.sum())), pieces
 
     def plan_round(index: int, taken: np.ndarray, is_local: bool = False) -> _Round:
-        (encoded, sizes, pieces), (decoded, arriving, _) = (
-            side(0, index, taken),
-            side(1, index, taken),
-        )
+        encoded, sizes, pieces = side(0, index, taken)
+        decoded, arriving, _ = side(1, index, taken)
         leaving = int(sizes.sum() - sizes[rank]), int(pieces.sum() - pieces[rank])
         is_even = isinstance(sent.rows, int) and taken.all()
         splits = ([], []) if is_even else (sizes.tolist(), arriving.tolist())
@@ -246,9 +227,6 @@ def _full_groups(format: WireFormat, runs: Runs) -> np.ndarray:
 
 
 def _groups(format: WireFormat, full_groups: np.ndarray, numels: np.ndarray) -> np.ndarray:
-    """Returns the elements to a scale in each run.
-
-    Both ends of a transfer must find the same bytes.
-    """
+    """Returns the elements to a scale in each run, which both its ends must find alike."""
     is_padded = format.rotate or format.scale_dtype != torch.float32
     return np.minimum(full_groups, np.full_like(numels, UNBOUNDED) if is_padded else numels.clip(1))

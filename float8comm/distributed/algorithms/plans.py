@@ -53,11 +53,8 @@ def with_tail_apart(segment: Segment) -> list[Segment]:
     An odd length would cost the whole of a long segment its wide loads on a GPU.
     """
     multiple = segment.split_multiple if segment.group else ALIGNMENT
-    if (
-        segment.numel < max(_SHORT, multiple)
-        or multiple % ALIGNMENT
-        or not segment.numel % ALIGNMENT
-    ):
+    is_short = segment.numel < max(_SHORT, multiple)
+    if is_short or multiple % ALIGNMENT or not segment.numel % ALIGNMENT:
         return [segment]
     body = segment.numel // multiple * multiple
     return [segment.resized(body), segment.resized(segment.numel - body, body)]
@@ -110,19 +107,20 @@ def _share(segment: Segment, ranks: int) -> Segment:
 
 
 class RankOrder(NamedTuple):
-    """Whose part each message holds, as this rank sees it."""
+    """The rank that owns each message, as this rank sees it."""
 
     everyone: Sequence[int]  # SKIP pads the blocks of unequal nodes
     block: slice  # of those, the parts that this rank sums across the network
-    own: int  # this rank's place in that block
+    own: int  # this rank's index in that block
     hops: int  # ranks in the largest communicator
+    has_two_levels: bool
 
 
 @lru_cache(maxsize=64)
 def rank_order(geometry: Geometry) -> RankOrder:
     topology, rank, size = geometry.topology, geometry.rank, geometry.size
     if not topology.has_two_levels:
-        return RankOrder(range(size), slice(0, size), rank, size)
+        return RankOrder(range(size), slice(0, size), rank, size, False)
     local, nodes = topology.neighbours(rank), len(topology.nodes)
     rails_each = ceil_div(topology.rail_count, len(local))
     everyone = [
@@ -133,7 +131,8 @@ def rank_order(geometry: Geometry) -> RankOrder:
     ]
     start = local.index(rank) * rails_each * nodes
     block = slice(start, start + rails_each * nodes)
-    return RankOrder(everyone, block, topology.node_of[rank], max(nodes, topology.rail_count))
+    hops = max(nodes, topology.rail_count)
+    return RankOrder(everyone, block, topology.node_of[rank], hops, True)
 
 
 def _backend_sums_in_node(geometry: Geometry) -> bool:
@@ -225,7 +224,7 @@ class Chunk:
 
     @cached_property
     def residuals(self) -> tuple[Layout, Layout, Layout]:
-        """The fp32 layouts of dense rows, and of the places of a node's sums and the total."""
+        """The fp32 layouts of dense rows, and of a node's sums and the total in the tensor."""
         shares = self._uncompressed(torch.float32)
         block = self._over_tensor(shares, self.order.everyone[self.order.block])
         return Layout.packed(shares), block, self._over_tensor(shares, [self._geometry.rank])
@@ -243,11 +242,8 @@ def _plan(operation: str, segments: Segments, chunks: Iterable[Chunk]) -> Plan:
     numel, chunks = sum(segment.numel for segment in segments), tuple(chunks)
     compressed = [segment.on_wire if segment.group else segment.numel for segment in segments]
     signature = Signature(operation, numel, numel, zlib.crc32(repr(compressed).encode()))
-    ends, widths, start = (
-        [*accumulate(segment.numel for segment in segments)],
-        [0] * len(segments),
-        0,
-    )
+    ends = list(accumulate(segment.numel for segment in segments))
+    widths, start = [0] * len(segments), 0
     for extent, width in (piece for chunk in chunks for piece in chunk.pieces):
         widths[bisect_right(ends, start)] += width
         start += extent
@@ -265,10 +261,7 @@ def by_parts(operation: str, geometry: Geometry, segments: Segments, parts: int)
 
 @lru_cache(maxsize=PLANS_KEPT)
 def for_reduce_scatter(geometry: Geometry, segments: Segments) -> Plan:
-    """Plans as ``by_parts`` does.
-
-    But only whole rows are contiguous, so one chunk may spare the packing.
-    """
+    """Plans as ``by_parts`` does, but in one chunk if its whole rows spare the packing."""
     numel = sum(segment.numel for segment in segments)
     sizes = geometry.tuning.chunk_sizes(numel, geometry.size, rank_order(geometry).hops)
     if sizes and _backend_sums_in_node(geometry) and not _must_pack(geometry, numel, len(sizes)):

@@ -1,9 +1,6 @@
 """Reduce-scatter and all-reduce. Sums of encoded terms are made in fp32, in rank order."""
 
-from __future__ import annotations  # or each call would evaluate its inner function's
-
 import math
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -13,15 +10,11 @@ from float8comm import codec
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import ALIGNMENT, Segment, aligned
 from float8comm.distributed.algorithms import plans
-from float8comm.distributed.algorithms.gather import (
-    gather_buffer,
-    gather_messages,
-)
+from float8comm.distributed.algorithms.gather import gather_buffer, gather_messages
 from float8comm.distributed.algorithms.plans import Segments
 from float8comm.distributed.transport import Communicator, Steps
 from float8comm.distributed.transport.launch import Call
 from float8comm.distributed.transport.topology import Topology
-from float8comm.scaling.feedback import Residual
 
 _TERMS, _SUMS, _IN_NODE = range(3)  # the roundings of a reduction, each with its own noise
 _PACKED = Segment.uncompressed(1, torch.float32)
@@ -33,20 +26,19 @@ def reduce_scatter(
     """Sends each rank its part, encoded, and then sums what arrives into a single row."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
-        terms = yield from _collect_terms(
-            call, chunk, parts[:, chunk.span], factor, residuals.get(chunk)
-        )
+        residual = residuals.get(chunk)
+        terms = yield from _collect_terms(call, chunk, parts[:, chunk.span], factor, residual)
         if call.context.sums is None:
             codec.decode_sum(*terms, out[:, chunk.span])
         else:
             message = out.new_empty((1, chunk.dense.nbytes), dtype=torch.uint8)
-            _encode_sum(call, chunk, terms, message, factor, residuals.get(chunk), out.dtype)
+            _encode_sum(call, chunk, terms, message, factor, residual, out.dtype)
             codec.decode(chunk.dense, message, out[:, chunk.span])
 
     plan = plans.for_reduce_scatter(call.transport.geometry, segments)
     if plan.may_pack_later:
         codec.precompile(_PACKED, parts.dtype, parts.device, "sum")
-    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
+    residuals = _residuals(call, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
@@ -59,9 +51,7 @@ def all_reduce(
     *,
     is_one_tensor: bool = False,
 ) -> None:
-    """Reduces one row into another, which may be the same.
-
-    Here ``segments`` describe the whole row.
+    """Reduces one row into another, which may be the same. ``segments`` describe the whole row.
 
     Replicas on another mesh dimension must take the same steps. They share a tensor's size but not
     a bucket's, so the size counts only for ``is_one_tensor``.
@@ -73,9 +63,8 @@ def all_reduce(
         _precompile_both_ways(segments[0], values.dtype, values.device)
     # A scaling policy needs the rounding of the sum. Residuals are each rank's own affair.
     if (call.size <= 2 or is_small) and context.terms is None:
-        _all_reduce_in_one_step(
-            call, plans.by_parts("all_reduce", geometry, segments, 1), values, out, factor
-        )
+        plan = plans.by_parts("all_reduce", geometry, segments, 1)
+        _all_reduce_in_one_step(call, plan, values, out, factor)
     else:
         plan = plans.by_partition(geometry, segments)
         if plan.may_pack_later:
@@ -83,7 +72,6 @@ def all_reduce(
         _all_reduce_in_two_steps(call, plan, values, out, factor)
 
 
-@lru_cache(maxsize=plans.PLANS_KEPT)
 def _precompile_both_ways(segment: Segment, dtype: torch.dtype, device: torch.device) -> None:
     """The next batch may take the other number of steps."""
     codec.precompile(segment, dtype, device, "encode", "decode", "sum")
@@ -97,10 +85,7 @@ def _precompile_both_ways(segment: Segment, dtype: torch.dtype, device: torch.de
 def _all_reduce_in_one_step(
     call: Call, plan: plans.Plan, values: Tensor, out: Tensor, factor: float
 ) -> None:
-    """Gathers all the terms on every rank, and sums them.
-
-    A rank's own is rounded too, so that all agree.
-    """
+    """Gathers and sums all the terms on every rank. Its own is rounded too, so that all agree."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
         layout, piece = chunk.dense, values[:, chunk.span]
@@ -110,16 +95,9 @@ def _all_reduce_in_one_step(
             residuals[chunk].copy_(_errors(layout, piece, mine))
         ratio = layout.density * values.itemsize * 2 / call.size  # beside a ring's bytes
         yield call.transport.everyone.all_gather(messages, call.meter, ratio)
-        codec.decode_sum(
-            layout,
-            messages[:, None],
-            None,
-            0,
-            factor,
-            piece if out is values else out[:, chunk.span],
-        )
+        codec.decode_sum(layout, messages[:, None], None, 0, factor, out[:, chunk.span])
 
-    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
+    residuals = _residuals(call, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
@@ -129,25 +107,27 @@ def _all_reduce_in_two_steps(
     """Reduce-scatters an equal share of every segment, and then gathers the encoded sums."""
 
     def reduce(chunk: plans.Chunk) -> Steps[None]:
-        piece, residual = values[:, chunk.span], residuals.get(chunk)
-        terms = yield from _collect_terms(call, chunk, piece, factor, residual)
+        residual, ratio = residuals.get(chunk), chunk.dense.density * values.itemsize
+        terms = yield from _collect_terms(call, chunk, values[:, chunk.span], factor, residual)
         messages, mine = gather_buffer(call, chunk, values)
         _encode_sum(call, chunk, terms, mine, factor, residual, out.dtype)
         del terms
-        yield from gather_messages(call, chunk, messages, chunk.dense.density * values.itemsize)
-        codec.decode(chunk.everyone, messages, piece if out is values else out[:, chunk.span])
+        yield from gather_messages(call, chunk.order, messages, ratio)
+        codec.decode(chunk.everyone, messages, out[:, chunk.span])
 
-    residuals = {} if call.context.residual is None else _residuals(call.context.residual, plan)
+    residuals = _residuals(call, plan)
     call.transport.run(plan.signature, map(reduce, plan.chunks))
 
 
-def _residuals(residual: Residual, plan: plans.Plan) -> dict[plans.Chunk, Tensor]:
-    """Returns each chunk's columns of the residual."""
+def _residuals(call: Call, plan: plans.Plan) -> dict[plans.Chunk, Tensor]:
+    """Returns each chunk's columns of the residual, if the call has one."""
+    if (residual := call.context.residual) is None:
+        return {}
     if not plan.chunks or not plan.chunks[0].rounds_only_sums:
-        whole = residual.new_error_buffer()
+        whole = residual.new_buffer()
         return {chunk: whole[:, chunk.span] for chunk in plan.chunks}
     order = plan.chunks[0].order
-    whole = residual.beside_sums(tuple(order.everyone[order.block]), plan.widths)
+    whole = residual.new_buffer(tuple(order.everyone[order.block]), plan.widths)
     pieces = whole.split([chunk.dense.numel for chunk in plan.chunks], 1)
     return dict(zip(plan.chunks, pieces, strict=True))
 
@@ -217,7 +197,7 @@ def _reduce_in_node(
     scale = _scale_against_overflow(factor, topology) if values.dtype == torch.float16 else 1.0
     is_aligned = pitch == numel and chunk.span.start * itemsize % ALIGNMENT == 0
     if chunk.needs_packing or scale != 1.0 or not is_aligned:
-        allocate = values.new_empty if topology.is_regular else values.new_zeros  # for stand-ins
+        allocate = values.new_empty if topology.is_regular else values.new_zeros  # for proxies
         packed = allocate((chunk.packing.parts, pitch))
         if pitch > numel:
             packed[:, numel:].zero_()  # or PyTorch's check for NaN might find one there
@@ -304,10 +284,10 @@ def _errors(layout: Layout, exact: Tensor, messages: Tensor) -> Tensor:
     return torch.sub(exact, rounded, out=rounded)
 
 
-def _keep_sums_errors(chunk: plans.Chunk, places: Layout, errors: Tensor, residual: Tensor) -> None:
+def _keep_sums_errors(chunk: plans.Chunk, layout: Layout, errors: Tensor, residual: Tensor) -> None:
     """Puts a sum's errors in the residual.
 
     Each part is rounded at one level only, so this overwrites nothing but zeros.
     """
     messages = codec.encode(chunk.residuals[0], errors)
-    codec.decode(places, messages, residual)
+    codec.decode(layout, messages, residual)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from float8comm import _compat, hardware
 from float8comm.codec import deltas
-from float8comm.distributed.algorithms.node_copy import NodeCopy, Proposal
+from float8comm.distributed.algorithms.gather import NodeCopy, Proposal
 from float8comm.distributed.data_parallel.copy_budget import CopyBudget
 from float8comm.distributed.data_parallel.fsdp_comms import WeightComm
 from float8comm.distributed.data_parallel.open_forwards import OpenForwards

@@ -181,7 +181,4 @@ class Transport(ABC):
 
     @abstractmethod
     def exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Any:
-        """Runs an all-to-all along dimension 0, with each rank's share.
-
-        Empty lists split evenly.
-        """
+        """Runs an all-to-all along dimension 0, with each rank's share, or evenly given none."""

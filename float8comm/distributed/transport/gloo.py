@@ -191,9 +191,7 @@ class GlooTransport(Transport):
         return _Peers(self.rank, ranks, owners or ranks)
 
     def run(self, signature: Signature, chunks: Iterable[Steps[None]]) -> None:
-        """Runs the chunks.
-
-        Each round advances the chunks of the oldest round by one step, and admits a new one.
+        """Each round advances the chunks of the oldest round by one step, and admits a new one.
 
         Which steps are posted in what order depends only on their number, not on timing, so all
         ranks agree on it.
@@ -270,21 +268,23 @@ class GlooTransport(Transport):
             yield self.everyone.all_gather(messages, meter, ratio)
             return
 
-        def brought_in_by(proxy_rank: int) -> list[int]:
-            owners = map(topology.owners, topology.rails_of(proxy_rank))
+        def brought_in_by(gateway: int) -> list[int]:
+            owners = map(topology.owners, topology.rails_of(gateway))
             return [owner for rail in owners for owner in rail if owner is not None]
 
         rail, local = topology.rail(topology.rails_of(rank)[0]), topology.neighbours(rank)
         yield _counted(
             [(peer, messages[rank]) for peer in rail if peer != rank],
             [(peer, messages[peer]) for peer in brought_in_by(rank) if peer != rank],
-            *(meter, ratio),
+            meter,
+            ratio,
         )
         others = [peer for peer in local if peer != rank]
         yield _counted(
             [(peer, messages[owner]) for peer in others for owner in brought_in_by(rank)],
             [(peer, messages[owner]) for peer in others for owner in brought_in_by(peer)],
-            *(meter, ratio),
+            meter,
+            ratio,
         )
 
     def broadcast(
@@ -292,16 +292,16 @@ class GlooTransport(Transport):
     ) -> Steps[None]:
         topology = self.geometry.topology
         rail = topology.rail(topology.rails_of(root)[0])
-        proxy_rank = rail[topology.node_of[self.rank]]
+        gateway = rail[topology.node_of[self.rank]]
         trees = (
             (rail, root, len(rail)),
-            (topology.neighbours(self.rank), proxy_rank, topology.rail_count),
+            (topology.neighbours(self.rank), gateway, topology.rail_count),
         )
         for members, first, width in trees:
             ranks = [first, *(rank for rank in members if rank != first)]
             # A binomial tree: those who have the message double in each step.
-            for holders in (1 << level for level in range((width - 1).bit_length())):
-                pairs = list(zip(ranks[:holders], ranks[holders:], strict=False))
+            for senders in (1 << level for level in range((width - 1).bit_length())):
+                pairs = list(zip(ranks[:senders], ranks[senders:], strict=False))
                 sends = [(to, message) for source, to in pairs if source == self.rank]
                 receives = [(source, message) for source, to in pairs if to == self.rank]
                 yield _counted(sends, receives, meter, ratio)

@@ -38,7 +38,7 @@ _EXCHANGE_CTAS = 8
 
 
 class _Group(Communicator):
-    """The rows of stand-ins move too. That keeps each call even, and no message empty."""
+    """The rows of proxies move too. That keeps each call even, and no message empty."""
 
     def __init__(
         self, group: dist.ProcessGroup, exchanges: dist.ProcessGroup | None = None

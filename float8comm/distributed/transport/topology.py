@@ -17,10 +17,10 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Topology:
-    """A group's ranks by node. A rail joins the ranks that have the same place in every node.
+    """A group's ranks by node. A rail joins the ranks that have the same index in every node.
 
-    There are as many rails as the largest node has ranks. In a smaller node, ranks stand in on the
-    rails that it lacks: they carry its traffic there, but own no part of the result.
+    There are as many rails as the largest node has ranks. In a smaller node, ranks are proxies on
+    the rails that it lacks: they carry its traffic there, but own no part of the result.
     """
 
     def __init__(self, labels: Sequence[Hashable], compress_intra_node: bool = False) -> None:
@@ -42,7 +42,7 @@ class Topology:
         return self.nodes[self.node_of[rank]]
 
     def rails_of(self, rank: int) -> range:
-        """Returns the rank's own rail, and then any on which it stands in."""
+        """Returns the rank's own rail, and then any on which it is a proxy."""
         node = self.neighbours(rank)
         return range(node.index(rank), self.rail_count, len(node))
 
@@ -51,7 +51,7 @@ class Topology:
         return [node[index % len(node)] for node in self.nodes]
 
     def owners(self, index: int) -> list[int | None]:
-        """Returns the rail without its stand-ins."""
+        """Returns the rail without its proxies."""
         return [node[index] if index < len(node) else None for node in self.nodes]
 
 

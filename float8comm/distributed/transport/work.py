@@ -178,7 +178,10 @@ class DeferredWork(_compat.WorkWithSource):
             self._started = StreamWork(stream, [], self._outputs)
         elif self._started is None:
             self._started = work = ThreadWork(job, self._outputs)
-            work.run() if here else start_thread(work.run)
+            if here:
+                work.run()
+            else:
+                start_thread(work.run)
         return self._started
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -244,7 +247,10 @@ class Worker:
         self._lock = threading.Lock()
         self._queue: deque[ThreadWork] = deque()  # the first is running
         self._thread: threading.Thread | None = None
-        self.is_idle = True
+
+    @property
+    def is_idle(self) -> bool:
+        return self._thread is None
 
     @property
     def is_current_thread(self) -> bool:
@@ -259,7 +265,7 @@ class Worker:
         with self._lock:
             self._queue.append(work)
             if self.is_idle:
-                self._thread, self.is_idle = start_thread(self._drain), False
+                self._thread = start_thread(self._drain)
 
     def last_unfinished(self) -> dist.Work | None:
         with self._lock:
@@ -279,7 +285,7 @@ class Worker:
             with self._lock:
                 self._queue.popleft()
                 if not self._queue:
-                    self._thread, self.is_idle = None, True
+                    self._thread = None
                     return
                 work = self._queue[0]
 

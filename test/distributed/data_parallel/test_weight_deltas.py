@@ -42,7 +42,7 @@ from float8comm import (
 )
 from float8comm.codec import deltas
 from float8comm.codec.delta_reference import INTEGERS
-from float8comm.distributed.algorithms.node_copy import NodeCopy
+from float8comm.distributed.algorithms.gather import NodeCopy
 from float8comm.distributed.data_parallel import copy_budget, fsdp
 
 pytestmark = pytest.mark.route(part="state")

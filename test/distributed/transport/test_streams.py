@@ -24,8 +24,7 @@ from torch.distributed.fsdp import fully_shard
 
 import float8comm.distributed as dist8
 from float8comm import codec, quantize_, track
-from float8comm.distributed.algorithms import node_copy
-from float8comm.distributed.algorithms.node_copy import NodeCopy
+from float8comm.distributed.algorithms.gather import NodeCopy
 from float8comm.distributed.data_parallel import weight_deltas
 from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
 from float8comm.distributed.transport import launch, nccl
@@ -196,7 +195,7 @@ def gathers_of_deltas(waits):
         patch.setattr(DeltaAllGather, "__call__", on_its_stream)
         patch.setattr(NodeCopy, "gather", watched)
         patch.setattr(weight_deltas, "has_streams", lambda _: True)
-        patch.setattr(node_copy, "has_streams", lambda _: True)
+        patch.setattr("float8comm.distributed.algorithms.gather.has_streams", lambda _: True)
         patch.setattr(Counter, "synchronize", lambda _: seen.append("host"), raising=False)
         if not waits:
             patch.setattr(Stream, "wait_stream", lambda *_: None)
