@@ -141,7 +141,7 @@ def test_a_loop_with_one_reduction_a_step_keeps_nothing():
                 add(model, [step])
             add(model, [step])
             (state,) = ddp.compression_states(model)
-            assert step < 2 or state._residuals is None or not state._residuals._held
+            assert step < 2 or state._residuals is None or not state._residuals._stored
             optimizer.step()
             optimizer.zero_grad(set_to_none)
         if set_to_none:
@@ -157,7 +157,7 @@ def test_it_sends_no_more_and_a_step_frees_it():
             add(model, [seed])
         sent.append(traffic.wire)
     (state,) = ddp.compression_states(model)
-    assert max(sent[2:]) < 0.3 * gradient(0).nbytes and state._residuals._held
+    assert max(sent[2:]) < 0.3 * gradient(0).nbytes and state._residuals._stored
     pickle.dumps(model.module)
     optimizer.step()
-    assert not state._residuals._held
+    assert not state._residuals._stored
