@@ -23,7 +23,7 @@ from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment, ceil_div
 from float8comm.config import Float8CommConfig, config_or_default, gradient_spec, weight_spec
 from float8comm.distributed.collectives.arguments import parameter_rows
-from float8comm.distributed.data_parallel import foreign_weights, fp8_weights
+from float8comm.distributed.data_parallel import fp8_weights
 from float8comm.distributed.data_parallel.fsdp_comms import weight_segment
 from float8comm.format import check_compressible, check_model
 from float8comm.hardware import can_multiply, wire_dtype
@@ -224,9 +224,9 @@ class Rounder:
         chosen = {
             id(weight)
             for module, name in weights
-            if foreign_weights.can_round(module, weight := module.get_parameter(name))
+            if selection.can_round(module, weight := module.get_parameter(name))
             and config.weight_format
-            and not foreign_weights.is_fake_quantized(module)
+            and not selection.is_fake_quantized(module)
         }
         self.chosen, owners = set(), []
         for key, (name, parameter) in enumerate(model.named_parameters()):

@@ -21,8 +21,7 @@ from float8comm.config import (
     sends_weights_compressed,
     weight_spec,
 )
-from float8comm.distributed.data_parallel import ddp, foreign_weights, fsdp
-from float8comm.distributed.data_parallel.ddp_parameters import check_has_its_parameters
+from float8comm.distributed.data_parallel import ddp, fsdp
 from float8comm.format import check_model
 
 logger = logging.getLogger("float8comm")
@@ -80,7 +79,7 @@ def quantize_(
     named = {f"{paths[choice.module]}.{choice.name}".lstrip("."): choice for choice in choices}
     configs = {choice.module: choice.config for choice in named.values()}
     if gradients is not None:
-        configs = dict.fromkeys(filter(_has_parameters, paths), gradients)
+        configs = dict.fromkeys(filter(module_formats.has_parameters, paths), gradients)
 
     checks = _Checks(fsdp.Shardings())
     for module, own in configs.items():
@@ -89,7 +88,7 @@ def quantize_(
         checks.check_weight(choice, name)
     checks.check_together(named.values(), replaced=configs if replaces_earlier else ())
     for replica in ddp.replicas_under(model, start=False):
-        check_has_its_parameters(replica)
+        ddp.check_has_its_parameters(replica)
         if any(own.grad_format for own in configs.values()):
             ddp.check_can_compress(replica)
 
@@ -109,8 +108,8 @@ def quantize_(
     for choice in named.values():
         _apply(attachment, choice)
     for module, prefix in module_formats.prefixes(model):
-        if comm_config := module_formats.comm_config_of(module):
-            comm_config.prefix = prefix
+        if row := module_formats.row_of(module):
+            row.prefix = prefix
     if gradients is not None:
         activations.attach(model, gradients)
     taken = [name for name, choice in named.items() if sends_weights_compressed(choice.config)]
@@ -137,16 +136,17 @@ def dequantize_(module: nn.Module) -> None:
     roots = [root for root in dict.fromkeys(map(shardings.root_of, parts)) if root is not None]
     replicas = ddp.hooked_around(module)
     for replica in replicas:
-        check_has_its_parameters(replica)
+        ddp.check_has_its_parameters(replica)
+        ddp.installer.update(replica)  # a hook that was just registered came before this call
     for root in roots:
         fsdp.prepare_for_change(root)
     stored_weights.restore(module)
     detach(module)
-    module_formats.mark_exact(filter(_has_parameters, parts))
+    module_formats.set_dequantized(parts)
     for root in roots:
         fsdp.undo(root)
     for replica in replicas:
-        ddp.watch.update(replica)
+        ddp.installer.update(replica)
 
 
 @register_quantize_module_handler(Float8CommConfig)
@@ -194,9 +194,9 @@ def _choose(
 
 def _choice(module: nn.Module, name: str, config: Float8CommConfig, *, is_named: bool) -> _Choice:
     """``is_named`` says that the user asked for this very layer."""
-    is_spared = not is_named and foreign_weights.is_fake_quantized(module)
-    if is_spared or not foreign_weights.can_round(module, _parameter(module, name)):
-        config = foreign_weights.without_rounding(config)
+    is_spared = not is_named and selection.is_fake_quantized(module)
+    if is_spared or not selection.can_round(module, _parameter(module, name)):
+        config = selection.without_rounding(config)
     return _Choice(module, name, config)
 
 
@@ -296,10 +296,6 @@ def _apply(attachment: Attachment, choice: _Choice) -> None:
 def _parameter(module: nn.Module, name: str) -> nn.Parameter:
     """Returns a parameter without reading its attribute, which under SimpleFSDP would gather it."""
     return dict(module.named_parameters(recurse=False, remove_duplicate=False))[name]
-
-
-def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(recurse=False), None) is not None
 
 
 def _is_to_be_stored(weight: nn.Parameter, config: Float8CommConfig) -> bool:

@@ -14,7 +14,7 @@ from float8comm.distributed import tensor_parallel
 from float8comm.distributed.data_parallel import ddp
 
 
-class _Mark(module_formats.ModuleCommConfig):
+class _Mark(module_formats.ModuleFormats):
     """The first release's modules had no owner, so their configs hold the process-wide hooks."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -44,9 +44,7 @@ _NAMES: dict[str, dict[str, Any]] = {
         "_join_hook": DistributedDataParallel.join_hook,
     },
     "distributed.data_parallel.fsdp": {"install_comms": id},  # likewise
-    "distributed.data_parallel.module_config": {
-        "ModuleCommConfig": module_formats.ModuleCommConfig
-    },
+    "distributed.data_parallel.module_config": {"ModuleCommConfig": module_formats.ModuleFormats},
     "marks": {"Mark": _Mark},
     "module_hooks": {
         "_Watch": _owner_of,

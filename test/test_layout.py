@@ -19,7 +19,7 @@ ROOT = Path(float8comm.__file__).parent
 # A module may import from its own layer and from earlier ones.
 LAYERS = """
     _compat format hardware switch tracking codec blocks tensor scaling config
-    watch module_formats structure selection distributed.transport distributed.algorithms
+    module_formats structure selection distributed.transport distributed.algorithms
     distributed.collectives distributed.interception distributed.functional
     distributed.data_parallel distributed.tensor_parallel distributed.pipeline export distributed
     dispatch stored_weights attach quantize checkpoint released_names accuracy cli integrations

@@ -44,8 +44,8 @@ def chosen(model):
     return {
         f"{path}.{name}": config
         for path, module in model.named_modules()
-        if (comm_config := module_formats.comm_config_of(module))
-        for name, config in comm_config.weights.items()
+        if (row := module_formats.row_of(module))
+        for name, config in row.weights.items()
     }
 
 
@@ -121,7 +121,7 @@ def test_bad_input_leaves_the_model_alone():
         quantize_(model, FqnToConfig(by_name))
     with pytest.raises(TypeError, match="not a config"):
         quantize_(model, Float8CommConfig)
-    assert not module_formats.comm_configs_under(model) and not model._forward_pre_hooks
+    assert not module_formats.rows_under(model) and not model._forward_pre_hooks
     with pytest.raises(TypeError, match="'rowwise'"):
         Float8CommConfig(granularity="rowwise")
     with pytest.raises(TypeError, match="grad_format"):

@@ -18,13 +18,21 @@ from float8comm._compat.patches import Undo, call_before
 _replicated: WeakKeyDictionary[nn.Module, Callable[[], nn.Module | None]] = WeakKeyDictionary()
 
 
-def watch_ddps(before_step: Callable[[Any], None], before_hook: Callable[..., None]) -> list[Undo]:
-    """Calls back before a DDP's forward or joined step, and before ``register_comm_hook``."""
+def watch_ddps(
+    before_step: Callable[[Any], None],
+    before_hook: Callable[..., None],
+    in_hook: Callable[[Any], None],
+) -> list[Undo]:
+    """Calls back before a DDP's forward or joined step, and before ``register_comm_hook``.
+
+    ``in_hook`` is called even by a ``register_comm_hook`` that Python had looked up already.
+    """
     before = partial(call_before, DistributedDataParallel, is_traced=ddp_uses_python_reducer)
     return [
         before("_pre_forward", lambda ddp, /, *_, **__: before_step(ddp)),
         before("_match_all_reduce_for_bwd_pass", before_step),
         before("register_comm_hook", before_hook),
+        before("_check_comm_hook", lambda ddp, _: in_hook(ddp)),
         call_before(_ReplicateState, "init", _note_replicated, is_traced=lambda _: False),
     ]
 

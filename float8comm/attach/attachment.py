@@ -6,7 +6,8 @@ the process-wide hooks. So those go with the last module that needs them.
 """
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 from weakref import WeakSet
 
@@ -16,13 +17,14 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import _compat, module_formats, stored_weights
+from float8comm import _compat, module_formats, selection, stored_weights
 from float8comm._compat import module_calls
 from float8comm.attach import activations, reference_models
 from float8comm.attach.audit import Audit
 from float8comm.config import Float8CommConfig, weight_spec
-from float8comm.distributed.data_parallel import ddp, foreign_weights, fsdp
+from float8comm.distributed.data_parallel import ddp, fsdp
 from float8comm.format import describe
+from float8comm.module_formats import ModuleFormats
 
 _OWNER = "_float8comm_watch"  # released pickles hold this name
 
@@ -37,7 +39,7 @@ class Attachment:
         self.audit = Audit(self.modules)
         self.torchao_call: tuple[Float8CommConfig, fsdp.Shardings] | None = None  # until a forward
         self.has_run_unsharded = False
-        self._holds = fsdp.watch.hold(), ddp.watch.hold(), _hold_module_hooks()
+        self._holds = fsdp.installer.hold(), ddp.installer.hold(), _hold_module_hooks()
         Attachment.live.add(self)
 
     def __reduce__(self) -> Any:
@@ -76,18 +78,20 @@ class Attachment:
         self,
         module: nn.Module,
         config: Float8CommConfig | None = None,
-        weights: Mapping[str, Float8CommConfig] | None = None,
+        weights: dict[str, Float8CommConfig] | None = None,
         prefix: str | None = None,
         *,
         forgets_weights: bool = False,
     ) -> None:
-        """Adds the module, and sets those fields of its ``ModuleCommConfig`` that are given."""
+        """Adds the module, and sets those fields of its row that are given."""
         self.add(module)
-        own = module_formats.renew_comm_config(module)
-        earlier = {} if forgets_weights else own.weights
-        own.config, own.weights = config or own.config, {**earlier, **(weights or {})}
-        own.prefix = own.prefix if prefix is None else prefix
-        if own.weights:
+        old = module_formats.row_of(module) or ModuleFormats()
+        weights = ({} if forgets_weights else old.weights) | (weights or {})
+        prefix = old.prefix if prefix is None else prefix
+        new = replace(old, config=config or old.config, weights=weights, prefix=prefix)
+        new.sharded = False
+        module_formats.set_row(module, new)
+        if weights:
             vars(module).setdefault("extra_repr", _compat.WeakMethod(_extra_repr, module))
 
 
@@ -102,7 +106,7 @@ def detach(model: nn.Module) -> None:
 
 def _strip(module: nn.Module) -> None:
     activations.unmark(module)
-    module_formats.remove_comm_config(module)
+    vars(module).pop("_float8comm", None)
     module_calls.remove_forward_pre_hook(module, _before_forward)
     stored_weights.remove_load_hook(module)
     if vars(module).pop(_OWNER, None):
@@ -123,7 +127,7 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
         return
     activations.follow(parent, name, new)
     if isinstance(parent, DistributedDataParallel | FullyShardedDataParallel):
-        if not (configs := module_formats.configs_in(module_formats.comm_configs_under(new))):
+        if not (configs := module_formats.configs_in(module_formats.rows_under(new))):
             return
         if isinstance(parent, FullyShardedDataParallel):
             raise ValueError(fsdp.FIRST_FSDP)
@@ -131,12 +135,12 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
             ddp.connect(parent, new, any(config.grad_format for config in configs))
     elif (old := module_calls.child_named(parent, name)) is not None and _OWNER in vars(old):
         # A layer that takes over another's parameters, as torchao's do, takes its config too.
-        own, theirs = module_formats.comm_config_of(old), dict(old.named_parameters(recurse=False))
+        own, theirs = module_formats.row_of(old), dict(old.named_parameters(recurse=False))
         kept = [key for key, p in new.named_parameters(recurse=False) if p is theirs.get(key)]
-        if own and kept and not module_formats.comm_config_of(new):
+        if own and kept and not module_formats.row_of(new):
             weights = {key: own.weights[key] for key in kept if key in own.weights}
-            if foreign_weights.is_fake_quantized(new):
-                weights = {k: foreign_weights.without_rounding(c) for k, c in weights.items()}
+            if selection.is_fake_quantized(new):
+                weights = {k: selection.without_rounding(c) for k, c in weights.items()}
             vars(old)[_OWNER].configure(new, own.config, weights, own.prefix)
 
 
@@ -149,7 +153,7 @@ def _reduce(module: nn.Module, protocol: int) -> Any:
     would follow ``__dict__`` into another module. So this stands in for ``nn.Module``'s.
     """
     reduced: Any = super(nn.Module, module).__reduce_ex__(protocol)
-    own, role = module_formats.comm_config_of(module), activations.describe_role(module)
+    own, role = module_formats.row_of(module), activations.describe_role(module)
     owner = vars(module).get(_OWNER) or (own and Attachment())  # the first release had none
     if not (owner or role) or len(reduced) < 3 or not module_calls.is_whole_state(reduced[2]):
         return reduced
@@ -179,8 +183,8 @@ def rebuild(make: Callable[..., Any], args: Any, owner: Any, configs: Any, role:
 
 def _extra_repr(module: nn.Module) -> str:
     parts = [type(module).extra_repr(module)]
-    comm_config = module_formats.comm_config_of(module)
-    for name, config in comm_config.weights.items() if comm_config else ():
+    row = module_formats.row_of(module)
+    for name, config in row.weights.items() if row else ():
         formats = describe(weight_spec(config).format), describe(config.grad_format)
         deltas = ", weight_deltas=True" * config.weight_deltas
         parts.append(

@@ -54,7 +54,7 @@ class Audit:
                 return
         self._remove_hooks()  # the last forward had no backward
         trained = [p for m in self.modules for p in m.parameters(recurse=False) if p.requires_grad]
-        configs = module_formats.configs_in(self._comm_configs())
+        configs = module_formats.configs_in(self._rows())
         if problem := traffic_out_of_reach(self.modules):
             self.finish(problem)
         elif not any(map(rounds_parameters, configs)):
@@ -85,7 +85,7 @@ class Audit:
         if self.is_done:
             return
         used = {name for name, n in _calls_by_group().items() if n != self._calls.get(name, 0)}
-        if any(c.activation_format for c in module_formats.configs_in(self._comm_configs())):
+        if any(c.activation_format for c in module_formats.configs_in(self._rows())):
             ruled = (g for g, state in list(states.items()) if isinstance(state.last_rule, Rule))
             self._in_context |= {group.group_name for group in ruled}
             used |= self._in_context
@@ -105,11 +105,11 @@ class Audit:
         while self._handles:
             self._handles.pop().remove()
 
-    def _comm_configs(self) -> Iterator[module_formats.ModuleCommConfig]:
-        return filter(None, map(module_formats.comm_config_of, self.modules))
+    def _rows(self) -> list[module_formats.ModuleFormats]:
+        return [row for module in self.modules if (row := module_formats.row_of(module))]
 
     def _is_carried(self) -> bool:
-        return any(c.sharded or c.replicated or c.pipelined for c in self._comm_configs())
+        return any(c.sharded or c.replicated or c.pipelined for c in self._rows())
 
     def _find_splits(self) -> bool:
         """Finds how chosen weights are split over groups other than FSDP2's."""
@@ -128,11 +128,11 @@ class Audit:
         shardings = Shardings()
         layouts = cache(lambda group: dict(zip(group.parameters, group.placements, strict=True)))
         for module in self.modules:
-            comm_config = module_formats.comm_config_of(module)
+            row = module_formats.row_of(module)
             for name, weight in module.named_parameters(recurse=False):
-                if comm_config is None or name not in comm_config.weights:
+                if row is None or name not in row.weights:
                     continue
-                label = (comm_config.prefix or "") + name
+                label = (row.prefix or "") + name
                 if found := shardings.group_of((module, name)):
                     yield label, layouts(found[0])[found[1]], found[0]
                 elif isinstance(weight, DTensor):

@@ -53,8 +53,8 @@ class _CompressedStage:
         super().__init__(*args, **kwargs)
         for name, parameter in self.submod.named_parameters() if format else ():  # type: ignore[attr-defined]
             refuse_wide(name, parameter.dtype)
-        for comm_config in module_formats.comm_configs_under(self.submod):  # type: ignore[attr-defined]
-            comm_config.pipelined = True
+        for row in module_formats.rows_under(self.submod):  # type: ignore[attr-defined]
+            row.pipelined = True
         self._edges = _Edges(_compat.Stage(self), _Route(format, grad_format), inputs, outputs)
         self._unpacks: dict[tuple[str, int], list[Callable[[], None]]] = {}
 

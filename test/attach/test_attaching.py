@@ -120,7 +120,7 @@ def test_late_equals_early_and_can_be_turned_off(kind, options):
     assert share(assert_same_step(early, has_run)[0]) < 0.7
 
     dequantize_(early)
-    assert not module_formats.comm_configs_under(early)
+    assert not module_formats.rows_under(early)
     with measured() as sent:
         step(early)
     with measured() as stock:
@@ -170,7 +170,7 @@ def test_what_cannot_be_applied_late_changes_nothing():
     with pytest.raises(ValueError, match="fp16_compress_hook"):
         quantize_(replica, Float8CommConfig())
     for unchanged in model, other, replica:
-        assert not module_formats.comm_configs_under(unchanged)
+        assert not module_formats.rows_under(unchanged)
         assert not fresh_step(unchanged)[1].bytes_sent
     quantize_(replica.module, Float8CommConfig())  # which does not know that it is wrapped
     for _ in range(2):

@@ -98,7 +98,7 @@ def graphs_of_plain_models():
             yield counter.frame_count, counter.op_count
 
     alone, quantized = list(counts()), twins(Llama(32, 1))[1]
-    assert list(counts()) == alone and module_formats.comm_configs_under(quantized)
+    assert list(counts()) == alone and module_formats.rows_under(quantized)
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """DistributedDataParallel's all-reduce, compressed."""
 
 import sys
-import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import ref
 
@@ -12,23 +13,24 @@ from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat, module_formats, switch
 from float8comm.codec.segment import Segment
-from float8comm.config import Float8CommConfig, config_or_default
+from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
 from float8comm.distributed.collectives.arguments import parameter_rows
-from float8comm.distributed.data_parallel.ddp_parameters import (
-    check_has_its_parameters,
-    model_of,
-    param_infos,
-    parameters_of,
-)
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
 from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import connect_early
 from float8comm.distributed.transport.state import sending_exact
 from float8comm.distributed.transport.topology import check_same_nodes
-from float8comm.scaling.state import CompressionState, Contents
+from float8comm.format import HIGH_PRECISION_DTYPES
+from float8comm.module_formats import (
+    FormatTable,
+    GradientChoice,
+    LazyInstaller,
+    Owners,
+    gradient_choices,
+)
+from float8comm.scaling.state import CommSpec, CompressionState, Contents, ParamInfo
 from float8comm.tracking import all_reduce_bytes
-from float8comm.watch import Watch
 
 _OPERATION = "ddp all_reduce"
 PYTHON_REDUCER = (
@@ -55,54 +57,50 @@ class DDPHookState:
         config: Float8CommConfig | None = None,
     ) -> None:
         self.process_group = process_group
-        self.config = config_or_default(config)
-        self._follows_marks = False  # the modules' own configs; pickles hold this name
-        self._is_copy, self._asked_at = False, time.time()
+        self._choose(config_or_default(config))
         self._bound_to: object = None  # what _sources gave
         self._compression: CompressionState | None = None
         self._keys: dict[int, int] = {}  # by id of parameter
-        self._twins: list[dist.ProcessGroup] = []  # whose nodes are yet to be compared
+        self._replica_groups: list[dist.ProcessGroup] = []  # whose nodes are yet to be compared
         self._active_ranks = 0  # in this backward, where join() asks to divide by them
         self._last_index = sys.maxsize  # of the last bucket that was divided so
         self._buckets: dict[int, tuple[object, Contents]] = {}  # by index
-        self._hold: object = watch.hold()  # a hook is shown only buckets, so this finds its DDP
-        Watch.note_change()
+        # Keeps the patches installed that bind this state to its DDP.
+        self._patches: object = installer.hold()
 
     def __reduce__(self) -> Any:
-        state = {"_follows_marks": self._follows_marks, "_is_copy": True}
-        return DDPHookState, (None, self.config), state
+        # The key is the one that released pickles have.
+        return DDPHookState, (None, self.config), {"_follows_marks": self not in gradient_choices}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["_follows_marks"]:
+            del gradient_choices[self]
+
+    def _choose(self, config: Float8CommConfig) -> None:
+        self.config = config
+        gradient_choices[self] = GradientChoice(CommSpec(), gradient_spec(config))
 
     @_compat.outside_modes()
     def _bind(self, ddp: DistributedDataParallel) -> None:
         check_has_its_parameters(ddp)
-        model, group = model_of(ddp), self.process_group or ddp.process_group
-        if not (self._compression or self._follows_marks or self._is_copy):
-            for module in model.modules():  # the user's hook overrules an earlier dequantize_
-                module_formats.unmark_exact(module, made_before=self._asked_at)
-        owners = ([(module, name)] for module, name, _, _ in parameters_of(ddp))
+        model, group = _model_of(ddp), self.process_group or ddp.process_group
         # DDP cannot give up a hook, so after dequantize_ ours stays, and follows the modules.
-        if self._follows_marks or all(map(module_formats.is_exact, owners)):
-            found = module_formats.comm_configs_under(model)
-            self.config, self._follows_marks = module_formats.commonest_config(found), True
-        params = param_infos(ddp, group, self._config_of)
+        owners = ([(m, "")] for m in model.modules() if module_formats.has_parameters(m))
+        module_formats.drop_choice_if_dequantized(self, owners)
+        spec_of = partial(FormatTable(model).gradient_spec, wrapper=self, reduction="replicate")
+        params = _param_infos(ddp, group, spec_of)
         self._ddp, self._bound_to, self._buckets = ref(ddp), self._sources(model), {}
-        self.process_group, self._keys = group, {found: key for key, found in enumerate(params)}
-        self._compression = CompressionState(
-            "replicate", list(params.values()), ddp.device, is_ddp=True
-        )
-        self._twins = _compat.ddp_replica_process_groups(p.parameter() for p in params.values())
-        self._hold = watch.hold() if any(p.spec.format for p in params.values()) else None
+        self.process_group = group
+        self._keys = {id(param.parameter()): key for key, param in enumerate(params)}
+        self._compression = CompressionState("replicate", params, ddp.device, is_ddp=True)
+        self._replica_groups = _compat.ddp_replica_process_groups(p.parameter() for p in params)
+        self._patches = installer.hold() if any(param.spec.format for param in params) else None
         follow_optimizer([self._compression], [group])
 
     def _sources(self, model: nn.Module) -> object:
         """Returns what the formats depend on. While it stays equal, so do scales and residuals."""
-        exact = [module for module in model.modules() if module_formats.is_exact([(module, "")])]
-        return type(model), exact, self._follows_marks and module_formats.comm_configs_under(model)
-
-    def _config_of(self, owners: module_formats.Owners) -> Float8CommConfig:
-        if self._follows_marks or module_formats.is_exact(owners):
-            return module_formats.gradient_config(owners, self.config)
-        return self.config
+        exact = [m for m in model.modules() if module_formats.is_dequantized([(m, "")])]
+        return type(model), exact, gradient_choices.get(self) or module_formats.rows_under(model)
 
     def _contents_of(self, index: int, parameters: list[Tensor], dtype: torch.dtype) -> Contents:
         assert self._compression is not None
@@ -149,9 +147,9 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
         if not values.is_sparse:
             contents = state._contents_of(bucket.index(), bucket.parameters(), values.dtype)
     if ranks > 1 and contents and contents.is_compressed:
-        while state._twins:
-            check_same_nodes(group, state._twins[0], values.device)
-            del state._twins[0]
+        while state._replica_groups:
+            check_same_nodes(group, state._replica_groups[0], values.device)
+            del state._replica_groups[0]
         is_running_sum = compression.prepare_running_sum(contents.keys)
         if is_running_sum and compression.updater is None:
             follow_optimizer([compression], [group])
@@ -201,42 +199,49 @@ def _own_state(ddp: DistributedDataParallel) -> DDPHookState | None:
 
 
 def _install(ddp: DistributedDataParallel) -> list[DistributedDataParallel]:
-    """Follows the configs of the modules that DDP has wrapped, unless the user gave it our hook."""
+    """Makes the hook match the table, and registers it if there is a gradient to compress."""
     if _compat.ddp_uses_python_reducer(ddp):
         return [ddp]
-    state, found = _own_state(ddp), module_formats.comm_configs_under(model := model_of(ddp))
-    if state is None and any(config.grad_format for config in module_formats.configs_in(found)):
-        _refuse_other_hook(ddp)
+    state, rows = _own_state(ddp), module_formats.rows_under(model := _model_of(ddp))
+    has_hook = bool(_compat.ddp_hook_name(ddp))
+    if state is None and any(config.grad_format for config in module_formats.configs_in(rows)):
+        check_can_compress(ddp)
         state = DDPHookState()
-        state._follows_marks = True
-    if state is not None:
-        if state._bound_to != state._sources(model) or not _compat.ddp_hook_name(ddp):
-            _register(ddp, state)
-    elif found and not any(c.replicated for c in found) and not _compat.ddp_hook_name(ddp):
-        _compare_in_first_backward(ddp)
-    for comm_config in found:
-        comm_config.replicated = True
+        del gradient_choices[state]  # it is to follow the modules
+    if state is None:
+        if rows and not has_hook and not any(row.replicated for row in rows):
+            _compare_in_first_backward(ddp)
+    elif not has_hook:  # a copy of DDP keeps the state but loses the hook
+        state._bind(ddp)
+        ddp.register_comm_hook(state, ddp_hook)
+    elif state._compression is None:
+        _accept(ddp, state, state.config)
+    elif state._bound_to != state._sources(model):
+        state._bind(ddp)
+    for row in rows:
+        row.replicated = True
     return [ddp]
 
 
-def _register(ddp: DistributedDataParallel, state: DDPHookState) -> None:
+def _accept(ddp: DistributedDataParallel, state: DDPHookState, config: Float8CommConfig) -> None:
+    """Binds a state to the user's own choice, which overrules an earlier ``dequantize_``."""
+    check_has_its_parameters(ddp)
+    module_formats.forget_dequantized(_model_of(ddp).modules())
+    state._choose(config)
     state._bind(ddp)
-    if not _compat.ddp_hook_name(ddp):  # a copy of DDP keeps the state but loses the hook
-        ddp.register_comm_hook(state, ddp_hook)
 
 
 def _before_hook(ddp: DistributedDataParallel, state: object = None, hook: object = None) -> None:
     """Binds a state that is being registered.
 
-    A state that starts the watch in that very call is missed here, and met at the forward.
+    A state that installs the patches in that very call is missed here, and left to ``_install``.
     """
     if isinstance(state, DDPHookState) and not (state._compression or _compat.ddp_hook_name(ddp)):
-        state._is_copy, state._asked_at, watch.met[ddp] = False, time.time(), None
-        state._bind(ddp)
+        _accept(ddp, state, state.config)
 
 
-watch: Watch[DistributedDataParallel] = Watch(
-    _install, lambda: _compat.watch_ddps(watch.update, _before_hook)
+installer: LazyInstaller[DistributedDataParallel] = LazyInstaller(
+    _install, lambda: _compat.watch_ddps(installer.update, _before_hook, installer.invalidate)
 )
 
 
@@ -252,17 +257,12 @@ def replicas_under(model: nn.Module, *, start: bool = True) -> list[DistributedD
 def compression_states(model: nn.Module) -> list[CompressionState]:
     replicas = replicas_under(model)
     for ddp in replicas:
-        watch.update(ddp)
+        installer.update(ddp)
     return [s._compression for s in map(_own_state, replicas) if s and s._compression]
 
 
 def check_can_compress(ddp: DistributedDataParallel) -> None:
-    if _own_state(ddp) is None:
-        _refuse_other_hook(ddp)
-
-
-def _refuse_other_hook(ddp: DistributedDataParallel) -> None:
-    if registered := _compat.ddp_hook_name(ddp):
+    if _own_state(ddp) is None and (registered := _compat.ddp_hook_name(ddp)):
         raise ValueError(
             f"DDP already has the communication hook {registered}, and it allows only one; "
             "remove it, or keep it by passing grad_format=None to Float8CommConfig"
@@ -272,12 +272,10 @@ def _refuse_other_hook(ddp: DistributedDataParallel) -> None:
 def compress_gradients(ddp: DistributedDataParallel, config: Float8CommConfig) -> None:
     if _compat.ddp_uses_python_reducer(ddp):
         raise ValueError(f"cannot compress these gradients: {PYTHON_REDUCER}")
-    check_has_its_parameters(ddp)
-    if (state := _own_state(ddp)) is None:
-        _refuse_other_hook(ddp)
-        state = DDPHookState()
-    state.config, state._follows_marks = config, False
-    _register(ddp, state)
+    check_can_compress(ddp)
+    _accept(ddp, state := _own_state(ddp) or DDPHookState(), config)
+    if not _compat.ddp_hook_name(ddp):
+        ddp.register_comm_hook(state, ddp_hook)
     connect(ddp, ddp.module, config.grad_format is not None)
 
 
@@ -291,11 +289,14 @@ def connect(ddp: DistributedDataParallel, model: nn.Module, will_reduce: bool) -
 
 def hooked_around(model: nn.Module) -> list[DistributedDataParallel]:
     """Returns the DDPs that have our hook and hold any part of this model."""
-    parts, known = set(model.modules()), [*replicas_under(model, start=False), *watch.met]
+    parts, known = (
+        set(model.modules()),
+        [*replicas_under(model, start=False), *installer.installed_version],
+    )
     return [
         ddp
         for ddp in dict.fromkeys(known)
-        if _own_state(ddp) and not parts.isdisjoint(model_of(ddp).modules())
+        if _own_state(ddp) and not parts.isdisjoint(_model_of(ddp).modules())
     ]
 
 
@@ -314,10 +315,49 @@ def _compare_in_first_backward(ddp: DistributedDataParallel) -> None:
             _compat.after_backward(handles.pop().remove)
         # Under join(), a rank may never run a backward.
         if ddp is not None and not _compat.ddp_hook_name(ddp) and not _compat.ddp_may_join(ddp):
-            params = param_infos(ddp, ddp.process_group, lambda _: module_formats.EXACT).values()
-            compression = CompressionState("replicate", list(params), ddp.device)
-            check_same_config(compression, ddp.process_group)
+            params = _param_infos(ddp, ddp.process_group, lambda _: CommSpec())
+            check_same_config(CompressionState("replicate", params, ddp.device), ddp.process_group)
 
     handles = [
         p.register_post_accumulate_grad_hook(compare) for p in ddp.parameters() if p.requires_grad
     ]
+
+
+def _model_of(ddp: DistributedDataParallel) -> nn.Module:
+    """Returns the model, or where ``replicate()`` hides it, its parts that have a row."""
+    if type(model := _compat.ddp_model(ddp)) is not nn.ParameterList:
+        return model
+    owners = {p: m for m in module_formats.configured for p in m.parameters(recurse=False)}
+    return nn.ModuleList([*dict.fromkeys(owners[p] for p in model if p in owners), model])
+
+
+def _param_infos(
+    ddp: DistributedDataParallel, group: dist.ProcessGroup, spec_of: Callable[[Owners], CommSpec]
+) -> list[ParamInfo]:
+    """Describes each parameter, as the first module that has it."""
+    table, ignored = FormatTable(model := _model_of(ddp)), ddp.parameters_to_ignore
+    params: dict[Tensor, ParamInfo] = {}
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            is_ignored = f"{path}.{name}".lstrip(".") in ignored or f"{path}.{name}" in ignored
+            is_exact = is_ignored or parameter.dtype not in HIGH_PRECISION_DTYPES
+            spec = CommSpec() if is_exact else spec_of([(module, name)])
+            label = name if is_ignored else table.name(module, name)
+            sizes, get = (group.size(), parameter.numel()), partial(_same, parameter)
+            params.setdefault(parameter, ParamInfo((module, name), label, spec, *sizes, get))
+    return list(params.values())
+
+
+def _same(parameter: nn.Parameter) -> nn.Parameter:
+    return parameter
+
+
+def check_has_its_parameters(ddp: DistributedDataParallel) -> None:
+    """Refuses a change to a DDP whose modules no longer show which parameters are theirs."""
+    hidden = set(_compat.ddp_localized_parameters(ddp)) - set(ddp.module.parameters())
+    if hidden:
+        raise ValueError(
+            "under tensor parallelism, DDP's first forward takes the parameters out of their "
+            "modules, so compression cannot be changed after it; choose it before that forward, "
+            "and use disabled() to turn it off"
+        )

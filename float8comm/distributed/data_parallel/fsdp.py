@@ -1,17 +1,17 @@
 """Gives a sharded model the comms of ``fsdp_comms.py``, or says why it cannot have them."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch import nn
 
 from float8comm import _compat, hardware, module_formats
 from float8comm._compat import ParameterGroup, ShardedParameter
-from float8comm.config import Float8CommConfig, gradient_spec, weight_spec
+from float8comm.config import Float8CommConfig, weight_spec
 from float8comm.distributed.data_parallel import fp8_weights
-from float8comm.distributed.data_parallel.copy_budget import CopyBudget
 from float8comm.distributed.data_parallel.fsdp_comms import (
     AllGather,
     AllReduce,
@@ -21,13 +21,19 @@ from float8comm.distributed.data_parallel.fsdp_comms import (
 )
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
-from float8comm.distributed.data_parallel.weight_deltas import DeltaAllGather
+from float8comm.distributed.data_parallel.weight_deltas import CopyBudget, DeltaAllGather
 from float8comm.distributed.transport.launch import connect_early
+from float8comm.module_formats import (
+    FormatTable,
+    GradientChoice,
+    LazyInstaller,
+    Reduction,
+    gradient_choices,
+    weight_config,
+)
 from float8comm.scaling.state import CommSpec, CompressionState, Owner, ParamInfo
-from float8comm.watch import Watch
 
-Names = dict[nn.Module, str]
-SpecOf = Callable[[ShardedParameter], CommSpec]
+Traffic = Reduction | Literal["weights"]
 
 FIRST_FSDP = "quantize_ cannot work with FullyShardedDataParallel; use fully_shard"
 
@@ -40,7 +46,11 @@ def groups_under(root: nn.Module) -> list[ParameterGroup]:
 def compression_states(root: nn.Module) -> list[CompressionState]:
     groups = groups_under(root)
     for group in groups:
-        watch.update(group.stock)
+        installer.update(group.stock)
+    return _states_of(groups)
+
+
+def _states_of(groups: Sequence[ParameterGroup]) -> list[CompressionState]:
     comms = (comm for group in groups for comm in group.comms)
     return list(dict.fromkeys(comm.compression for comm in comms if isinstance(comm, Comm)))
 
@@ -74,59 +84,60 @@ def _install_around(stock_group: Any) -> list[Any]:
     group = ParameterGroup(stock_group)
     trees = [list(root.modules()) for root in _compat.sharded_modules()]
     root = max((tree for tree in trees if group.module in tree), key=len, default=[group.module])[0]
-    if not all(comm_config.sharded for comm_config in module_formats.comm_configs_under(root)):
+    if not all(row.sharded for row in module_formats.rows_under(root)):
         install(root)
         group.gather_after_current_stream()  # on which the new state was made
         GatherMode.of(group).before_unshard()
     return [other.stock for other in groups_under(root)]
 
 
-watch: Watch[Any] = Watch(_install_around, lambda: _compat.watch_unshards(watch.update))
+installer: LazyInstaller[Any] = LazyInstaller(
+    _install_around, lambda: _compat.watch_unshards(installer.update)
+)
 
 
 @_compat.outside_modes()
 def install(root: nn.Module) -> None:
-    """Makes the comms match the modules' configs, whatever they were before."""
-    found, groups = module_formats.comm_configs_under(root), groups_under(root)
-    default, names = module_formats.commonest_config(found), module_formats.names_under(root)
-
-    def of_gradient(parameter: ShardedParameter) -> CommSpec:
-        return gradient_spec(module_formats.gradient_config(parameter.owners, default))
-
-    # A group that compress_gradients has set up keeps that setting.
-    fresh = [group for group in groups if not getattr(group.reduce_scatter, "fixed_specs", None)]
+    """Makes the comms match the table. Those that ``compress_gradients`` has set up stay."""
+    table, groups = FormatTable(root), groups_under(root)
+    unchosen = [group for group in groups if group.stock not in gradient_choices]
     for group in groups:
-        for parameter in group.parameters:
-            check_weight(group, parameter, module_formats.weight_config(parameter.owners))
-        check_together([module_formats.weight_config(p.owners) for p in group.parameters])
-    for group in fresh:
-        if any(of_gradient(parameter).format for parameter in group.parameters):
+        configs = [weight_config(parameter.owners) for parameter in group.parameters]
+        for parameter, config in zip(group.parameters, configs, strict=True):
+            check_weight(group, parameter, config)
+        check_together(configs)
+    for group in unchosen:
+        if any(_spec(table, "shard", group, parameter).format for parameter in group.parameters):
             check_gradients(group)
     if _set_gather_hooks(groups):
         groups = groups_under(root)  # to describe the parameters as they are now
-    if not found:
-        _remove_comms(groups, fresh)
+    if not table.rows:
+        _remove_comms(groups, unchosen)
         return
-    compressions = _install_gradient_comms(fresh, names, of_gradient, of_gradient)
-    weights = _compression("weights", groups, names, _of_weight, lambda group: group.shard_ranks)
-    with_deltas = {g for g in groups if any(_of_weight(p).weight_deltas for p in g.parameters)}
+    gradients = _install_gradient_comms(table, unchosen) if unchosen else []
+    weights = _compression(table, "weights", groups)
+    with_deltas = {g for g in groups if any(_weight_spec(p).weight_deltas for p in g.parameters)}
     budget = CopyBudget(len(with_deltas), partial(_rounds_any, groups))
     for group in groups:
         if group in with_deltas:
             group.all_gather = DeltaAllGather(weights, group, budget)
         elif not _is_custom(group.all_gather):
             group.all_gather = AllGather(weights, group)
-    follow_optimizer([weights, *compressions], _process_groups(groups))
-    for other in found:
-        other.sharded = True
+    follow_optimizer([weights, *gradients], _process_groups(groups))
+    for row in table.rows:
+        row.sharded = True
 
 
 @_compat.outside_modes()
-def compress_gradients(root: nn.Module, shard: CommSpec, replicate: CommSpec) -> None:
-    groups, names = groups_under(root), module_formats.names_under(root)
+def compress_gradients(root: nn.Module, choice: GradientChoice) -> None:
+    groups = groups_under(root)
     for group in groups:
-        check_gradients(group, shard=bool(shard.format), replicate=bool(replicate.format))
-    _fix_gradient_comms(groups, names, shard, replicate, lambda _: False)
+        check_gradients(
+            group, shard=bool(choice.shard.format), replicate=bool(choice.replicate.format)
+        )
+    module_formats.forget_dequantized(root.modules())
+    gradient_choices.update({group.stock: choice for group in groups})
+    _install_choices(root)
     for process_group, group in {group.shard_process_group: group for group in groups}.items():
         if process_group is not None:
             connect_early(process_group, group.device, compresses(group.reduce_scatter))
@@ -142,36 +153,21 @@ def prepare_for_change(root: nn.Module) -> None:
 
 
 def undo(root: nn.Module) -> None:
-    """Updates the comms after ``dequantize_`` has marked some of the model, or all, as exact."""
-    by_setting: dict[CompressionState, list[ParameterGroup]] = {}
+    """Updates the comms after ``dequantize_`` has taken some of the model, or all."""
     for group in groups_under(root):
-        if isinstance(comm := group.reduce_scatter, ReduceScatter) and comm.fixed_specs:
-            if all(module_formats.is_exact(parameter.owners) for parameter in group.parameters):
-                comm.fixed_specs = None
-            else:
-                by_setting.setdefault(comm.compression, []).append(group)
+        module_formats.drop_choice_if_dequantized(group.stock, (p.owners for p in group.parameters))
     install(root)
-    for groups in by_setting.values():
-        shard, replicate = groups[0].reduce_scatter.fixed_specs  # type: ignore[union-attr]
-        names = module_formats.names_under(root)
-        _fix_gradient_comms(groups, names, shard, replicate, module_formats.is_exact)
+    _install_choices(root)
 
 
-def _fix_gradient_comms(
-    groups: Sequence[ParameterGroup],
-    names: Names,
-    shard: CommSpec,
-    replicate: CommSpec,
-    is_exact: Callable[[module_formats.Owners], bool],
-) -> None:
-    def unless_exact(spec: CommSpec) -> SpecOf:
-        return lambda parameter: CommSpec() if is_exact(parameter.owners) else spec
-
-    compressions = _install_gradient_comms(groups, names, *map(unless_exact, (shard, replicate)))
-    for group in groups:
-        if isinstance(group.reduce_scatter, ReduceScatter):
-            group.reduce_scatter.fixed_specs = shard, replicate
-    follow_optimizer(compressions, _process_groups(groups))
+def _install_choices(root: nn.Module) -> None:
+    """Gives the groups of each ``compress_gradients`` call their comms, with a state of its own."""
+    table, by_choice = FormatTable(root), defaultdict(list)
+    for group in groups_under(root):
+        if choice := gradient_choices.get(group.stock):
+            by_choice[choice].append(group)
+    for groups in by_choice.values():
+        follow_optimizer(_install_gradient_comms(table, groups), _process_groups(groups))
 
 
 def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> bool:
@@ -180,7 +176,7 @@ def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> bool:
     for group in groups:
         hooks, rounded = {}, set()
         for parameter in group.parameters:
-            config = module_formats.weight_config(parameter.owners)
+            config = weight_config(parameter.owners)
             if own := fp8_weights.hooks_for(parameter, config, group.device):
                 hooks[parameter.owners[0]] = own
                 rounded |= set() if fp8_weights.is_stored(parameter) else {parameter.owners[0]}
@@ -191,12 +187,12 @@ def _set_gather_hooks(groups: Sequence[ParameterGroup]) -> bool:
     return had_hooks or any(hooks for hooks, _ in changes)
 
 
-def _remove_comms(groups: Sequence[ParameterGroup], fresh: Sequence[ParameterGroup]) -> None:
+def _remove_comms(groups: Sequence[ParameterGroup], unchosen: Sequence[ParameterGroup]) -> None:
     for group in groups:
         group.observer = None
         if isinstance(group.all_gather, Comm):
             group.all_gather = None
-    for group in fresh:
+    for group in unchosen:
         if isinstance(group.reduce_scatter, Comm):
             group.reduce_scatter = None
         if group.replicates and isinstance(group.all_reduce, Comm):
@@ -204,14 +200,19 @@ def _remove_comms(groups: Sequence[ParameterGroup], fresh: Sequence[ParameterGro
 
 
 def _rounds_any(groups: Sequence[ParameterGroup]) -> bool:
-    states = {
-        comm.compression for group in groups for comm in group.comms if isinstance(comm, Comm)
-    }
-    return any(param.spec.format for state in states for param in state.params)
+    return any(param.spec.format for state in _states_of(groups) for param in state.params)
 
 
-def _of_weight(parameter: ShardedParameter) -> CommSpec:
-    config = module_formats.weight_config(parameter.owners)
+def _spec(
+    table: FormatTable, traffic: Traffic, group: ParameterGroup, parameter: ShardedParameter
+) -> CommSpec:
+    if traffic == "weights":
+        return _weight_spec(parameter)
+    return table.gradient_spec(parameter.owners, group.stock, traffic)
+
+
+def _weight_spec(parameter: ShardedParameter) -> CommSpec:
+    config = weight_config(parameter.owners)
     if config is None or (parameter.has_own_all_gather and not config.weight_deltas):
         return CommSpec()
     return weight_spec(config)
@@ -229,8 +230,11 @@ def check_weight(
     _refuse_custom(group.all_gather, "all-gather", "weight_format=None")
     if config.fp8_matmul:
         fp8_weights.check_device(config, group.device)
-    if fp8_weights.is_stored(parameter) or config.fp8_matmul:
-        _check_can_stay_in_fp8(group, parameter)
+    if group.reshards_to_fewer_ranks and (fp8_weights.is_stored(parameter) or config.fp8_matmul):
+        raise ValueError(
+            "PyTorch cannot reshard a weight that stays in FP8 to fewer ranks; pass "
+            "reshard_after_forward=True or False, or turn off store_frozen and fp8_matmul"
+        )
 
 
 def check_together(configs: Sequence[Float8CommConfig | None]) -> None:
@@ -251,25 +255,12 @@ def check_gradients(group: ParameterGroup, *, shard: bool = True, replicate: boo
         _refuse_custom(group.all_reduce, "all-reduce", "grad_format=None")
 
 
-def _check_can_stay_in_fp8(group: ParameterGroup, parameter: ShardedParameter) -> None:
-    if group.reshards_to_fewer_ranks:
-        raise ValueError(
-            "PyTorch cannot reshard a weight that stays in FP8 to fewer ranks; pass "
-            "reshard_after_forward=True or False, or turn off store_frozen and fp8_matmul"
-        )
-
-
 def _install_gradient_comms(
-    groups: Sequence[ParameterGroup], names: Names, shard: SpecOf, replicate: SpecOf
+    table: FormatTable, groups: Sequence[ParameterGroup]
 ) -> list[CompressionState]:
-    if not groups:
-        return []
-    replicated = [group for group in groups if group.replicates]
-    compressions = [_compression("shard", groups, names, shard, lambda group: group.shard_ranks)]
-    if replicated:
-        compressions.append(
-            _compression("replicate", replicated, names, replicate, lambda g: g.replica_ranks)
-        )
+    compressions = [_compression(table, "shard", groups)]
+    if replicated := [group for group in groups if group.replicates]:
+        compressions.append(_compression(table, "replicate", replicated))
     for group in groups:
         if not _is_custom(group.reduce_scatter):
             group.reduce_scatter = ReduceScatter(compressions[0])
@@ -279,40 +270,30 @@ def _install_gradient_comms(
 
 
 def _compression(
-    name: str,
-    groups: Sequence[ParameterGroup],
-    names: Names,
-    spec_of: SpecOf,
-    ranks_of: Callable[[ParameterGroup], int],
+    table: FormatTable, traffic: Traffic, groups: Sequence[ParameterGroup]
 ) -> CompressionState:
     params = []
     for group in groups:
-        shards = 1 if name == "replicate" else group.shard_ranks
+        ranks = group.replica_ranks if traffic == "replicate" else group.shard_ranks
+        shards = 1 if traffic == "replicate" else ranks
         for parameter, get in zip(group.parameters, group.parameter_getters, strict=True):
-            owner, label = parameter.owners[0], _name(parameter, names)
+            owner, spec = parameter.owners[0], _spec(table, traffic, group, parameter)
             numel = parameter.padded_shard_shape.numel() * shards
-            info = ParamInfo(owner, label, spec_of(parameter), ranks_of(group), numel, get)
-            if name == "weights" and parameter.has_our_hooks:
-                config = module_formats.weight_config(parameter.owners)
+            info = ParamInfo(owner, table.name(*owner), spec, ranks, numel, get)
+            if traffic == "weights" and parameter.has_our_hooks:
+                config = weight_config(parameter.owners)
                 info = info._replace(gathered_as=config and config.weight_format)
             params.append(info)
-    return CompressionState(name, params, groups[0].device)
-
-
-def _name(parameter: ShardedParameter, names: Names) -> str:
-    module, name = parameter.owners[0]
-    return names.get(module, "") + name
+    return CompressionState(traffic, params, groups[0].device)
 
 
 def _process_groups(groups: Sequence[ParameterGroup]) -> list[dist.ProcessGroup]:
-    meshes = [mesh for group in groups for mesh in group.meshes]
-    if (
-        not meshes
-        or (mesh := max({id(m): m for m in meshes}.values(), key=lambda m: m.size())).size()
-        == dist.get_world_size()
-    ):
+    """Returns groups that together reach every rank that holds a part of the model."""
+    meshes = {id(mesh): mesh for group in groups for mesh in group.meshes}
+    widest = max(meshes.values(), key=lambda mesh: mesh.size(), default=None)
+    if widest is None or widest.size() == dist.get_world_size():
         return [_compat.default_group()]
-    return mesh.get_all_groups()
+    return widest.get_all_groups()
 
 
 def _is_custom(comm: object) -> bool:

@@ -1,6 +1,6 @@
 """FSDP2's all-gather, reduce-scatter and HSDP all-reduce, compressed.
 
-Each replaces the comm of a parameter group. FSDP2 calls it on the stream that it keeps for that
+Each recolumns the comm of a parameter group. FSDP2 calls it on the stream that it keeps for that
 collective, so encoding and decoding overlap with compute as the transfer does.
 """
 
@@ -25,7 +25,7 @@ from float8comm.distributed.transport.launch import Call, connect_early, launch
 from float8comm.distributed.transport.state import sending_exact
 from float8comm.distributed.transport.topology import check_same_nodes
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, is_storable
-from float8comm.scaling.state import CommSpec, CompressionState, Contents
+from float8comm.scaling.state import CompressionState, Contents
 from float8comm.tracking import all_reduce_bytes
 
 
@@ -103,8 +103,8 @@ class AllGather(WeightComm):
 
     def _gather(self, call: Call, stage: _Stage, buffer: Tensor) -> None:
         if stage.spans is not None:
-            places = [buffer.view(torch.uint8)[:, span] for span in stage.spans]
-            buffer = torch.cat(places, dim=1)
+            columns = [buffer.view(torch.uint8)[:, span] for span in stage.spans]
+            buffer = torch.cat(columns, dim=1)
         if stage.contents is None:
             algorithms.gather_bytes(call, buffer.view(torch.uint8))
         else:
@@ -113,7 +113,9 @@ class AllGather(WeightComm):
             self.compression.report_errors(call.meter, call.context, stage.contents, own)
             algorithms.all_gather(call, stage.contents.segments, own, parts)
         if stage.spans is not None:
-            _compat.foreach_copy(places, buffer.split([place.size(1) for place in places], dim=1))
+            _compat.foreach_copy(
+                columns, buffer.split([column.size(1) for column in columns], dim=1)
+            )
 
     def _plan(self, buffer: Tensor) -> tuple[list[_Stage], float]:
         inputs = [found for found in self._group.all_gather_inputs() if found.nbytes]
@@ -205,8 +207,6 @@ class _GradientComm(Comm):
 
 
 class ReduceScatter(_GradientComm, _compat.ReduceScatter):
-    fixed_specs: tuple[CommSpec, CommSpec] | None = None  # by compress_gradients
-
     def __call__(
         self,
         output_tensor: Tensor,
@@ -221,11 +221,8 @@ class ReduceScatter(_GradientComm, _compat.ReduceScatter):
                 return _compat.reduce_scatter_single(
                     output_tensor, input_tensor, op, group, async_op
                 )
-        parts, out, factor = (
-            input_tensor.view(ranks, numel),
-            output_tensor[None],
-            _factor(op, ranks),
-        )
+        parts, out = input_tensor.view(ranks, numel), output_tensor[None]
+        factor = _factor(op, ranks)
 
         def reduce(call: Call) -> None:
             with self.compression.reducing(call.meter, contents, parts, out) as call.context:

@@ -5,12 +5,12 @@ neither ``disabled()`` nor a late ``quantize_`` can simply wait for the next all
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from float8comm import _compat, switch
-from float8comm.distributed.data_parallel.open_forwards import OpenForwards
 from float8comm.scaling.state import Owner
 
 
@@ -22,7 +22,7 @@ class GatherMode:
         self.is_exact = False
         self._hooks: dict[Owner, _compat.Hooks] = {}
         self._rounded_by_hooks: set[Owner] = set()  # unlike stored weights, which are FP8 anyway
-        self.passes: OpenForwards | None = None  # under weight deltas, which round nothing
+        self.passes: Any = None  # the OpenForwards of weight deltas, which round nothing
         self.on_wait: Callable[[Tensor], None] | None = None  # given the all-gather's output, once
 
     @staticmethod

@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from float8comm import module_formats
 from float8comm.config import Float8CommConfig, config_or_default, gradient_spec
 from float8comm.distributed.data_parallel import ddp, fsdp
 from float8comm.format import check_flags, check_model
+from float8comm.module_formats import GradientChoice
 from float8comm.scaling.state import CommSpec
 
 
@@ -35,9 +35,7 @@ def compress_gradients(
     config = config_or_default(config)
     check_is_wrapped(model, "compress_gradients")
     on, off = gradient_spec(config), CommSpec()
-    fsdp.compress_gradients(model, on if shard else off, on if replicate else off)
-    for module in model.modules():
-        module_formats.unmark_exact(module)
+    fsdp.compress_gradients(model, GradientChoice(on if shard else off, on if replicate else off))
     for replica in ddp.replicas_under(model):
         ddp.compress_gradients(replica, config if replicate else Float8CommConfig(grad_format=None))
 

@@ -1,4 +1,4 @@
-"""FSDP2's all-gather under ``weight_deltas``.
+"""FSDP2's all-gather under ``weight_deltas``, and when it keeps and uses a copy of the weights.
 
 [Note: when the host waits for sizes]
 NCCL must be told a message's size, so the host has to see the sizes before it can send the deltas.
@@ -7,9 +7,13 @@ inside a forward or a backward, the second half of the gather is enqueued only w
 the weights. It goes on the gather's own stream, where it overlaps the blocks queued by then.
 """
 
+import logging
+import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -17,19 +21,30 @@ from torch import Tensor
 
 from float8comm import _compat, hardware
 from float8comm.codec import deltas
+from float8comm.distributed.algorithms import plans
 from float8comm.distributed.algorithms.gather import NodeCopy, Proposal
-from float8comm.distributed.data_parallel.copy_budget import CopyBudget
 from float8comm.distributed.data_parallel.fsdp_comms import WeightComm
-from float8comm.distributed.data_parallel.open_forwards import OpenForwards
-from float8comm.distributed.transport.launch import Call, launch, uses_gloo
+from float8comm.distributed.transport import Geometry
+from float8comm.distributed.transport.agreement import agree_via_store
+from float8comm.distributed.transport.launch import Call, launch, transport_of, uses_gloo
 from float8comm.distributed.transport.state import own_calls, state_of
+from float8comm.distributed.transport.topology import Topology, has_only_fast_links
 from float8comm.distributed.transport.work import has_streams
 from float8comm.scaling.state import CompressionState
+
+logger = logging.getLogger("float8comm")
+
+_IN_ONE_NODE = (
+    "their shards lie inside one node, where a copy saves no network (if its links are slow, call "
+    "float8comm.distributed.set_topology(compress_intra_node=True))"
+)
+_NO_ROOM = "their copies would take more than a quarter of a GPU's memory"
+_FURTHER_BACKWARDS = 32
 
 
 class DeltaAllGather(WeightComm):
     def __init__(
-        self, compression: CompressionState, group: _compat.ParameterGroup, budget: CopyBudget
+        self, compression: CompressionState, group: _compat.ParameterGroup, budget: "CopyBudget"
     ) -> None:
         super().__init__(compression, group)
         self._budget = budget
@@ -135,3 +150,138 @@ def _resume(finish: Callable[[Tensor], None], stream: torch.Stream | None, outpu
         with stream:
             finish(output)
         return torch.accelerator.current_stream(output.device).wait_stream(stream)
+
+
+class OpenForwards:
+    """Counts one FSDP2 group's forwards that have yet to have their backward.
+
+    [Note: which gathers update the copy]
+    Every gather for a new forward does, so that it sees the masters, whatever has written to them.
+    A backward may take the copy as it is if that still holds what its own forward saw. Every rank
+    must decide alike, or some would wait for an exchange that the others skip. Autograd's numbers,
+    grad mode and a graph's lifetime can differ by rank, so each rank counts FSDP2's forwards and
+    backwards, and the decision rests on the highest counts in the last exchange of sizes.
+
+    A change of the copy strands the forwards that still await a backward. Nothing tells which of
+    the next backwards is theirs, or whether their graphs were dropped, so a good many gather
+    afresh. That costs only an exchange of sizes, and one stray forward does not slow the rest of
+    the run.
+    """
+
+    def __init__(self) -> None:
+        self._open = 0  # since the copy last changed
+        self._doubtful_backwards = 0
+        self._was_bypassed = self._expects_backward = False
+        self._sure_backwards = 0
+
+    @property
+    def saw_the_copy(self) -> bool:
+        """Whether a backward that runs now belongs to a forward that saw the present copy."""
+        return self._sure_backwards > 0 and not (self._doubtful_backwards or self._was_bypassed)
+
+    def before_unshard(self) -> None:
+        self._expects_backward = _compat.may_need_backward() and not _compat.is_in_backward()
+
+    def after_forward(self) -> None:
+        self._open += self._expects_backward
+
+    def after_backward(self) -> None:
+        self._open = max(self._open - (not _compat.keeps_graph()), 0)
+        self._sure_backwards = max(self._sure_backwards - 1, 0)
+        self._doubtful_backwards = max(self._doubtful_backwards - 1, 0)
+
+    def bypass(self) -> None:
+        """Notes that the group's weights were gathered without the copy, or that it was freed."""
+        self._was_bypassed = True
+
+    def counts(self) -> tuple[int, ...]:
+        return self._open, self._doubtful_backwards, self._was_bypassed, self._expects_backward
+
+    def after_update(self, highest_counts: Sequence[int], has_changed: bool) -> None:
+        self._open, self._doubtful_backwards, was_bypassed, expects_backward = highest_counts
+        if self._open and (has_changed or was_bypassed):
+            self._open, self._doubtful_backwards = 0, self._open + _FURTHER_BACKWARDS
+        self._sure_backwards, self._was_bypassed = self._open + expects_backward, False
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def memory_of(device: torch.device) -> int:
+    return torch.get_device_module(device).get_device_properties(device).total_memory
+
+
+class _Decision(NamedTuple):
+    topology: Topology
+    part_bytes: int
+    device: torch.device
+    reserved_bytes: int  # even while ``resync`` has freed the copy
+    refusal: str | None
+
+    def applies_to(self, topology: Topology, own: Tensor) -> bool:
+        # By value, since a ``set_topology`` for another group renews it on only some of our ranks.
+        return (
+            self.part_bytes == own.nbytes
+            and self.topology.compress_intra_node == topology.compress_intra_node
+            and (self.topology is topology or self.topology.nodes == topology.nodes)
+        )
+
+
+class CopyBudget:
+    """Decides which of a model's blocks keep a copy. The others gather as stock does.
+
+    A copy is worth its memory only where it saves the network, and only while the GPU has room.
+    Ranks can differ in both their GPUs and what else they hold, so they vote once for each block.
+    The models on a GPU share its quarter.
+    """
+
+    def __init__(self, blocks: int, compresses_more: Callable[[], bool]) -> None:
+        self._blocks, self._compresses_more, self._has_news = blocks, compresses_more, False
+        self._decisions: WeakKeyDictionary[object, _Decision] = WeakKeyDictionary()
+        _budgets.add(self)
+
+    def allows(self, block: object, group: dist.ProcessGroup, own: Tensor) -> bool:
+        """Returns whether the block keeps a copy. Every rank of the group must call it."""
+        if not is_gpu(own.device):
+            return True
+        geometry, last = transport_of(group, own.device).geometry, self._decisions.get(block)
+        if is_new := last is None or not last.applies_to(geometry.topology, own):
+            self._decisions.pop(block, None)
+            self._decisions[block], self._has_news = _decide(group, geometry, own), True
+        # A block may never run, so the first pass is also over when one comes round again.
+        if self._has_news and (not is_new or (not last and len(self._decisions) == self._blocks)):
+            self._report()
+        return self._decisions[block].refusal is None
+
+    def reserved_on(self, device: torch.device) -> int:
+        return sum(d.reserved_bytes for d in self._decisions.values() if d.device == device)
+
+    def _report(self) -> None:
+        self._has_news = False
+        refusals = Counter(d.refusal for d in self._decisions.values() if d.refusal)
+        for reason, count in refusals.items():
+            message = "%d of %d blocks are gathered whole, without weight deltas, since %s"
+            logger.info(message, count, self._blocks, reason)
+        if refusals.total() == len(self._decisions) and not self._compresses_more():
+            warnings.warn(
+                "weight deltas have nothing to compress in this model's blocks, since "
+                f'{" or ".join(refusals)}; a recipe such as "fp8" would also compress gradients',
+                stacklevel=2,
+            )
+
+
+_budgets: WeakSet[CopyBudget] = WeakSet()
+
+
+def _decide(group: dist.ProcessGroup, geometry: Geometry, own: Tensor) -> _Decision:
+    decided = partial(_Decision, geometry.topology, own.nbytes, own.device)
+    if not geometry.topology.compress_intra_node and has_only_fast_links(group, own.device):
+        return decided(0, _IN_ONE_NODE)
+    rows = plans.rank_order(geometry).block
+    needed = (rows.stop - rows.start) * own.nbytes
+    reserved = sum(budget.reserved_on(own.device) for budget in _budgets)
+    fits = reserved + needed <= memory_of(own.device) // 4
+    if agree_via_store(group, "room for a copy", fits, all):
+        return decided(needed, None)
+    return decided(0, _NO_ROOM)

@@ -43,7 +43,7 @@ from float8comm import (
 from float8comm.codec import deltas
 from float8comm.codec.delta_reference import INTEGERS
 from float8comm.distributed.algorithms.gather import NodeCopy
-from float8comm.distributed.data_parallel import copy_budget, fsdp
+from float8comm.distributed.data_parallel import fsdp, weight_deltas
 
 pytestmark = pytest.mark.route(part="state")
 
@@ -413,9 +413,9 @@ def on_gpus_of(nbytes):
         pytest.skip("gloo takes all its links for slow")
     gc.collect()  # earlier tests' copies
     with (
-        mock.patch.object(copy_budget, "is_gpu", return_value=True),
-        mock.patch.object(copy_budget, "memory_of", return_value=nbytes),
-        mock.patch.object(copy_budget.logger, "info") as log,
+        mock.patch.object(weight_deltas, "is_gpu", return_value=True),
+        mock.patch.object(weight_deltas, "memory_of", return_value=nbytes),
+        mock.patch.object(weight_deltas.logger, "info") as log,
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -483,7 +483,7 @@ def test_copies_take_at_most_a_quarter_of_the_smallest_gpu():
         assert said() == ["1 of 4 blocks are gathered whole"]
         if dist.get_rank() == 1:
             CommState(models[1]).resync()
-        with mock.patch.object(copy_budget, "agree_via_store", side_effect=AssertionError):
+        with mock.patch.object(weight_deltas, "agree_via_store", side_effect=AssertionError):
             assert_same_results(training(1), models)
 
         def another_model():
