@@ -5,12 +5,16 @@ A process group that could wrap another, for all who hold that other, would repl
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from inspect import signature
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._dynamo import variables
+from torch._dynamo.source import AttrSource
+from torch._dynamo.variables.functions import CollectiveFunctionRewriteVariable
 from torch.distributed import distributed_c10d as c10d
 
 from float8comm._compat.callers import calls_a_group, frames
@@ -18,6 +22,7 @@ from float8comm._compat.patches import override
 
 # The one key that no mode or guard leaves out. Subclasses and fake tensors have had their turn.
 _KEY = torch.DispatchKey.BackendSelect
+_HELD_BY_A_MODULE = "_dynamo_static_input_type"
 
 # [Note: overrides that stay]
 # Readers of PyTorch's dispatch table take no lock, so any change to it can fail a collective that
@@ -124,6 +129,38 @@ def watch_coalescing() -> None:
 
     override(dist.ProcessGroup, "_start_coalescing", start_coalescing)
     override(dist.ProcessGroup, "_end_coalescing", end_coalescing)
+
+
+def redirect_traced_calls(
+    choose: Callable[[str, list[Tensor], list[Tensor]], partial[Any] | None],
+) -> None:
+    """Lets ``choose`` replace an in-place call that Dynamo would rewrite as a functional one.
+
+    It gets the call's name, its fake tensors, and those of the modules' parameters and buffers.
+    """
+    stock = CollectiveFunctionRewriteVariable.call_function
+
+    def call_function(call: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        given = signature(call.fn).bind(*args, **kwargs).arguments
+        is_async = "async_op" in given and given["async_op"].as_python_constant()
+        op = getattr(given.get("op"), "value", dist.ReduceOp.SUM)
+        if not is_async and op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+            lists = (
+                v.items if isinstance(v, variables.ListVariable) else [v] for v in given.values()
+            )
+            nodes = [v.as_proxy().node for vs in lists for v in vs if v.is_tensor()]
+            inputs = tx.output.root_tracer.graph.find_nodes(op="placeholder")
+            held = [n for n in inputs if n.meta.get("tensor_dict", {}).get(_HELD_BY_A_MODULE)]
+            fakes = ([node.meta["example_value"] for node in some] for some in (nodes, held))
+            if chosen := choose(call.fn.__name__, *fakes):
+                function, create = chosen.func, variables.ConstantVariable.create
+                source = AttrSource(tx.import_source(function.__module__), function.__name__)
+                kwargs = kwargs | {name: create(value) for name, value in chosen.keywords.items()}
+                other = variables.UserFunctionVariable(function, source=source)
+                return other.call_function(tx, args, kwargs)
+        return stock(call, tx, args, kwargs)
+
+    override(CollectiveFunctionRewriteVariable, "call_function", call_function)
 
 
 def is_coalescing(group: dist.ProcessGroup) -> bool:

@@ -73,6 +73,7 @@ _CALLERS = {
     ("nn/modules/module.py", "_call_impl"): Caller.MODULE_CALL,
     ("autograd/graph.py", "_engine_run_backward"): Caller.BACKWARD,
 }
+_CASTS_AND_VIEWS = "ToCopy", "View", "TBackward", "Transpose", "_ToTorch", "_FromTorch"
 # A process group's methods, by every name that they have had.
 _METHODS = {
     name
@@ -154,8 +155,17 @@ def is_in_gradient_hook() -> bool:
 def is_next_to_parameters() -> bool:
     """Returns whether all that the running backward node computes is parameters' gradients."""
     node = torch._C._current_autograd_node()
-    leaves = [getattr(n, "variable", None) for n, _ in node.next_functions if n] if node else []
-    return bool(leaves) and all(isinstance(leaf, torch.nn.Parameter) for leaf in leaves)
+    return node is not None and _feeds_only_parameters(node)
+
+
+def _feeds_only_parameters(node: Any) -> bool:
+    following = [n for n, _ in node.next_functions if n]
+    return bool(following) and all(
+        _feeds_only_parameters(n)
+        if n.name().startswith(_CASTS_AND_VIEWS)
+        else isinstance(getattr(n, "variable", None), torch.nn.Parameter)
+        for n in following
+    )
 
 
 def module_call() -> FrameType | None:

@@ -22,6 +22,8 @@ Process-wide, from first need on, since they cannot be removed safely. They pass
   ``activation_format``. A process group cannot be wrapped for all who hold it.
 - ``watch_coalescing``: the start and end of a process group's coalescing, from then too. A backend
   cannot be asked whether it is holding calls back.
+- ``redirect_traced_calls``: Dynamo's rewrite of the in-place collectives, from then too. A graph
+  does not show that a call was in place, or that it writes to a parameter.
 - ``before_barriers``: c10d's barrier, from the first asynchronous call, which it must wait for.
 - ``_guard_data_assignment``: the check in ``tensor.data = other``, from the first
   ``Float8CommTensor``. PyTorch would give a plain tensor a null pointer.

@@ -7,19 +7,22 @@ both apply, the context decides.
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ContextDecorator, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from float8comm import _compat, hardware
 from float8comm._compat import c10d_operators, callers
 from float8comm.config import MIN_BYTES, check_min_bytes
+from float8comm.distributed.collectives import drop_in
 from float8comm.distributed.collectives.arguments import DEFAULT_FORMAT
 from float8comm.distributed.collectives.request import Request, prepare
 from float8comm.distributed.interception import ordering, regions, rules
+from float8comm.distributed.interception.payloads import is_framework_traffic, model_memory
 from float8comm.distributed.interception.rules import Rule
 from float8comm.distributed.transport.agreement import announce, check_same, is_debugging
 from float8comm.distributed.transport.launch import launch
@@ -29,6 +32,18 @@ from float8comm.tracking import TrafficMeter
 
 Groups = dist.ProcessGroup | DeviceMesh | Sequence[dist.ProcessGroup | DeviceMesh] | None
 _Rules = dict[dist.ProcessGroup, Rule | None]
+_DROP_INS: dict[str, Callable[..., Any]] = {
+    "all_gather": drop_in.all_gather,
+    "all_gather_into_tensor": drop_in.all_gather_into_tensor,
+    "all_gather_single": drop_in.all_gather_into_tensor,
+    "_all_gather_base": drop_in.all_gather_into_tensor,
+    "reduce_scatter": drop_in.reduce_scatter,
+    "reduce_scatter_tensor": drop_in.reduce_scatter_tensor,
+    "reduce_scatter_single": drop_in.reduce_scatter_tensor,
+    "_reduce_scatter_base": drop_in.reduce_scatter_tensor,
+    "all_reduce": drop_in.all_reduce,
+    "all_to_all_single": drop_in.all_to_all_single,
+}
 
 # Process-wide, not per thread, since backward runs on autograd's threads.
 _contexts: dict[object, _Rules] = {}
@@ -158,8 +173,21 @@ def install() -> None:
         if not _is_installed:
             c10d_operators.watch_coalescing()
             c10d_operators.intercept(_kernel)
+            c10d_operators.redirect_traced_calls(_exact_form)
             _compat.run_collectives_between_cuda_graphs()
             _is_installed = True
+
+
+def _exact_form(name: str, tensors: list[Tensor], state: list[Tensor]) -> partial[Any] | None:
+    """Returns an exact call to compile in place of one that a block must not round.
+
+    An unmarked model gets it too, since it may share the graph with a marked one.
+    """
+    is_for_context = _contexts and not ((region := regions.current()) and region.block)
+    if is_for_context or not model_memory.modules or name not in _DROP_INS:
+        return None
+    is_exact = is_framework_traffic(name, tensors, state)
+    return partial(_DROP_INS[name], format=None) if is_exact else None
 
 
 @_compat.compiled_only_inline  # or the compiler would trace it, between a function's graphs

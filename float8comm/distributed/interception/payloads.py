@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 from weakref import WeakSet, ref
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from float8comm import _compat
 from float8comm._compat import callers
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.collectives.request import Request
+from float8comm.distributed.transport.agreement import agree_via_store, has_shared_store
+from float8comm.distributed.transport.state import state_of
 
 _NARROWEST_TOKEN = 32
 _WIDEST_HEAD = 256
@@ -26,22 +29,43 @@ class BlockCall(NamedTuple):
     """What is known of one forward of a block."""
 
     module: ref[nn.Module]
-    widths: frozenset[int]  # that its layers take in
-    computes_in_fp32: bool
+    widths: frozenset[int]  # that its layers take in, on this rank
+    input_dtype: torch.dtype | None
+    has_autocast: bool
 
     @staticmethod
     def of(module: nn.Module, args: Any, widths: frozenset[int]) -> "BlockCall":
-        x = args[0] if args else None
-        is_fp32 = isinstance(x, Tensor) and x.dtype == torch.float32
-        return BlockCall(ref(module), widths, is_fp32 and not _compat.is_any_autocast_enabled())
+        dtype = _first_float_dtype(args[:1])
+        return BlockCall(ref(module), widths, dtype, _compat.is_any_autocast_enabled())
+
+    def computes_in_fp32(self) -> bool:
+        module = self.module()
+        dtype = self.input_dtype or _first_float_dtype(module.parameters() if module else ())
+        return dtype == torch.float32 and not self.has_autocast
+
+    def shared_widths(self, group: dist.ProcessGroup) -> frozenset[int]:
+        """Returns the widths that it has on all these ranks, whose shards may be uneven."""
+        if (module := self.module()) is None or not has_shared_store(group):
+            return self.widths
+        known = state_of(group).block_widths
+        if module not in known:
+            shared = agree_via_store(group, "layers' widths", list(self.widths), _common)
+            known[module] = frozenset(shared)
+        return known[module]
+
+
+def _first_float_dtype(values: Iterable[Any]) -> torch.dtype | None:
+    return next((x.dtype for x in values if isinstance(x, Tensor) and x.is_floating_point()), None)
+
+
+def _common(widths: list[list[int]]) -> list[int]:
+    return list(set(widths[0]).intersection(*widths))
 
 
 def is_activation(request: Request, block: BlockCall, caller: FrameType | None) -> bool:
     """Returns whether a call that could be compressed carries what the block has computed."""
-    outputs, inputs = request.outputs, request.inputs
-    if callers.is_in_gradient_hook() or (
-        request.kind == "all_reduce" and callers.is_next_to_parameters()
-    ):
+    outputs, inputs, is_sum = request.outputs, request.inputs, "reduce" in request.kind
+    if callers.is_in_gradient_hook() or (is_sum and callers.is_next_to_parameters()):
         return False
     if request.kind == "all_to_all":  # a rank that has no tokens may give one side no rows
         shape = max((t.shape for t in (*outputs, *inputs)), key=lambda s: (len(s) > 1, s[-1:]))
@@ -49,26 +73,36 @@ def is_activation(request: Request, block: BlockCall, caller: FrameType | None) 
         shape = request.part.shape
     is_in_place = callers.is_in_place(caller)
     # A block of 16 bits keeps in fp32 what rounding would spoil, such as a softmax's statistics.
-    is_precise = inputs[0].dtype == torch.float32 and not block.computes_in_fp32
+    # Under autocast its attention heads may be fp32 too, but those are not flat, and never summed.
+    may_be_heads = len(shape) > 2 and not is_sum
+    is_precise = inputs[0].dtype == torch.float32 and not (may_be_heads or block.computes_in_fp32())
     if len(shape) <= 1:
         # Megatron, DeepSpeed and TorchRec move parameters, gradients and inputs from hooks inside
         # a block, in flat buffers, with the in-place calls.
         return not is_in_place and not is_precise
-    if shape[-1] < _NARROWEST_TOKEN or (is_precise and shape[-1] not in block.widths):
+    if shape[-1] < _NARROWEST_TOKEN or (is_in_place and model_memory.is_used_by(request, block)):
         return False
-    if request.kind == "all_gather" and not _gathers_tokens(shape, request.group.size(), block):
+    if is_precise and shape[-1] not in block.shared_widths(request.group):
         return False
-    return not (is_in_place and model_memory.is_used_by(request, block))
+    return request.kind != "all_gather" or _gathers_tokens(shape, request.group, block)
 
 
-def _gathers_tokens(shape: torch.Size, ranks: int, block: BlockCall) -> bool:
+def is_framework_traffic(name: str, tensors: list[Tensor], state: list[Tensor]) -> bool:
+    """Applies the rules for in-place calls to one that is being compiled, by its fake tensors."""
+    is_flat = [tensor.ndim <= 1 for tensor in tensors]
+    if all(is_flat) if "all_to_all" in name else any(is_flat):
+        return True
+    return not _storages_of(tensors).isdisjoint(_storages_of(state))
+
+
+def _gathers_tokens(shape: torch.Size, group: dist.ProcessGroup, block: BlockCall) -> bool:
     """Returns whether a gather's shards are hidden states, keys or values, and no mask or logits.
 
     The call does not say along which dimension its result will be joined.
     """
-    first, *_, last = shape
+    (first, *_, last), ranks = shape, group.size()
     if len(shape) <= 3:
-        return any(last in (width, ceil_div(width, ranks)) for width in block.widths)
+        return any(last in (width, ceil_div(width, ranks)) for width in block.shared_widths(group))
     rows = shape[-2]
     may_be_square = last in (rows, rows * ranks, first * ranks) or rows == last * ranks
     return last <= _WIDEST_HEAD and not may_be_square and rows > 1  # a padding mask has one row

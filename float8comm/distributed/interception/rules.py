@@ -43,10 +43,17 @@ def compressed(
     """Returns the request to run in PyTorch's place, if any. A context's rule has no ``block``."""
     if not _is_eligible(request, rule.min_bytes):
         return None
-    if (block and not is_activation(request, block, caller)) or not _may_round(
-        request, rule, block
-    ):
+    found = callers.callers()
+    if not _may_round(request, rule, block, found):
         return None
+    if block and not is_activation(request, block, caller):
+        return None
+    if found & Caller.CUDA_GRAPH_TREES:
+        raise RuntimeError(
+            'this function was compiled with mode="reduce-overhead" or "max-autotune" before it '
+            "had a format, so its collectives lie inside a CUDA graph; make its first call inside "
+            "compress_collectives, or after quantize_"
+        )
     # As in PyTorch's own collectives, the writes count for neither autograd nor version checks.
     outputs = [tensor.data for tensor in request.outputs]
     return replace(
@@ -115,14 +122,14 @@ def _token_format(request: Request, format: WireFormat) -> WireFormat:
     return for_tokens(MXFP8 if is_default else format, _FLAT_WIDTH)
 
 
-def _may_round(request: Request, rule: Rule, block: BlockCall | None) -> bool:
+def _may_round(request: Request, rule: Rule, block: BlockCall | None, found: Caller) -> bool:
     """Returns whether a call that could be compressed should be, given who has made it and when."""
     if _is_switched_off() or c10d_operators.is_coalescing(request.group):
         return False
     out, first = request.outputs[0], request.inputs[0]
     if rule.spares_fast_links and is_spared(request.group, first.device):
         return False
-    found, is_flat = callers.callers(), first.ndim == out.ndim == 1
+    is_flat = first.ndim == out.ndim == 1
     if found & (Caller.STATE | Caller.STATISTICS):
         return False
     is_bucket = is_flat and request.kind == "all_reduce" and callers.is_in_gradient_hook()
@@ -130,12 +137,6 @@ def _may_round(request: Request, rule: Rule, block: BlockCall | None) -> bool:
         if block is None:
             _warn_of_data_parallelism()
         return False
-    if found & Caller.CUDA_GRAPH_TREES:
-        raise RuntimeError(
-            'this function was compiled with mode="reduce-overhead" or "max-autotune" before it '
-            "had a format, so its collectives lie inside a CUDA graph; make its first call inside "
-            "compress_collectives, or after quantize_"
-        )
     if request.kind == "all_to_all" and is_flat and _compat.is_in_backward():
         # Ring attention hands on a running sum, which every hop would round again. A compiled
         # backward does not show whether its all-to-all is such a hop.

@@ -37,6 +37,7 @@ class GroupState:
         self.worker_store: dist.Store | None = None
         self.streams: dict[torch.device, torch.Stream] = {}  # of asynchronous calls
         self.last_rule: object = ()  # of PyTorch's own collectives
+        self.block_widths: WeakKeyDictionary[torch.nn.Module, frozenset[int]] = WeakKeyDictionary()
         self.announced: set[str] = set()  # each rule so far
         self.due_checks: list[Callable[[], None]] = []  # before the next compressed call
         # Transfers on gloo so far, by peer and tag; and receives that have yet to learn theirs.

@@ -16,6 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.utils.flop_counter import FlopCounterMode
 
+from float8comm import track
+
 pytestmark = [pytest.mark.route(part="collectives"), pytest.mark.same_on_any_route]
 
 
@@ -139,6 +141,79 @@ def test_the_memory_of_parameters_and_buffers(move):
     assert calls == [{"all_reduce": 1}] * 2
 
 
+def gather_a_weight(model):
+    weight = model.layers[0].inner.weight.data
+    dist.all_gather_into_tensor(weight, weight[:512].clone())
+
+
+def gather_into_a_list(model):
+    dist.all_gather(list(model.statistics.chunk(2)), model.statistics[:32] * 2)
+
+
+def sum_a_flat_buffer(model):
+    dist.all_reduce(flat := model.statistics.flatten() + 1)
+    model.statistics.copy_(flat.view(64, 256))
+
+
+@parameterized.expand(
+    each(
+        average_a_buffer_of_the_root,
+        average_part_of_a_weight,
+        gather_a_weight,
+        gather_into_a_list,
+        sum_a_flat_buffer,
+    )
+)
+@on_ranks(2)
+def test_in_place_calls_in_a_compiled_block(move):
+    """Dynamo makes them functional, and copies their results. The two models share one graph."""
+
+    def forward(_, x):
+        dist.all_reduce(x.clone())
+        move(model)
+        return x
+
+    torch.compiler.reset()
+    models, states = [], []
+    for prepare in id, compressed:
+        torch.manual_seed(dist.get_rank())
+        models.append(model := Stack(block_that(forward), block_that(lambda _, x: x)))
+        model.register_buffer("statistics", own(64, 256).detach())
+        model.layers[0].compile(fullgraph=True, backend="aot_eager")
+        prepare(model)
+    for model in models:
+        with track() as traffic, torch.no_grad():
+            model(own(64, 256))
+        states.append(model.state_dict())
+    assert_equal(*states)
+    assert 0 < traffic.bytes_uncompressed - traffic.bytes_sent < own(64, 256).nbytes / 2
+
+
+class Whole(torch.autograd.Function):
+    """Repeats a weight's shard, and gives each rank the sum of its part's gradient."""
+
+    @staticmethod
+    def forward(ctx, shard):
+        return shard.repeat(2, 1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        dist.reduce_scatter_tensor(part := grad.new_empty(1024, 256), grad.contiguous())
+        return part
+
+
+@on_ranks(2)
+def test_a_parameters_gradient_behind_a_cast():
+    def gradient(prepare):
+        torch.manual_seed(0)
+        model = Stack(block_that(lambda inner, x: x.half() @ Whole.apply(inner.weight.half()).T))
+        prepare(model)
+        step(model)
+        return model.layers[0].inner.weight.grad
+
+    assert_equal(gradient(compressed), gradient(id))
+
+
 @on_ranks(2)
 def test_a_parameters_gradient():
     def forward(inner, x):
@@ -194,6 +269,16 @@ def test_gathered_hidden_states_keys_and_values(shape):
     assert_compressed_inside(lambda: gathered(own(*shape).detach()))
 
 
+@on_ranks(2)
+def test_a_width_that_only_one_rank_has():
+    """The ranks' shards of a layer are uneven, and the smaller is padded for a gather."""
+    padded, hidden = own(64, 192).detach(), own(64, 256).detach()
+    layers = nn.ModuleList([nn.Linear(256, 8), nn.Linear([192, 128][dist.get_rank()], 256)])
+    model = compressed(Stack(Calling(lambda _, x: gathered(x), layers)))
+    assert_equal(model(padded), gathered(padded))
+    assert (calls_in(model, padded), calls_in(model, hidden)) == ({}, {"all_gather": 1})
+
+
 def exchanged(x):
     return funcol.all_to_all_single(x, None, None, dist.group.WORLD) + 0
 
@@ -214,6 +299,24 @@ def test_fp32_statistics_in_a_block_of_16_bits():
             assert_exact_inside(call, torch.float32)
         assert_compressed_inside(call, torch.float32)
     assert_compressed_inside(lambda: summed(hidden))
+
+
+@on_ranks(2)
+def test_fp32_heads_under_autocast():
+    """A rotary embedding makes queries and keys fp32."""
+    heads = randn(2, 48, 4, 64, seed=dist.get_rank())
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert_compressed_inside(lambda: exchanged(heads), torch.float32)
+        assert_compressed_inside(lambda: gathered(heads), torch.float32)
+
+
+@on_ranks(2)
+def test_an_fp32_block_that_is_called_with_keywords():
+    model = compressed(Stack(block_that(lambda _, x: exchanged(x)).float()))
+    flat = randn(8192, seed=dist.get_rank())
+    assert calls_in(lambda: model.layers[0](x=flat)) == {"all_to_all": 1}
+    model.bfloat16()
+    assert calls_in(lambda: model.layers[0](x=flat)) == {}
 
 
 @on_ranks(2)
