@@ -355,7 +355,7 @@ def _fits_in_graph(request: Request) -> bool:
     """Returns whether an operator can express the call. None can give a ``Work``, for example."""
     is_member = not isinstance(request.group, int)
     has_operator = not (request.kind == "all_to_all" and request.is_listed)
-    is_linear = _op_name(request.op) in ("sum", "avg")
+    is_linear = "reduce" not in request.kind or _op_name(request.op) in ("sum", "avg")
     return is_member and has_operator and is_linear and not request.async_op
 
 

@@ -36,7 +36,7 @@ class Request:
     async_op: bool
     format: WireFormat | None = None
     is_listed: bool = False  # whether a whole comes as one tensor for each rank
-    op: Any = dist.ReduceOp.SUM
+    op: Any = None  # of a reduction
     src: int | None = None
     group_src: int | None = None
     output_splits: Sequence[int] = ()  # even if empty
@@ -85,7 +85,8 @@ def prepare(request: Request) -> Callable[[Call], None]:
     assert format is not None
     is_direct = len(outputs) == 1 and outputs[0].is_contiguous()
     _check_tensors(request, is_direct)
-    weight, factor = _weight_and_factor(request.op, request.group)
+    if "reduce" in kind:
+        weight, factor = _weight_and_factor(request.op, request.group)
     if kind == "all_to_all":
         sent, received = _listed_runs(request, format) if request.is_listed else _runs(request)
     else:
