@@ -85,8 +85,8 @@ def prepare(request: Request) -> Callable[[Call], None]:
     assert format is not None
     is_direct = len(outputs) == 1 and outputs[0].is_contiguous()
     _check_tensors(request, is_direct)
-    if "reduce" in kind:
-        weight, factor = _weight_and_factor(request.op, request.group)
+    op = request.op if "reduce" in kind else dist.ReduceOp.SUM
+    weight, factor = _weight_and_factor(op, request.group)
     if kind == "all_to_all":
         sent, received = _listed_runs(request, format) if request.is_listed else _runs(request)
     else:
