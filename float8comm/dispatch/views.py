@@ -151,7 +151,7 @@ def _split_with_sizes(x: Float8CommTensor, sizes: Sequence[int], dim: int = 0) -
         pieces = blocks.split(dim, sizes)
     views: list[Tensor] = []
     for piece, size, stop in zip(pieces, sizes, accumulate(sizes), strict=True):
-        cut: dict[str, int] = {"dim": dim, "start": stop - size, "stop": stop}
+        cut: dict[str, Any] = {"dim": dim, "start": stop - size, "stop": stop}
         apply = partial(Blocks.sliced, **cut, size=piece.block[dim])
         views.append(_view(x, apply, partial(Blocks.is_cut_between_blocks, **cut), piece))
     return views
