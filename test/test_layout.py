@@ -137,3 +137,7 @@ def test_every_file_with_ranks_takes_the_nccl_route_or_says_that_it_does_not():
             assert marks and any(marker in marks[1] for marker in markers), (
                 f"give {path.name} a pytestmark with one of {markers}"
             )
+
+
+def test_no_code_reads_another_functions_locals():
+    assert not [module for module, tree in MODULES.items() if "f_locals" in ast.unparse(tree)]
