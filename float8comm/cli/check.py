@@ -279,11 +279,11 @@ def _cluster(
     """Takes each figure from the options, or else as it was measured, or else as it is assumed."""
     options = vars(args)
     given = {name: options[name] * unit for name, unit in _UNITS.items() if options[name]}
-    known: dict[str, Any] = measured | given
-    if args.nodes > 1 and "network" not in known:
+    if args.nodes > 1 and "network" not in measured | given:
         parser.error("these ranks share one node, so a projection needs --network")
     on_gloo = bool(measured) and dist.get_backend() == "gloo"
-    cluster = Cluster(args.nodes, on_gloo=on_gloo, **_ASSUMED | known)
+    figures: dict[str, Any] = _ASSUMED | measured | given
+    cluster = Cluster(args.nodes, on_gloo=on_gloo, **figures)
     if cluster.ranks == 1:
         parser.error("one rank sends nothing; project to more")
     return cluster
