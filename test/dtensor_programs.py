@@ -77,7 +77,7 @@ def run_programs(seeds, *, compiled=False):
 def strict_only_with_our_calls():
     """DTensor's own collectives can be empty, which the strict backend would refuse."""
     listeners = [
-        lambda call, listener=listener: own_calls.depth.value and listener(call)
+        lambda call, listener=listener: own_calls.depth and listener(call)
         for listener in wiretap._listeners
     ]
     return mock.patch.object(wiretap, "_listeners", listeners)
