@@ -102,7 +102,8 @@ def quantize_(
             stacklevel=2,
         )
     attachment = Attachment()
-    attachment.add(module_formats.unwrapped(model))
+    attachment.add(root := module_formats.unwrapped(model))
+    attachment.audit_first_step(root)
     for module in configs if gradients is not None else ():
         attachment.configure(module, configs[module], forgets_weights=replaces_earlier)
     for choice in named.values():
@@ -110,6 +111,7 @@ def quantize_(
     for module, prefix in module_formats.prefixes(model):
         if row := module_formats.row_of(module):
             row.prefix = prefix
+            attachment.add(module)
     if gradients is not None:
         activations.attach(model, gradients)
     taken = [name for name, choice in named.items() if sends_weights_compressed(choice.config)]
@@ -132,8 +134,8 @@ def dequantize_(module: nn.Module) -> None:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
-    shardings, parts = fsdp.Shardings(), list(module.modules())
-    roots = [root for root in dict.fromkeys(map(shardings.root_of, parts)) if root is not None]
+    found = dict.fromkeys(map(fsdp.Shardings().root_of, module.modules()))
+    roots = [root for root in found if root is not None]
     replicas = ddp.hooked_around(module)
     for replica in replicas:
         ddp.check_has_its_parameters(replica)
@@ -142,7 +144,6 @@ def dequantize_(module: nn.Module) -> None:
         fsdp.prepare_for_change(root)
     stored_weights.restore(module)
     detach(module)
-    module_formats.set_dequantized(parts)
     for root in roots:
         fsdp.undo(root)
     for replica in replicas:
@@ -165,6 +166,8 @@ def _handle(
     checks.check_gradients(module, config)
     for choice in choices:
         checks.check_weight(choice, f"{type(choice.module).__name__}.{choice.name}")
+    if not attachment.modules:
+        attachment.audit_first_step(module)
     for choice in choices:
         _apply(attachment, choice)
     if parameter_name is None:

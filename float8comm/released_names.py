@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import _compat, module_formats
-from float8comm.attach import attachment
+from float8comm import _compat, module_formats, stored_weights
+from float8comm.attach import activations, attachment
 from float8comm.distributed import tensor_parallel
 from float8comm.distributed.data_parallel import ddp
 
@@ -27,10 +27,28 @@ def _owner_of(module: nn.Module, owner: attachment.Attachment) -> attachment.Att
     return owner
 
 
+def _rebuild(make: Any, args: Any, owner: Any, configs: Any, role: Any) -> nn.Module:
+    """Makes a module that was pickled without its hooks. Its parts are loaded before it."""
+
+    def attach(module: nn.Module) -> None:
+        if configs:
+            owner.configure(module, **configs)
+        if owner:
+            owner.add(module)
+            owner.audit_first_step(module)
+        stored_weights.add_load_hook(module)
+        if role:
+            activations.restore_role(module, **role)
+
+    _compat.after_load(module := make(*args), attach)
+    return module
+
+
 _NAMES: dict[str, dict[str, Any]] = {
     "_compat.data_parallel": {"_WatchedHooks": OrderedDict},
     "_compat.fsdp": {"_FSDPInitWatcher": OrderedDict},
     "_compat.weak_methods": {"WeakMethod": _compat.WeakMethod},
+    "attach.attachment": {"rebuild": _rebuild},
     "distributed._ddp": {"DDPHookState": ddp.DDPHookState, "ddp_hook": ddp.ddp_hook},
     "distributed._fsdp_setup": {"take_up": id},  # a callback that nothing calls any more
     "distributed._tensor_parallel": {

@@ -29,10 +29,12 @@ from float8comm import (
     Float8CommConfig,
     Float8CommTensor,
     WireFormat,
+    dequantize_,
     quantize_,
     track,
 )
 from float8comm.distributed import DDPHookState, ddp_hook
+from float8comm.module_formats import row_of, rows_under
 
 pytestmark = pytest.mark.off_route
 
@@ -105,31 +107,39 @@ def test_pickled_replicas():
         assert 0 < traffic.bytes_sent < 0.25 * traffic.bytes_uncompressed, name  # INT4 of fp32
 
 
-def our_names_in(model):
-    found = set()
-
-    class Recorder(pickle.Unpickler):
-        def find_class(self, module, name):
-            found.update([name] if module.startswith("float8comm") else [])
-            return super().find_class(module, name)
-
-    Recorder(io.BytesIO(pickle.dumps(model))).load()
-    return found
-
-
-CONFIGS_ALONE = {"Attachment", "rebuild", "Float8CommConfig", "WireFormat"}
-
-
-def test_a_pickle_holds_only_configs():
+def test_a_copy_has_the_hooks_of_its_original():
     model = nn.Sequential(nn.Linear(4, 4), nn.LSTM(4, 4), nn.Tanh())  # LSTM has its __getstate__
     quantize_(model, Float8CommConfig(activation_format=WireFormat()))
     model[0].register_forward_pre_hook(max)
     hooks = [len(module._forward_pre_hooks) for module in model.modules()]
-    assert our_names_in(model) == CONFIGS_ALONE
-    assert our_names_in(torch.load(SAMPLES / "model-2.pt", weights_only=False)) == CONFIGS_ALONE
+    assert "__reduce_ex__" not in vars(nn.Module)
     for twin in model, copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert [len(module._forward_pre_hooks) for module in twin.modules()] == hooks
         assert repr(twin) == repr(model) and "__setstate__" not in vars(twin)
+        dequantize_(twin := copy.deepcopy(twin))
+        assert b"float8comm." not in pickle.dumps(twin)
+
+
+def test_a_shallow_copy_outlives_its_original():
+    quantize_(layer := nn.Linear(4, 4), Float8CommConfig(activation_format=WireFormat()))
+    layer = copy.copy(layer)
+    for twin in layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        assert repr(twin).startswith("Linear(") and row_of(twin).weights == row_of(layer).weights
+        assert_equal(twin(torch.zeros(4)), layer.bias)
+
+
+def test_a_graph_module_can_be_pickled():
+    quantize_(model := torch.fx.symbolic_trace(nn.Sequential(nn.Linear(4, 4))), "fp8")
+    for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        assert list(row_of(twin.get_submodule("0")).weights) == ["weight"]
+
+
+@parameterized.expand(each("model-1.pt", "model-2.pt", "model-3.pt"))
+def test_a_released_model_can_be_pickled_again(name):
+    model = torch.load(SAMPLES / name, weights_only=False)
+    twin = pickle.loads(pickle.dumps(model))
+    assert [row.weights for row in rows_under(twin)] == [row.weights for row in rows_under(model)]
+    assert any(row.weights for row in rows_under(twin))
 
 
 def test_a_loaded_model_keeps_the_users_hooks(monkeypatch):
@@ -155,9 +165,10 @@ def test_a_copys_handles_remove_its_own_hooks():
     assert max in layer._forward_pre_hooks.values()
 
 
+@parameterized.expand(each("model-3.pt", "model-4.pt"))
 @on_ranks(2)
-def test_a_pickled_model_that_holds_only_configs():
-    model = torch.load(SAMPLES / "model-3.pt", weights_only=False)
+def test_a_pickled_model_with_a_stored_weight_and_activations(name):
+    model = torch.load(SAMPLES / name, weights_only=False)
     model.load_state_dict({"1.weight": torch.ones(8, 256)}, strict=False, assign=True)
     assert isinstance(model[1].weight, Float8CommTensor)
     parallelize_module(

@@ -1,12 +1,10 @@
 """Hooks around a module's call, and the autograd nodes that the call made."""
 
 import dataclasses
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from inspect import ismethod
 from typing import Any
-from weakref import getweakrefcount
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +15,6 @@ from torch.utils._pytree import tree_leaves
 from float8comm._compat import WeakMethod, next_node_number
 
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
-
-_PICKLED_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_forward_hooks_always_called",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-)
 
 
 def add_outer_hooks(
@@ -94,9 +84,12 @@ def _call_between(
 
 
 def add_forward_pre_hook(module: nn.Module, key: str, hook: Callable[..., Any]) -> None:
-    """Adds it once. PyTorch's next number for a hook may be one that a loaded module has."""
-    if hook not in module._forward_pre_hooks.values():
-        _hook_tables(module)[0][key] = hook
+    """Adds it by key, since PyTorch's next number may be one that a loaded module has."""
+    _hook_tables(module)[0][key] = hook
+
+
+def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
@@ -106,21 +99,6 @@ def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None
 
 def child_named(module: nn.Module, name: str) -> nn.Module | None:
     return module._modules.get(name)
-
-
-def is_whole_state(state: Any) -> bool:
-    """Returns whether a module pickles its attributes, and not something of its own making."""
-    return isinstance(state, dict) and all(name in state for name in _PICKLED_TABLES)
-
-
-def stripped(state: dict[str, Any], strip: Callable[[nn.Module], None]) -> dict[str, Any]:
-    """Returns a module's pickled state as it would be after ``strip``, and changes nothing."""
-    tables = {name: state[name] for name in _PICKLED_TABLES}
-    stand_in = object.__new__(nn.Module)
-    vars(stand_in).update(state | {name: OrderedDict(table) for name, table in tables.items()})
-    strip(stand_in)
-    # A handle that is copied with the model must still refer to the table that holds its hook.
-    return vars(stand_in) | {name: t for name, t in tables.items() if getweakrefcount(t)}
 
 
 def _hook_tables(module: nn.Module) -> tuple[Any, Any, Any]:

@@ -10,6 +10,7 @@ from float8comm._compat.autograd import is_called_from
 
 # Under these names, torch.compile and activation checkpointing keep what they wrap.
 WRAPPED_MODULE_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+EXPORTED_MODULE_NAME = "_export_root"  # likewise torch.export
 
 
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -8,11 +8,11 @@ Process-wide, until the last user is freed or dequantized:
   a module before it gathers, which is when a new config must be in place.
 - ``record_reductions``: FSDP2's ``foreach_reduce``, while a group has our comm for gradients. A
   comm is not told which parameters its buffer holds.
-- ``watch_ddps``: DDP's forward, joined step and ``register_comm_hook``, and ``replicate()``'s
+- ``watch_ddps``: DDP's forward, joined step and registration of a hook, and ``replicate()``'s
   start, while a model is quantized or a ``DDPHookState`` compresses. It has the same reason, and a
   comm hook is not told its DDP.
-- ``_hold_module_hooks``: a hook on the registration of submodules, while a model is quantized. It
-  sees the model being wrapped, or a layer being replaced.
+- ``_watch_registrations``: a hook on the registration of submodules, while a model is quantized. It
+  sees the model being wrapped or exported, or a layer being replaced.
 - ``_OptimizerWatcher``: hooks around every optimiser's step, while a model has state that follows
   steps. A model is never shown its optimiser.
 
@@ -42,7 +42,7 @@ On one object:
   has no comm.
 - ``Attachment``: a module's ``extra_repr`` and ``__prepare_scriptable__``, until ``dequantize_``.
   Neither printing nor scripting has a hook.
-- ``rebuild``: a module's ``__setstate__``, while it is being loaded.
+- ``after_load``: a module's ``__setstate__``, while it is being copied or loaded.
 - ``add_call_hooks``: the ``compile`` of a block whose forward is PyTorch's own, while its
   activations are compressed. The compiler would trace such a block's hooks.
 - ``after_recomputing``: the function of a reentrant checkpoint's node, inside a block or an
@@ -134,13 +134,44 @@ class WeakMethod:
     """A bound method that makes no reference cycle, and follows its object into copies."""
 
     def __init__(self, function: Callable[..., Any], owner: object) -> None:
-        self._function, self._owner = function, ref(owner)
+        self._function = function
+        self._owner = (lambda: None) if owner is None else ref(owner)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(self._owner(), *args, **kwargs)
 
     def __reduce__(self) -> Any:
         return WeakMethod, (self._function, self._owner())
+
+
+class OnCopy:
+    """Among a module's attributes, calls back with each deep copy or unpickled one, once whole."""
+
+    def __init__(self, module: object, callback: Callable[[Any], None]) -> None:
+        self._module, self._callback = ref(module), callback
+
+    def __reduce__(self) -> Any:
+        kind = type(module := self._module())
+        # A class that copies itself may need its attributes first, and so would recurse for ever.
+        copies_itself = hasattr(kind, "__deepcopy__") or any(
+            getattr(kind, name) is not getattr(object, name)
+            for name in ("__reduce__", "__reduce_ex__")
+        )
+        return after_load, (None if copies_itself else module, self._callback)
+
+
+def after_load(module: Any, callback: Callable[[Any], None]) -> None:
+    """Calls back once a module that is being loaded has its state. Pickles name this function."""
+    if module is None:
+        return
+    load = module.__setstate__  # which may be an earlier caller's
+
+    def set_state(state: Any) -> None:
+        vars(module).pop("__setstate__", None)
+        load(state)
+        callback(module)
+
+    vars(module)["__setstate__"] = set_state
 
 
 def run_between_cuda_graphs(namespace: str) -> None:

@@ -32,6 +32,7 @@ class _Mark:
     rule: Rule | None = None
     widths: frozenset[int] = frozenset()
     last_rule: Rule | None = None  # of a block's last forward, which checkpointing may repeat
+    on_copy: _compat.OnCopy | None = None
 
 
 def attach(model: nn.Module, config: Float8CommConfig, *, spares_fast_links: bool = False) -> None:
@@ -79,17 +80,10 @@ def follow(parent: nn.Module, name: str, new: nn.Module) -> None:
                 _mark(block, _Mark("block", mark.rule, structure.input_widths(block)))
 
 
-def describe_role(module: nn.Module) -> dict[str, Any] | None:
-    """Returns what a pickle keeps of the module's mark, for ``restore_role``."""
-    if (mark := _mark_of(module)) is None:
-        return None
-    return {"kind": mark.kind, "rule": mark.rule and (*mark.rule,), "widths": sorted(mark.widths)}
-
-
 def restore_role(
     module: nn.Module, kind: Any, rule: Any, widths: Iterable[int] = (), heads: int = 0
 ) -> None:
-    """Marks a loaded module. A model's parts are loaded before it.
+    """Marks a module of a released pickle. A model's parts are loaded before it.
 
     Pickles from 0.2.0 have ``heads`` and other kinds: a model is a "holder", and a part of one
     that was compressed is a "body".
@@ -128,10 +122,15 @@ def _mark_model(model: nn.Module, rule: Rule) -> None:
 
 def _mark(module: nn.Module, mark: _Mark) -> None:
     unmark(module)
-    vars(module)[_KEY] = mark
+    vars(module)[_KEY], mark.on_copy = mark, _compat.OnCopy(module, _mark_copy)
     model_memory.add(module)
     if mark.kind != "model":
         module_calls.add_call_hooks(module, _KEY, _before, _after)
+
+
+def _mark_copy(module: nn.Module) -> None:
+    if mark := _mark_of(module):
+        _mark(module, mark)
 
 
 def _mark_of(module: nn.Module) -> _Mark | None:

@@ -1,5 +1,6 @@
 """A model whose traffic is left exact says so once, with advice that works."""
 
+import copy
 import re
 
 import pytest
@@ -44,6 +45,8 @@ def tensor_parallel(model, mesh, colwise=ColwiseParallel, rowwise=RowwiseParalle
     [
         ("unwrapped", "compressed none of it"),
         ("compiled", "compressed none of it"),
+        ("compiled copy", "compressed none of it"),
+        ("container", "compressed none of it"),
         ("tensor", "feed_forward.w[123].weight is a DTensor"),
         ("tensor and fsdp", "is a DTensor"),
         ("torchao's quantize_", "is a DTensor"),
@@ -60,10 +63,14 @@ def test_a_model_that_is_left_exact_says_so_once(way, message):
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "tensor"))
     ours = dist8.Float8CommColwiseParallel, dist8.Float8CommRowwiseParallel
     model = Llama(32, 1)
-    (torchao_quantize_ if "torchao" in way else quantize_)(model, Float8CommConfig())
+    (torchao_quantize_ if "torchao" in way else quantize_)(
+        nn.ModuleList(model.layers) if way == "container" else model, Float8CommConfig()
+    )
     model = {
         "unwrapped": lambda: model,
         "compiled": lambda: torch.compile(model, backend="eager", fullgraph=True),
+        "compiled copy": lambda: torch.compile(copy.deepcopy(model), backend="eager"),
+        "container": lambda: model,
         "tensor": lambda: tensor_parallel(model, mesh["tensor"]),
         "torchao's quantize_": lambda: tensor_parallel(model, mesh["tensor"]),
         "tensor and fsdp": lambda: shard(tensor_parallel(model, mesh["tensor"]), mesh=mesh["data"]),

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from training import shard, step, tokens
 
 from float8comm import disabled, quantize_
-from float8comm.attach import reference_models
+from float8comm.attach import audit
 
 pytestmark = [pytest.mark.off_route, pytest.mark.same_on_any_torch]
 
@@ -51,7 +51,7 @@ def test_an_unsharded_reference_is_warned_of_once(way):
         assert not warnings_of(reference)
     (message,) = warnings_of(reference)
     assert '"lossless"' in message
-    with mock.patch.object(reference_models, "runs_unsharded", side_effect=AssertionError):
+    with mock.patch.object(audit, "_is_sharded", side_effect=AssertionError):
         reference(tokens())
 
 
