@@ -162,12 +162,11 @@ def test_casting_a_model():
     model = stored_model()
     expected = model[0].weight.dequantize(torch.bfloat16)
     assert_equal(model.bfloat16()[0].weight.dequantize(), expected)
-    try:
+    with pytest.raises(TypeError, match=r"float64.*dequantize_"):
         model.double()
-    except TypeError as error:
-        assert "dequantize_" in str(error)
-    else:
-        assert model[0].weight.dtype == torch.float64
+    assert_equal(model[0].weight.dequantize(), expected)
+    dequantize_(model)
+    assert_equal(model.double()[0].weight.detach(), expected.double())
 
 
 @on_ranks(1, 2, 3)

@@ -56,8 +56,8 @@ Of other libraries:
   torchtitan. They name an argument that their kernel lacks.
 - ``_initialize_model``: torchtitan's ``PipelineStage``, while it builds its model. It has no option
   for the class.
-- ``with_optimizer_state``, ``_Steps``: four methods of a transformers ``Trainer`` that was given to
-  ``enable``. Its callbacks cannot surround a step, add to a log, or find a checkpoint.
+- ``with_optimizer_state``, ``_track_steps``: four methods of a transformers ``Trainer`` that was
+  given to ``enable``. Its callbacks cannot surround a step, add to a log, or find a checkpoint.
 """
 
 from collections.abc import Callable, Iterable

@@ -60,6 +60,7 @@ def tensor_parallel(model, mesh, colwise=ColwiseParallel, rowwise=RowwiseParalle
 )
 @on_ranks(4)
 def test_a_model_that_is_left_exact_says_so_once(way, message):
+    torch.compiler.reset()
     mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("data", "tensor"))
     ours = dist8.Float8CommColwiseParallel, dist8.Float8CommRowwiseParallel
     model = Llama(32, 1)

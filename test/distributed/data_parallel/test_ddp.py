@@ -278,6 +278,21 @@ def test_gradients_that_no_format_holds_travel_exact(kind, way):
     assert_between((reduced.bytes_uncompressed - reduced.bytes_sent) / usual_bytes, 0.68, 0.78)
 
 
+@expand(each(torch.complex64), slow=each(torch.complex128, torch.float64, "sparse"))
+@on_ranks(2)
+def test_track_shows_exact_gradients_at_their_full_size(kind):
+    if kind == "sparse" and not ON_GLOO:
+        pytest.skip("NCCL has no sparse all-reduce")
+    model, x = Odd(kind), torch.eye(4, 64)
+    model.usual.requires_grad_(False)
+    quantize_(model, "fp8")
+    with track() as traffic:
+        (model := DDP(model))(x).backward()
+    odd = model.module.odd
+    nbytes = 4 * (64 * 4 + 8) if kind == "sparse" else odd.weight.nbytes + odd.bias.nbytes
+    assert f"ddp all_reduce 1 {nbytes:,} {nbytes:,} 1.000" in " ".join(str(traffic).split())
+
+
 def test_another_frameworks_wrapper_is_told_which_are_taken():
     wrapper = type("DistributedDataParallel", (nn.Sequential,), {"__module__": "megatron.core"})
     taken = r"fully_shard, torch\.nn\.parallel\.DistributedDataParallel or replicate"

@@ -154,7 +154,7 @@ def test_a_reduce_scatter_packs_only_where_that_pays(nodes, numel, count, packs)
 
 @parameterized.expand(each(8, 512))
 def test_an_fsdp_step_makes_few_more_calls_than_a_plain_one(ranks):
-    assert in_new_process(host.fsdp_calls, ranks)["ratio"] <= 1.35
+    assert in_new_process(host.fsdp_calls, ranks)["ratio"] <= 1.2
 
 
 def new_splits(ranks, width):
