@@ -123,7 +123,7 @@ class Stage:
         infos = enumerate(self._stage.args_recv_info[0])
         return [(i, info.source) for i, info in infos if getattr(info, "source", None) is not None]
 
-    def gradients_sent(self, chunk: int) -> list[int]:
+    def gradients_sent(self) -> list[int]:
         stage = self._stage
         if not stage.has_backward or stage.is_first:
             return []

@@ -70,7 +70,7 @@ class _CompressedStage:
         return ops
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        formats = self._edges.formats_of_gradients_sent(bwd_chunk_id)
+        formats = self._edges.formats_of_gradients_sent()
         _pack(_BACKWARD, ops := super().get_bwd_send_ops(bwd_chunk_id), formats)  # type: ignore[misc]
         return ops
 
@@ -210,8 +210,8 @@ class _Edges:
             self._incoming[stage.trains] = self._routes(edges)
         return self._incoming[stage.trains]
 
-    def formats_of_gradients_sent(self, chunk: int) -> list[WireFormat | None]:
-        if not (positions := self._stage.gradients_sent(chunk)):
+    def formats_of_gradients_sent(self) -> list[WireFormat | None]:
+        if not (positions := self._stage.gradients_sent()):
             return []
         routes = dict(zip((i for i, _ in self._stage.sources()), self.incoming(), strict=True))
         return [routes[position].grad_format for position in positions]
