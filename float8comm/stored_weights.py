@@ -12,7 +12,7 @@ from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.format import WireFormat
 from float8comm.tensor import Float8CommTensor
 
-_OWN_ATTRIBUTES = {*Float8CommTensor.__annotations__, "_sharded_as", "_is_param"}
+_OWN_ATTRIBUTES = {*Float8CommTensor.__annotations__, "_sharded_as", _compat.PARAMETER_FLAG}
 
 
 def is_stored(weight: Tensor) -> bool:

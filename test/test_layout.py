@@ -9,6 +9,8 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
+import torch
+from torch.distributed.tensor import DTensor
 
 import float8comm
 import float8comm.distributed as dist8
@@ -31,6 +33,9 @@ MODULES = {
     )
     for path in ROOT.rglob("*.py")
 }
+PYTORCHS_NAMES = {*dir(torch.nn.Module()), *dir(DTensor), *dir(torch.distributed.ProcessGroup)}
+# What takes an attribute's name as a string.
+BY_NAME = r"(get|has|set|del)attr|attrgetter|patch\.object|(vars\(.*\)|.*\.__dict__)(\.\w+)?"
 
 
 def layer_of(module):
@@ -92,22 +97,109 @@ def is_private(name):
     return name.startswith("_") and not name.endswith("__") and name != "_"
 
 
-def private_names_of_others(trees):
-    """Private attributes that are used or overridden here, but that are PyTorch's or torchao's."""
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    stored = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
-    own = defined | {getattr(node, "attr", None) or getattr(node, "id", None) for node in stored}
-    used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    imported = (name for tree in trees for name in imports(tree) if name.startswith("torch"))
-    used |= {part for name in imported for part in name.split(".")}
-    return set(filter(is_private, used)) - own - {"_replace", "_asdict", "_fields"}
+def attributes_defined_in(tree):
+    """What its classes define: in their bodies, or by assigning to ``self`` or ``cls``."""
+    names = set()
+    for cls in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
+        names |= defined_by(cls.body)
+        names |= {
+            node.attr
+            for node in ast.walk(cls)
+            if isinstance(node, ast.Attribute)
+            and isinstance(node.ctx, ast.Store)
+            and ast.unparse(node.value) in ("self", "cls")
+        }
+    return names
+
+
+def defined_by(statements):
+    names = set()
+    for statement in statements:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            names.add(statement.name)
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            stored = (n for n in ast.walk(statement) if isinstance(n, ast.Name))
+            names |= {node.id for node in stored if isinstance(node.ctx, ast.Store)}
+    return names
+
+
+def attributes_used_in(tree):
+    """Each one's object and name, whether written after a dot, as a string, or as a constant."""
+    assignments = (node for node in tree.body if isinstance(node, ast.Assign))
+    constants = {ast.unparse(node.targets[0]): node.value for node in assignments}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield ast.unparse(node.value), node.attr
+            continue
+        if isinstance(node, ast.Call):
+            accessor, keys = ast.unparse(node.func), node.args
+        elif isinstance(node, ast.Subscript):
+            accessor, keys = ast.unparse(node.value), [node.slice]
+        else:
+            continue
+        if re.fullmatch(BY_NAME, accessor):
+            for key in keys[:2]:
+                name = getattr(constants.get(ast.unparse(key), key), "value", None)
+                if isinstance(name, str):
+                    yield from (("", part) for part in name.split("."))
+
+
+def private_names_of_others(tree):
+    """The private names that a module uses, unless they are plainly this package's.
+
+    No types are known here. So an object other than ``self`` may show only what a class of the same
+    module or the subclass defines, and nothing that a module or a tensor has.
+    """
+    here = attributes_defined_in(tree)
+    own_modules = {name.rpartition(".")[2]: MODULES[name] for name in own_imports(tree)}
+    inherited = set().union(*map(attributes_defined_in, own_modules.values()))
+    shared = here | attributes_defined_in(MODULES["tensor"]) | {"_replace", "_asdict", "_fields"}
+    foreign = (name for name in imports(tree) if not name.startswith("float8comm."))
+    found = {part for name in foreign for part in name.split(".")}
+    for owner, name in attributes_used_in(tree):
+        if owner in ("self", "cls"):
+            is_ours = name in shared or name in inherited - PYTORCHS_NAMES
+        elif owner == "super()":
+            is_ours = name in inherited - PYTORCHS_NAMES
+        else:
+            is_ours = name in shared - PYTORCHS_NAMES or name.startswith("_float8comm")
+            is_ours |= owner in own_modules and name in defined_by(own_modules[owner].body)
+        if not is_ours:
+            found.add(name)
+    return set(filter(is_private, found))
 
 
 def test_private_names_are_in_compat():
-    compat = [tree for module, tree in MODULES.items() if module.startswith("_compat")]
-    assert not private_names_of_others([tree for tree in MODULES.values() if tree not in compat])
-    assert "_get_backend" in private_names_of_others(compat)
+    found = {module: private_names_of_others(tree) for module, tree in MODULES.items()}
+    assert not {m: names for m, names in found.items() if names and not m.startswith("_compat")}
+    assert "_get_backend" in found["_compat.groups"]
+
+
+@pytest.mark.parametrize(
+    ("statement", "name"),
+    [
+        ("module._modules", "_modules"),
+        ("module._is_marked = True", "_is_marked"),
+        ("self._forward_hooks", "_forward_hooks"),
+        ("super()._step()", "_step"),
+        ("getattr(x, '_spec', None)", "_spec"),
+        ("hasattr(x, KEY)", "_stage"),
+        ("setattr(x, '_spec', 1)", "_spec"),
+        ("attrgetter('grad._version')", "_version"),
+        ("vars(x)['_spec']", "_spec"),
+        ("x.__dict__.get('_spec')", "_spec"),
+        ("from torch._C import Node", "_C"),
+    ],
+)
+def test_each_way_to_reach_a_private_name_is_found(statement, name):
+    source = f"""
+KEY = "_stage"
+class Ours:
+    def _step(self):
+        self._modules = other._step
+        {statement}
+"""
+    assert private_names_of_others(ast.parse(source)) == {name}
 
 
 def test_public_names_document_their_arguments_and_errors():

@@ -1,4 +1,4 @@
-"""DTensor, and what splits a model with it: tensor-parallel styles and pipeline stages."""
+"""DTensor, and what splits a model with it: parallel styles, pipeline stages and torchtitan."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -88,6 +88,16 @@ class LayerSteps(_StyleSteps):
 class PrepareInputSteps(_StyleSteps):
     def _prepare_input_arg(self, input: Any, mesh: Any, layout: Any, desired: Any) -> Any:
         return self._argument(input, mesh, layout, desired)
+
+
+class EngineSteps:
+    """Goes before torchtitan's ``TrainingEngine`` among a class's bases, and forwards its steps."""
+
+    def _initialize_model(self, **options: Any) -> None:
+        self._around_model(super()._initialize_model, **options)  # type: ignore[misc]
+
+    def _initialize_checkpointer(self, **options: Any) -> None:
+        self._around_checkpointer(super()._initialize_checkpointer, **options)  # type: ignore[misc]
 
 
 def stages_of(schedule: Any) -> list[Any]:

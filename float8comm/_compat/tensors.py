@@ -22,6 +22,7 @@ disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 storage_id: Callable[[Tensor], int] = torch._C._storage_id
 to_copy = torch.ops.aten._to_copy
 assert_on_device = torch._assert_async
+PARAMETER_FLAG = "_is_param"  # which ``nn.Parameter`` sets on a subclass
 
 _UPDATE_STATISTICS = {
     "aten::native_batch_norm",

@@ -5,6 +5,7 @@ Run as a module, this is ``torchtitan.train``.
 """
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -74,7 +75,7 @@ class _SettingsField:
         return {name: repr(value) for name, value in vars(self.settings).items()}
 
 
-class _Engine(TrainingEngine):
+class _Engine(_compat.EngineSteps, TrainingEngine):
     def __init__(self, config: Any, **options: Any) -> None:
         self._settings: Settings = config.float8comm.settings
         self.step_tracker, self._compresses_stages = StepTracker(), False
@@ -82,10 +83,10 @@ class _Engine(TrainingEngine):
             _check_can_be_replayed(self._settings.config)
         super().__init__(config, **options)
 
-    def _initialize_model(self, **options: Any) -> None:
+    def _around_model(self, initialize: Callable[..., None], **options: Any) -> None:
         # torchtitan names the class of its stages in this one place.
         with patch.object(pipeline_parallel, "PipelineStage", self._new_stage):
-            super()._initialize_model(**options)
+            initialize(**options)
         if options.get("create_seed_checkpoint"):
             return
         meshes = map(self.parallelism_context.get_optional_mesh, ("tp", "ep", "cp"))
@@ -107,12 +108,14 @@ class _Engine(TrainingEngine):
         self._compresses_stages = True
         return Float8CommPipelineStage(*args, format=format, grad_format=format, **options)
 
-    def _initialize_checkpointer(self, *, extra_states: Any, **options: Any) -> None:
+    def _around_checkpointer(
+        self, initialize: Callable[..., None], *, extra_states: Any, **options: Any
+    ) -> None:
         parts = self.model_parts
         self.step_tracker.bind(parts[0] if len(parts) == 1 else nn.ModuleList(parts))
         if state := self.step_tracker.state:
             extra_states = {**(extra_states or {}), "float8comm": state}
-        super()._initialize_checkpointer(extra_states=extra_states, **options)
+        initialize(extra_states=extra_states, **options)
 
     def forward_backward(self, **batch: Any) -> Any:
         with self.step_tracker.step():
