@@ -23,6 +23,7 @@ from float8comm import (
     PerRow,
     PerTensor,
     WireFormat,
+    _compat,
     track,
 )
 
@@ -90,6 +91,26 @@ def test_another_shape_of_the_same_size():
     own = made("whole", [(4, 6, 32), (6, 4, 32)][dist.get_rank()], 0)
     with pytest.raises(ValueError, match="ranks disagree"):
         gather(own, 0, dist.group.WORLD).dequantize()
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="a CPU raises at once")
+@on_ranks(2)
+def test_a_gpu_asserts_that_layouts_are_the_same():
+    rank, group = dist.get_rank(), dist.group.WORLD
+    every = [*(call for call, _ in collectives(group)), lambda x: funcol.broadcast(x, 0, group)]
+
+    def raise_instead(condition, message):  # a real assertion would end the process
+        if not condition.item():
+            raise RuntimeError(message)
+
+    for other, collective in itertools.product(["rows", "columns", "whole", "e5m2"], every):
+        own = made(["rows", other][rank], (64, 64), rank)
+        with mock.patch.object(_compat, "assert_on_device", raise_instead):
+            if other == "rows" or (collective is every[-1] and rank == 0):
+                collective(own).wait()
+                continue
+            with pytest.raises(RuntimeError, match="ranks disagree on the layout"):
+                collective(own).wait()
 
 
 @on_ranks(2)
