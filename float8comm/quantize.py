@@ -19,7 +19,6 @@ from float8comm.config import (
     Float8CommConfig,
     config_or_default,
     sends_weights_compressed,
-    weight_spec,
 )
 from float8comm.distributed.data_parallel import ddp, fsdp
 from float8comm.format import check_model
@@ -66,12 +65,11 @@ def quantize_(
     check_model(model)
     if isinstance(config, str):
         config = Float8CommConfig.from_recipe_name(config)
-    choices: list[_Choice]
+    if config is None:
+        raise TypeError("config=None is not a config; pass Float8CommConfig(...)")
     if isinstance(config, FqnToConfig):
         choices, gradients = _choose_by_name(model, config, filter_fn), None
     else:
-        if config is None:
-            raise TypeError("config=None is not a config; pass Float8CommConfig(...)")
         gradients = _own_config(config)
         choices = _choose(model, filter_fn, gradients)
     replaces_earlier = gradients is not None and filter_fn is None
@@ -255,13 +253,8 @@ class _Checks:
 
     def check_weight(self, choice: _Choice, name: str) -> None:
         module, own_name, config = choice
-        if (format := weight_spec(config).format) is None:
-            if config.weight_deltas and (sharded := self.shardings.group_of((module, own_name))):
-                fsdp.check_weight(*sharded, config)
-            return
-        weight = _parameter(module, own_name)
-        sharded = self.shardings.group_of((module, own_name))
-        if config.store_frozen and sharded and _is_to_be_stored(weight, config):
+        weight, sharded = _parameter(module, own_name), self.shardings.group_of((module, own_name))
+        if sharded and _is_to_be_stored(weight, config):
             raise ValueError(
                 f"store_frozen cannot be applied to {name}, which fully_shard already holds; "
                 "call quantize_ before fully_shard, or drop store_frozen"
@@ -269,8 +262,9 @@ class _Checks:
         if sharded:
             fsdp.check_weight(*sharded, config)
         elif (config.store_frozen or config.fp8_matmul) and not config.emulate:
+            assert config.weight_format is not None
             # Other weights are gated only once FSDP2 has them, since DDP sends none.
-            hardware.check_weight_format(format, weight.device)
+            hardware.check_weight_format(config.weight_format, weight.device)
         if _is_to_be_stored(weight, config):
             stored_weights.check_replaceable(name, weight)
 

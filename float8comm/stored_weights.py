@@ -51,22 +51,20 @@ def remove_load_hook(module: nn.Module) -> None:
 
 
 def restore(root: nn.Module) -> None:
-    """Makes each stored weight under ``root`` a plain parameter, or none if any cannot be."""
-    sharded = _compat.ShardedWeights(root.modules())
-    sharded.reshard(filter(is_stored, sharded.shards()))
-    # With fp8_matmul, a gathered weight is a Float8CommTensor though its shards are plain.
-    weights = {
-        name: weight
-        for name, weight in root.named_parameters()
-        if is_stored(weight) and not sharded.is_gathered_copy(weight)
-    }
+    """Makes each stored weight under ``root`` a plain parameter, or none if any cannot be.
+
+    The modules must hold FSDP2's shards, and no gathered weights.
+    """
+    weights = {name: weight for name, weight in root.named_parameters() if is_stored(weight)}
+    droppers = _compat.buffer_droppers()
     for name, weight in weights.items():
         check_replaceable(name, weight)
     for weight in weights.values():
         with torch.no_grad():
             values = _compat.local_tensor(weight).dequantize()
         _replace_local(weight, values)
-        sharded.forget(weight)  # which frees its codes before the next weight grows
+        if drop := droppers.get(id(weight)):
+            drop()  # which frees its codes before the next weight grows
 
 
 def _round_assigned_weights(

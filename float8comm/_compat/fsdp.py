@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, partial, wraps
 from typing import Any, NamedTuple
 
@@ -15,13 +16,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam, ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from float8comm._compat.patches import Undo, call_before, override, while_held
 
 Hooks = tuple[Callable[..., Any], Callable[..., Any]]  # before and after an all-gather
 
+_OBSERVER = "_float8comm_observer"
 _GATHERED = "all_gather_outputs", "_unsharded_inner_tensors", "_unsharded_param"
 _reduction = threading.local()  # autograd has a thread for each device
 
@@ -72,50 +74,39 @@ def replica_process_groups(fsdp_params: Iterable[Any]) -> list[dist.ProcessGroup
     return list(found)
 
 
+@dataclass(unsafe_hash=True)
 class ParameterGroup:
     """The parameters that FSDP2 gathers and reduces together.
 
     Its comms are set directly, since the public setters refuse a module with several meshes.
     """
 
-    def __init__(self, group: Any) -> None:
-        self._group = group
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ParameterGroup) and other._group is self._group
-
-    def __hash__(self) -> int:
-        return id(self._group)
-
-    @property
-    def stock(self) -> Any:
-        """The group's object in FSDP2 itself, which lives as long as its model."""
-        return self._group
+    stock: Any  # the group's object in FSDP2 itself, which lives as long as its model
 
     @property
     def module(self) -> nn.Module:
-        return self._group.modules[0]
+        return self.stock.modules[0]
 
     @property
     def shard_ranks(self) -> int:
-        return getattr(self._group.mesh_info, "shard_mesh_size", 1)
+        return getattr(self.stock.mesh_info, "shard_mesh_size", 1)
 
     @property
     def shard_process_group(self) -> dist.ProcessGroup | None:
-        return getattr(self._group.mesh_info, "shard_process_group", None)
+        return getattr(self.stock.mesh_info, "shard_process_group", None)
 
     @property
     def replica_ranks(self) -> int:
-        return self._group.mesh_info.replicate_mesh_size
+        return self.stock.mesh_info.replicate_mesh_size
 
     @property
     def meshes(self) -> list[DeviceMesh]:
         """The mesh of each parameter, tensor-parallel dimensions included."""
-        return [fsdp_param._spmd_mesh for fsdp_param in self._group.fsdp_params]
+        return [fsdp_param._spmd_mesh for fsdp_param in self.stock.fsdp_params]
 
     @property
     def reshards_to_fewer_ranks(self) -> bool:
-        return self._group._use_post_forward_mesh
+        return self.stock._use_post_forward_mesh
 
     @property
     def comms(self) -> list[Any]:
@@ -127,7 +118,7 @@ class ParameterGroup:
         This makes the inputs again, so keep the answer.
         """
         found, start = [], 0
-        for fsdp_param in self._group.fsdp_params:
+        for fsdp_param in self.stock.fsdp_params:
             for tensor in fsdp_param.all_gather_inputs:
                 found.append(GatherInput(describe(fsdp_param), tensor.dtype, start, tensor.nbytes))
                 start += tensor.nbytes
@@ -139,7 +130,7 @@ class ParameterGroup:
         Only FSDP2 sees them, so the optimiser and checkpoints keep a plain tensor. The group must
         hold no gathered weights.
         """
-        for fsdp_param in self._group.fsdp_params:
+        for fsdp_param in self.stock.fsdp_params:
             info = fsdp_param._module_info
             fsdp_param.all_gather_hooks = own = hooks.get((info.module, info.param_name))
             if bool(own) != isinstance(fsdp_param, ParamWithHooks):
@@ -150,7 +141,7 @@ class ParameterGroup:
 
         A graph that holds one will raise.
         """
-        for fsdp_param in self._group.fsdp_params:
+        for fsdp_param in self.stock.fsdp_params:
             if "_float8comm_forms" in vars(fsdp_param):
                 change_form(fsdp_param, FSDPParam)
                 for form in vars(fsdp_param).pop("_float8comm_forms").values():
@@ -164,26 +155,26 @@ class ParameterGroup:
         """
         return any(
             getattr(vars(p).get("_unsharded_param"), "grad", None) is not None
-            for p in self._group.fsdp_params
+            for p in self.stock.fsdp_params
             if (p._module_info.module, p._module_info.param_name) in owners
         )
 
     def drop_gathered_weights(self) -> None:
         """Frees the gathered weights, and those that are on their way."""
-        self._group.wait_for_unshard()
-        self._group._to_sharded()
+        self.stock.wait_for_unshard()
+        self.stock._to_sharded()
 
     @property
     def has_pending_all_gather(self) -> bool:
-        return self._group._all_gather_result is not None
+        return self.stock._all_gather_result is not None
 
     @property
     def is_in_forward(self) -> bool:
-        return self._group._training_state == TrainingState.FORWARD
+        return self.stock._training_state == TrainingState.FORWARD
 
     @property
     def is_in_backward(self) -> bool:
-        return self._group._training_state == TrainingState.PRE_BACKWARD
+        return self.stock._training_state == TrainingState.PRE_BACKWARD
 
     @property
     def observer(self) -> Any:
@@ -193,26 +184,26 @@ class ParameterGroup:
         ``on_wait``, which if set is taken and called before FSDP2 reads an all-gather's output; and
         ``passes``, which if set is told once each forward and each backward has its weights.
         """
-        return vars(self._group).get("_float8comm_observer")
+        return vars(self.stock).get(_OBSERVER)
 
     @observer.setter
     def observer(self, observer: Any) -> None:
-        observe(self._group, observer)
+        observe(self.stock, observer)
 
     def gather_after_current_stream(self) -> None:
-        current = self._group.device_handle.current_stream()
+        current = self.stock.device_handle.current_stream()
         for name in "all_gather_copy_in_stream", "all_gather_stream":
-            if (stream := getattr(self._group.comm_ctx, name, None)) is not None:  # after lazy init
+            if (stream := getattr(self.stock.comm_ctx, name, None)) is not None:  # after lazy init
                 stream.wait_stream(current)
 
     @property
     def ranks(self) -> set[int]:
         """The ranks that share out or copy the parameters."""
-        return set(self._group.mesh_info.mesh.mesh.flatten().tolist())
+        return set(self.stock.mesh_info.mesh.mesh.flatten().tolist())
 
     @property
     def sharded_parameters(self) -> list[nn.Parameter]:
-        return [fsdp_param.sharded_param for fsdp_param in self._group.fsdp_params]
+        return [fsdp_param.sharded_param for fsdp_param in self.stock.fsdp_params]
 
     @property
     def parameter_getters(self) -> list[Callable[[], nn.Parameter]]:
@@ -220,7 +211,7 @@ class ParameterGroup:
 
         FSDP2 may take up another object, as after ``load_state_dict(assign=True)``.
         """
-        return [partial(getattr, p, "sharded_param") for p in self._group.fsdp_params]
+        return [partial(getattr, p, "sharded_param") for p in self.stock.fsdp_params]
 
     @property
     def placements(self) -> list[tuple[DeviceMesh, tuple[Any, ...]]]:
@@ -229,50 +220,50 @@ class ParameterGroup:
 
     @property
     def device(self) -> torch.device:
-        return self._group.device
+        return self.stock.device
 
     @cached_property
     def parameters(self) -> list[ShardedParameter]:
         """The parameters, as they were when this object was first asked."""
-        return [describe(fsdp_param) for fsdp_param in self._group.fsdp_params]
+        return [describe(fsdp_param) for fsdp_param in self.stock.fsdp_params]
 
     @property
     def all_gather(self) -> AllGather | None:
         """The all-gather comm, or ``None`` for PyTorch's default."""
-        comm = self._group._all_gather_comm
+        comm = self.stock._all_gather_comm
         return None if type(comm) is _fsdp_collectives.DefaultAllGather else comm
 
     @all_gather.setter
     def all_gather(self, comm: AllGather | None) -> None:
-        self._group._all_gather_comm = comm or _fsdp_collectives.DefaultAllGather()
+        self.stock._all_gather_comm = comm or _fsdp_collectives.DefaultAllGather()
 
     @property
     def reduce_scatter(self) -> ReduceScatter | None:
-        comm = self._group._reduce_scatter_comm
+        comm = self.stock._reduce_scatter_comm
         return None if type(comm) is _fsdp_collectives.DefaultReduceScatter else comm
 
     @reduce_scatter.setter
     def reduce_scatter(self, comm: ReduceScatter | None) -> None:
-        self._group._reduce_scatter_comm = comm or _fsdp_collectives.DefaultReduceScatter()
+        self.stock._reduce_scatter_comm = comm or _fsdp_collectives.DefaultReduceScatter()
 
     @property
     def replicates(self) -> bool:
-        return hasattr(self._group.mesh_info, "replicate_process_group")
+        return hasattr(self.stock.mesh_info, "replicate_process_group")
 
     @property
     def all_reduce(self) -> Any:
         """The comm that replaces HSDP's all-reduce between replicas, if there is one."""
-        if hasattr(self._group, "_all_reduce_comm"):
-            comm = self._group._all_reduce_comm
+        if hasattr(self.stock, "_all_reduce_comm"):
+            comm = self.stock._all_reduce_comm
             return None if type(comm).__name__ == "DefaultAllReduce" else comm
-        return getattr(self._group.mesh_info.replicate_process_group, "all_reduce_comm", None)
+        return getattr(self.stock.mesh_info.replicate_process_group, "all_reduce_comm", None)
 
     @all_reduce.setter
     def all_reduce(self, comm: Callable[..., Any] | None) -> None:
-        if hasattr(self._group, "_all_reduce_comm"):  # 2.16 has a hook
-            self._group._all_reduce_comm = comm or _fsdp_collectives.DefaultAllReduce()
+        if hasattr(self.stock, "_all_reduce_comm"):  # 2.16 has a hook
+            self.stock._all_reduce_comm = comm or _fsdp_collectives.DefaultAllReduce()
             return
-        mesh_info = self._group.mesh_info = copy.copy(self._group.mesh_info)
+        mesh_info = self.stock.mesh_info = copy.copy(self.stock.mesh_info)
         group = mesh_info.replicate_process_group
         group = getattr(group, "real", group)
         mesh_info.replicate_process_group = AllReduceRedirect(group, comm) if comm else group
@@ -305,9 +296,7 @@ def parameter_holding(shard: Tensor) -> ShardedParameter:
 
     The form of ``fsdp_pre_all_gather`` that is told the shapes refuses uneven shards.
     """
-    every = [
-        p for m in sharded_modules() for g in parameter_groups(m) for p in g._group.fsdp_params
-    ]
+    every = _every_fsdp_param()
     found = [p for p in every if p.sharded_param._local_tensor is shard] or [
         p  # CPU offload passes a copy
         for p in every
@@ -320,44 +309,20 @@ def parameter_holding(shard: Tensor) -> ShardedParameter:
     return describe(found[0])
 
 
-class ShardedWeights:
-    """Those of some modules' parameters that FSDP2 manages, from these modules or from above."""
+def buffer_droppers() -> dict[int, Callable[[], None]]:
+    """Returns, by each shard's id, what frees FSDP2's buffers once the shard has another type."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        modules = set(modules)
-        groups = {group for module in sharded_modules() for group in parameter_groups(module)}
-        self._by_shard = {
-            id(param.sharded_param): (group._group, param)
-            for group in groups
-            for param in group._group.fsdp_params
-            if modules & {param._module_info.module, *param._module_info.shared_modules}
-        }
-        self._gathered = {id(vars(p).get("_unsharded_param")) for _, p in self._by_shard.values()}
+    def drop(fsdp_param: Any) -> None:
+        vars(fsdp_param).pop("_unsharded_param", None)
+        fsdp_param.all_gather_outputs = []
+        fsdp_param._init_extensions()
+        fsdp_param.reset_sharded_param()
 
-    def shards(self) -> list[nn.Parameter]:
-        return [param.sharded_param for _, param in self._by_shard.values()]
+    return {id(p.sharded_param): partial(drop, p) for p in _every_fsdp_param()}
 
-    def is_gathered_copy(self, weight: nn.Parameter) -> bool:
-        return id(weight) in self._gathered
 
-    def reshard(self, shards: Iterable[nn.Parameter]) -> None:
-        """Puts these back in their modules, where a gathered copy may stand between steps."""
-        for shard in shards:
-            group, param = self._by_shard[id(shard)]
-            if group._all_gather_result is not None:  # prefetched, in the old form
-                group.wait_for_unshard()
-            if param.sharded_state != ShardedState.SHARDED:
-                group._to_sharded()
-
-    def forget(self, shard: nn.Parameter) -> None:
-        """Drops the buffers that were made for its old form."""
-        if id(shard) not in self._by_shard:
-            return
-        _, param = self._by_shard[id(shard)]
-        vars(param).pop("_unsharded_param", None)
-        param.all_gather_outputs = []
-        param._init_extensions()
-        param.reset_sharded_param()
+def _every_fsdp_param() -> list[Any]:
+    return [p for m in sharded_modules() for g in parameter_groups(m) for p in g.stock.fsdp_params]
 
 
 class ParamWithHooks(FSDPParam):
@@ -403,10 +368,12 @@ class AllReduceRedirect:
 
 
 def watch_unshards(callback: Callable[[Any], None]) -> list[Undo]:
-    """Calls back with FSDP2's own group, before any group gathers its weights."""
+    """Before any group gathers its weights, calls back with it, and then tells its observer."""
 
     def before(group: Any, *_: Any, **__: Any) -> None:
         callback(group)
+        if observer := vars(group).get(_OBSERVER):
+            observer.before_unshard()
 
     return [
         call_before(_fsdp_param_group.FSDPParamGroup, "unshard", before, is_traced=lambda _: True)
@@ -449,10 +416,6 @@ def observe(group: Any, observer: Any) -> None:
     """Overrides one group's methods so that they tell the observer. ``None`` undoes that."""
     kind = type(group)
 
-    def unshard(*args: Any, **kwargs: Any) -> None:
-        observer.before_unshard()
-        kind.unshard(group, *args, **kwargs)
-
     def pre_forward(*args: Any, **kwargs: Any) -> Any:
         # Modules that were sharded as a list each call this.
         is_new = group._training_state != TrainingState.FORWARD
@@ -464,7 +427,7 @@ def observe(group: Any, observer: Any) -> None:
     def pre_backward(*args: Any, **kwargs: Any) -> None:
         is_repeat = group._training_state == TrainingState.PRE_BACKWARD
         if is_repeat:  # for an earlier forward; FSDP2 would do nothing
-            unshard()
+            group.unshard()
             group.wait_for_unshard()
         kind.pre_backward(group, *args, **kwargs)
         if not is_repeat and observer.passes:
@@ -477,8 +440,7 @@ def observe(group: Any, observer: Any) -> None:
         kind.wait_for_unshard(group)
 
     overrides = {
-        "_float8comm_observer": observer,
-        "unshard": unshard,
+        _OBSERVER: observer,
         "pre_forward": pre_forward,
         "pre_backward": torch.compiler.disable(pre_backward),
         "wait_for_unshard": wait_for_unshard,

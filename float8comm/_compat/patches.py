@@ -13,7 +13,7 @@ Process-wide, until the last user is freed or dequantized:
   comm hook is not told its DDP.
 - ``_watch_registrations``: a hook on the registration of submodules, while a model is quantized. It
   sees the model being wrapped or exported, or a layer being replaced.
-- ``_OptimizerWatcher``: hooks around every optimiser's step, while a model has state that follows
+- ``_watch_optimizers``: hooks around every optimiser's step, while a model has state that follows
   steps. A model is never shown its optimiser.
 
 Process-wide, from first need on, since they cannot be removed safely. They pass other calls on:
@@ -34,8 +34,8 @@ Process-wide, from first need on, since they cannot be removed safely. They pass
 
 On one object:
 
-- ``observe``: four methods of an FSDP2 group, while its model is quantized. FSDP2 has no hook
-  before each use of the weights, or after each backward.
+- ``observe``: three methods of an FSDP2 group, while its model is quantized. FSDP2 has no hook
+  for when a forward or a backward has its weights.
 - ``change_form``, ``ParamWithHooks``: the class of an FSDP2 parameter, while its weight stays in
   FP8. FSDP2's extension hooks would need a tensor subclass.
 - ``AllReduceRedirect``: the group of HSDP's all-reduce, while that is compressed. Before 2.16 it

@@ -87,7 +87,6 @@ def _install_around(stock_group: Any) -> list[Any]:
     if not all(row.sharded for row in module_formats.rows_under(root)):
         install(root)
         group.gather_after_current_stream()  # on which the new state was made
-        GatherMode.of(group).before_unshard()
     return [other.stock for other in groups_under(root)]
 
 

@@ -1,9 +1,9 @@
 """Ends a step of the scaling policies whenever the model's optimiser steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary, finalize, ref
+from weakref import WeakSet, WeakValueDictionary, ref
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,10 @@ from float8comm import _compat, switch
 from float8comm.distributed.algorithms import gather_bytes
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.scaling.state import CompressionState
+
+_updaters: "WeakValueDictionary[int, ScaleUpdater]" = WeakValueDictionary()  # alike on every rank
+_numbers = count()
+_wrapped: WeakSet[Optimizer] = WeakSet()  # those inside an optimiser that is stepping
 
 
 def follow_optimizer(
@@ -39,8 +43,8 @@ class ScaleUpdater:
     ) -> None:
         # Each of them holds this. A cycle would keep the optimiser hooks until the next collection.
         self._compressions, self._groups = [*map(ref, compressions)], groups
-        self._watcher = _OptimizerWatcher.shared()
-        self._watcher.add(self)
+        self._hooks = _watch_optimizers()
+        _updaters[next(_numbers)] = self
 
     @property
     def _live(self) -> list[CompressionState]:
@@ -84,63 +88,35 @@ def _gathered(own: Tensor, group: dist.ProcessGroup) -> Tensor:
     return every.flatten(0, 1)
 
 
-class _OptimizerWatcher:
-    """Hooks on every optimiser, while some updater holds this.
-
-    The optimiser is made after the model and is never shown to it, so only these can tell.
-    """
-
-    _instance: Callable[[], "_OptimizerWatcher | None"] = staticmethod(lambda: None)
-
-    def __init__(self) -> None:
-        self._updaters = WeakValueDictionary[int, ScaleUpdater]()  # in one order on every rank
-        self._numbers = count()
-        self._wrapped: set[int] = set()
-        for register, hook in (
-            (register_optimizer_step_pre_hook, _before_step),
-            (register_optimizer_step_post_hook, _after_step),
-        ):
-            finalize(self, register(hook).remove)
-
-    @classmethod
-    def shared(cls) -> "_OptimizerWatcher":
-        if (watcher := cls._instance()) is None:
-            cls._instance = ref(watcher := cls())
-        return watcher
-
-    def add(self, updater: ScaleUpdater) -> None:
-        self._updaters[next(self._numbers)] = updater
-
-    def before_step(self, optimizer: Optimizer) -> None:
-        self._wrapped.update(_inner_optimizers(optimizer))
-        if not _compat.is_in_backward():  # where each parameter may have an optimiser
-            for updater in self._driven_by(optimizer):
-                updater.before_step()
-
-    def after_step(self, optimizer: Optimizer) -> None:
-        self._wrapped.difference_update(_inner_optimizers(optimizer))
-        for updater in self._driven_by(optimizer):
-            updater.step()
-
-    def _driven_by(self, optimizer: Optimizer) -> list[ScaleUpdater]:
-        # Only the outermost counts: ZeRO's inner optimiser has other parameters on each rank.
-        if id(optimizer) in self._wrapped:
-            return []
-        stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        return [updater for updater in self._updaters.values() if updater.is_driven_by(stepped)]
-
-
-def _inner_optimizers(optimizer: Optimizer) -> list[int]:
-    return [id(inner) for inner in vars(optimizer).values() if isinstance(inner, Optimizer)]
+@_compat.while_held
+def _watch_optimizers() -> list[_compat.Undo]:
+    """Hooks every optimiser, since one is made after its model and is never shown to it."""
+    before = register_optimizer_step_pre_hook(_before_step)
+    return [before.remove, register_optimizer_step_post_hook(_after_step).remove]
 
 
 @torch.compiler.disable
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
-    if watcher := _OptimizerWatcher._instance():
-        watcher.before_step(optimizer)
+    _wrapped.update(_inner_optimizers(optimizer))
+    if not _compat.is_in_backward():  # where each parameter may have an optimiser
+        for updater in _driven_by(optimizer):
+            updater.before_step()
 
 
 @torch.compiler.disable
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if watcher := _OptimizerWatcher._instance():
-        watcher.after_step(optimizer)
+    _wrapped.difference_update(_inner_optimizers(optimizer))
+    for updater in _driven_by(optimizer):
+        updater.step()
+
+
+def _driven_by(optimizer: Optimizer) -> list[ScaleUpdater]:
+    # Only the outermost counts: ZeRO's inner optimiser has other parameters on each rank.
+    if optimizer in _wrapped:
+        return []
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    return [updater for updater in _updaters.values() if updater.is_driven_by(stepped)]
+
+
+def _inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    return [inner for inner in vars(optimizer).values() if isinstance(inner, Optimizer)]
