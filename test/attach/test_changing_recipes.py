@@ -1,6 +1,7 @@
 """A second quantize_ gives the bytes and the bits of a model that has had only that one."""
 
 import copy
+import gc
 import warnings
 import weakref
 from itertools import product
@@ -173,6 +174,24 @@ def test_a_format_chosen_for_gradients_outlasts_both_calls(way):
             step(model)
         sent |= {row.bytes_sent for name, row in traffic.operations.items() if "reduce" in name}
     assert len(sent) == 1
+
+
+@expand(each(copy.copy), slow=each(copy.deepcopy))
+@on_ranks(2)
+def test_a_copy_of_ddp_keeps_a_chosen_format_and_makes_up_none(make_copy):
+    def share(model):
+        with track() as traffic:
+            step(model)
+        return traffic.bytes_sent / traffic.bytes_uncompressed
+
+    chosen, following = DDP(Biased()), DDP(Biased())
+    compress_gradients(chosen), quantize_(following, "fp8")
+    step(chosen), step(following)
+    chosen, following = make_copy(chosen), make_copy(following)
+    gc.collect()  # the first reducers
+    quantize_(chosen, "4bit"), quantize_(following, "4bit")
+    assert_between(share(chosen), 0.25, 0.28)
+    assert_between(share(following), 0.14, 0.17)
 
 
 @expand(each("accurate"), slow=each("fp8", "lossless"))
