@@ -39,14 +39,14 @@ def copy_with(
     """
     if module is sharing:
         return module
-    twin: Any = object.__new__(type(module))
+    clone: Any = object.__new__(type(module))
     for key, value in vars(module).items():
-        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    for tensors in twin._parameters, twin._buffers:
+        vars(clone)[key] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    for tensors in clone._parameters, clone._buffers:
         tensors.update({name: convert(t) for name, t in tensors.items() if t is not None})
     for name, child in children_of(module):
-        twin._modules[name] = copy_with(child, convert, sharing)
-    return twin
+        clone._modules[name] = copy_with(child, convert, sharing)
+    return clone
 
 
 def is_loading_pretrained() -> bool:

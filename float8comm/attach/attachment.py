@@ -29,9 +29,6 @@ from float8comm.module_formats import ModuleFormats
 
 _OWNER = "_float8comm_watch"  # released pickles hold this name
 _ON_COPY = "_float8comm_on_copy"
-_FORGOTTEN = (
-    "a traced model forgets quantize_; call compress_gradients on it once it is data parallel"
-)
 
 
 class Attachment:
@@ -134,7 +131,11 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
         return
     if torch.compiler.is_compiling():
         if name == _compat.EXPORTED_MODULE_NAME and module_formats.rows_under(new):
-            warnings.warn(_FORGOTTEN, stacklevel=2)
+            warnings.warn(
+                "a traced model forgets quantize_; call compress_gradients on it once it is data "
+                "parallel",
+                stacklevel=2,
+            )
         return
     activations.follow(parent, name, new)
     if isinstance(parent, DistributedDataParallel | FullyShardedDataParallel):
@@ -144,6 +145,11 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
             raise ValueError(fsdp.FIRST_FSDP)
         if not list(parent.children()):  # all ranks are in DDP's constructor
             ddp.connect(parent, new, any(config.grad_format for config in configs))
+    elif module_calls.has_forward_pre_hook(new, _before_forward) and _OWNER in vars(new):
+        # PEFT's wrappers call the model's forward and not its hooks, so its first layer gets one.
+        if name not in _compat.WRAPPED_MODULE_NAMES and not structure.is_container(parent):
+            layer = next(filter(module_formats.has_parameters, new.modules()), new)
+            vars(new)[_OWNER].audit_first_step(layer)
     elif (old := module_calls.child_named(parent, name)) is not None and _OWNER in vars(old):
         # A layer that takes over another's parameters, as torchao's do, takes its config too.
         own, theirs = module_formats.row_of(old), dict(old.named_parameters(recurse=False))
@@ -194,9 +200,7 @@ def _before_traced_forward() -> None:
 
     Passing the module would make the compiler treat each of a model's equal blocks as new.
     """
-    if torch.compiler.is_exporting():  # which 2.11 takes for true in any code that it traces
-        warnings.warn(_FORGOTTEN, stacklevel=2)
-    else:
+    if not torch.compiler.is_exporting():  # which 2.11 takes for true in any code that it traces
         for attachment in list(Attachment.live):
             if attachment.modules:
                 attachment.audit.before_forward(None)

@@ -96,7 +96,7 @@ class Audit:
         elif any(map(_compat.has_python_reducer, trained)):
             problem = f"quantize_ cannot compress this model's gradients: {PYTHON_REDUCER}"
             self.finish(None if compressed_group_names() else problem)
-        elif self._find_splits() or (trained and not self._is_carried()):
+        elif self._find_splits() or (trained and not self._has_our_comms()):
             self._calls, self._in_context = _calls_by_group(), compressed_group_names()
             self._handles = [p.register_post_accumulate_grad_hook(self._on_grad) for p in trained]
         elif module is not None:
@@ -131,7 +131,7 @@ class Audit:
         ]:
             self.finish(_LEFT_EXACT.format(min(missed)))
         else:
-            self.finish(None if used or self._is_carried() else _NOTHING_COMPRESSED)
+            self.finish(None if used or self._has_our_comms() else _NOTHING_COMPRESSED)
 
     def _remove_hooks(self) -> None:
         while self._handles:
@@ -140,7 +140,7 @@ class Audit:
     def _rows(self) -> list[module_formats.ModuleFormats]:
         return [row for module in self.modules if (row := module_formats.row_of(module))]
 
-    def _is_carried(self) -> bool:
+    def _has_our_comms(self) -> bool:
         return any(c.sharded or c.replicated or c.pipelined for c in self._rows())
 
     def _find_splits(self) -> bool:

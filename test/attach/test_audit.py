@@ -139,6 +139,16 @@ def test_transformers_own_tensor_parallelism_warns():
     assert len(found) == 1 and "activation_format" in found[0]
 
 
+@on_ranks(2)
+def test_a_model_that_gets_adapters_later_still_warns():
+    import peft
+
+    model = peft.get_peft_model(twins(Llama(32, 1))[1], peft.LoraConfig(target_modules=["wq"]))
+    with our_warnings() as found:
+        step(model.requires_grad_()), step(model)
+    assert len(found) == 1 and "compressed none of it" in found[0]
+
+
 @on_ranks(1)
 def test_a_single_process_gets_no_warning():
     with our_warnings() as found:
