@@ -54,7 +54,7 @@ Of other libraries:
 
 - ``_import_with_known_keys``: ``triton.autotune``, while torchao's prototypes are imported for
   torchtitan. They name an argument that their kernel lacks.
-- ``_initialize_model``: torchtitan's ``PipelineStage``, while it builds its model. It has no option
+- ``_around_model``: torchtitan's ``PipelineStage``, while it builds its model. It has no option
   for the class.
 - ``with_optimizer_state``, ``_track_steps``: four methods of a transformers ``Trainer`` that was
   given to ``enable``. Its callbacks cannot surround a step, add to a log, or find a checkpoint.
