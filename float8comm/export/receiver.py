@@ -34,7 +34,7 @@ class WeightReceiver:
     """Reads the weights that a ``WeightSender`` publishes. It needs no process group.
 
     It keeps one copy of the model in host memory. ``version`` is the number of the version that
-    ``updates()`` last yielded in full, or ``None`` before the first.
+    was last yielded in full, or ``None`` before the first.
 
     Args:
         directory: the sender's path or fsspec URL. It need not exist yet.
@@ -68,16 +68,43 @@ class WeightReceiver:
         """
         call = self._calls = self._calls + 1
         self._catch_up()
-        if (held := self._held) is None or self._is_mixed:
-            return
+        if self._held is not None and not self._is_mixed:
+            yield from self._yielded(call, self._held.version, self._is_all_new)
+
+    def weights(self, version: int | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Reads and checks a version, by default the newest, and returns all its tensors.
+
+        They come as from ``updates()``. The iterator reads no file, so an engine can call this
+        before it gives up its old weights.
+
+        Raises:
+            OSError: there is no such version, or a file that it needs is missing or damaged.
+            ValueError: ``version`` is not a positive integer.
+        """
+        if version is not None and (type(version) is not int or version < 1):
+            raise ValueError(f"version={version!r} must be a positive integer")
+        self._calls += 1
+        if version is None:
+            self._catch_up()
+        else:
+            self._read_up_to(version)
+        if self._held is None or self._is_mixed:
+            raise UnreadableError(f"{self._directory.path('')} holds no version")
+        return self._yielded(self._calls, self._held.version, everything=True)
+
+    def _yielded(self, call: int, version: int, everything: bool) -> Iterator[tuple[str, Tensor]]:
+        def check_is_last_call() -> None:  # a later one has overwritten the copy
+            if call != self._calls:
+                raise RuntimeError("the receiver was called again before this loop ended")
+
+        check_is_last_call()
         for group in self._tensors:
             names = [original or name for name, _, _, original in group]
-            if self._is_all_new or not self._changed.isdisjoint(names):
+            if everything or not self._changed.isdisjoint(names):
                 for (name, shape, dtype, _), stored in zip(group, names, strict=True):
                     yield name, self._assembled(stored, shape, files.DTYPES[dtype])
-                    if call != self._calls:
-                        raise RuntimeError("updates() was called again before this loop ended")
-        self.version, self._changed, self._is_all_new = held.version, set(), False
+                    check_is_last_call()
+        self.version, self._changed, self._is_all_new = version, set(), False
 
     def _assembled(self, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
         whole = torch.empty(shape, dtype=dtype, device="cpu")

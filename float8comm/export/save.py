@@ -36,11 +36,12 @@ def save_fp8(
     directory: str | os.PathLike[str],
     *,
     dtype: torch.dtype = torch.bfloat16,
+    block_size: int | None = None,
     max_shard_size: int | str = "5GB",
 ) -> None:
     """Writes a folder that ``from_pretrained`` loads as fine-grained FP8. Every rank calls it.
 
-    It picks the block size, and leaves exact any weight that would not load right. The model is not
+    It leaves exact any weight that would not load right, and the model itself is not
     changed. Rank 0 writes the files, and an earlier save stays whole until they are all written.
 
     Args:
@@ -48,6 +49,7 @@ def save_fp8(
             PEFT. Active adapters are merged into the saved weights.
         directory: a path on rank 0's machine.
         dtype: of the floating-point tensors that stay exact, unless the model keeps them in fp32.
+        block_size: 128, 64 or 32. By default it is the largest that fits nearly all the weights.
         max_shard_size: the most bytes in a file, which is also what rank 0 holds in memory.
 
     Raises:
@@ -66,7 +68,7 @@ def save_fp8(
             f"this {type(model).__name__} is no transformers model, or has weights outside one, "
             "such as a value head or a learned prompt; pass the transformers model itself"
         )
-    layout = TransformersLayout(model, inner, dtype, is_fp8=True)
+    layout = TransformersLayout(model, inner, dtype, is_fp8=True, block_size=block_size)
     (sources, placements), config = layout.describe(), layout.config()
     warn_of_interleaved([source for source in sources if source.format])
     writer = _Writer(folder, Catalog(sources, placements), max_shard_size)

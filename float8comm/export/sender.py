@@ -56,6 +56,7 @@ class WeightSender:
         directory: a path or an fsspec URL that every rank can write to.
         format: sends large weights as FP8 with scales, as ``gather_weights`` gives them. For a
             transformers model it must be e4m3 in blocks, whose size is that of ``save_fp8``.
+        block_size: as for ``save_fp8``. It needs a transformers model and a ``format``.
         dtype: of the floating-point tensors that are not sent as FP8.
         complete_every: the most versions from one complete version to the next. Each lets a late
             receiver start there, and older files be removed.
@@ -72,6 +73,7 @@ class WeightSender:
         directory: str | os.PathLike[str],
         *,
         format: WireFormat | None = None,
+        block_size: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
         complete_every: int = 50,
     ) -> None:
@@ -82,7 +84,7 @@ class WeightSender:
         if type(complete_every) is not int or complete_every < 1:
             raise ValueError(f"complete_every={complete_every!r} must be a positive integer")
         self._directory, self._complete_every = Directory(directory), complete_every
-        self._describe = _describer(model, format, dtype)
+        self._describe = _describer(model, format, dtype, block_size)
         self._plan: _Plan | None = None
         self._history: _History | None = None
         self._copy: list[Tensor] = []
@@ -196,10 +198,13 @@ class WeightSender:
 
 
 def _describer(
-    model: nn.Module, format: WireFormat | None, dtype: torch.dtype
+    model: nn.Module, format: WireFormat | None, dtype: torch.dtype, block_size: int | None
 ) -> Callable[[], _Description]:
     """Returns a function, since a trainer may shard the model after the sender is made."""
-    if (inner := transformers_model_in(model)) is None:
+    inner = transformers_model_in(model)
+    if block_size is not None and (inner is None or format is None):
+        raise ValueError(f"block_size={block_size!r} needs a transformers model and a format")
+    if inner is None:
         for name, value in model.state_dict(keep_vars=True).items():
             if not isinstance(value, Tensor):
                 raise TypeError(f"{name} is a {type(value).__name__}, and only tensors can be sent")
@@ -219,7 +224,7 @@ def _describer(
         )
     from float8comm.export.transformers_layout import TransformersLayout
 
-    new_layout = partial(TransformersLayout, model, inner, dtype, is_fp8=format is not None)
+    new_layout = partial(TransformersLayout, model, inner, dtype, format is not None, block_size)
     layout = new_layout()
 
     def describe() -> _Description:

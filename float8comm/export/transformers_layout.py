@@ -33,7 +33,7 @@ _JOINED_LAYERS = re.compile(
 _ONE_EXPERT = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
 _RULE = (
     "transformers loads FP8 only into nn.Linear layers, and into experts that are saved one by "
-    f"one, with sizes that are multiples of {_BLOCK_SIZES[-1]}"
+    "one, with sizes that are multiples of"
 )
 
 
@@ -43,7 +43,11 @@ class TransformersLayout:
     ``outer`` is the model as the user holds it, and ``model`` the transformers model inside.
     """
 
-    def __init__(self, outer: nn.Module, model: Any, dtype: torch.dtype, is_fp8: bool) -> None:
+    def __init__(
+        self, outer: nn.Module, model: Any, dtype: torch.dtype, is_fp8: bool, block_size: int | None
+    ) -> None:
+        if block_size is not None and not (type(block_size) is int and block_size in _BLOCK_SIZES):
+            raise ValueError(f"block_size={block_size!r} must be one of {_BLOCK_SIZES}")
         self._outer, self._model = outer, model
         self._skeleton = skeleton_of(model, dtype)
         self._dtypes = saved_dtypes(self._skeleton, dtype)
@@ -56,7 +60,7 @@ class TransformersLayout:
         self._formats, self._quantization = dict[str, WireFormat](), None
         if is_fp8:
             choice = _Fp8Choice(self._skeleton, self._placements, self._origins)
-            rounded, self._quantization = choice.choose()
+            rounded, self._quantization = choice.choose(block_size)
             block = PerBlock(list(self._quantization.weight_block_size))
             self._formats = dict.fromkeys(rounded, WireFormat(torch.float8_e4m3fn, block))
 
@@ -166,12 +170,13 @@ class _Fp8Choice:
             families[parent, joined.lastgroup if joined else layer].add(name)
         self._alike = [*families.values(), *set(origins.values())]
 
-    def choose(self) -> tuple[set[str], FineGrainedFP8Config]:
+    def choose(self, block_size: int | None) -> tuple[set[str], FineGrainedFP8Config]:
         """Returns the names of the model's weights to round, and the config that loads them."""
         candidates = self.without(self.wanted, self.not_dequantized())
-        fitting = {size: self.without(candidates, self.cut_by(size)) for size in _BLOCK_SIZES}
+        sizes = [block_size] if block_size else _BLOCK_SIZES
+        fitting = {size: self.without(candidates, self.cut_by(size)) for size in sizes}
         enough = _SHARE_TO_KEEP_A_SIZE * max(map(self.numel, fitting.values()))
-        size = next(size for size in _BLOCK_SIZES if self.numel(fitting[size]) >= enough)
+        size = next(size for size in sizes if self.numel(fitting[size]) >= enough)
         # The loader would try to fuse experts that are modules.
         missed = {name for name in self.wanted if ".experts." in _module_of(name)}
         rounded = fitting[size]
@@ -179,18 +184,18 @@ class _Fp8Choice:
             if not wrong & rounded and wrong <= missed:
                 raise ValueError(f"transformers would not load {min(wrong)} from an FP8 checkpoint")
             rounded, missed = self.without(rounded, wrong), missed | (wrong - rounded)
-        self.report(rounded)
+        self.report(rounded, size if rounded else min(sizes))
         return rounded, config
 
-    def report(self, rounded: set[str]) -> None:
+    def report(self, rounded: set[str], size: int) -> None:
         kind = type(self._skeleton).__name__
         if not rounded:
-            raise ValueError(f"no weight of this {kind} can be saved as FP8: {_RULE}")
+            raise ValueError(f"no weight of this {kind} can be saved as FP8: {_RULE} {size}")
         if (share := self.numel(rounded) / self.numel(self.wanted)) < _SHARE_WITHOUT_WARNING:
             largest = max(sorted(self.wanted - rounded), key=lambda name: self.numel([name]))
             warnings.warn(
                 f"{1 - share:.0%} of a {kind}'s large weights stay exact, such as {largest}: "
-                f"{_RULE}",
+                f"{_RULE} {size}",
                 stacklevel=5,
             )
 

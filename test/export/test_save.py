@@ -121,6 +121,28 @@ def test_the_block_fits_the_widths(tmp_path, width, block, exact_layers):
     assert len(listed["modules_to_not_convert"]) == 1 + exact_layers
 
 
+def test_a_block_size_can_be_forced(tmp_path):
+    model = tiny_model("llama", 1, intermediate_size=256)
+    save_fp8(model, tmp_path / "fp8", block_size=32)
+    assert quantization_of(tmp_path / "fp8")["weight_block_size"] == [32, 32]
+    assert_loads_as(tmp_path / "fp8", model)
+    sent = received(model, tmp_path / "sync", format=BLOCKS, block_size=32)
+    assert_same_bits(sent, saved_tensors(tmp_path / "fp8"))
+
+
+def test_a_block_size_that_cannot_apply_is_refused(tmp_path):
+    model = tiny_model("llama", 1, hidden_size=192)
+    for size, message in ((128, "no weight .* of 128"), (16, "one of"), (64.0, "one of")):
+        with pytest.raises(ValueError, match=message):
+            save_fp8(model, tmp_path, block_size=size)
+        with pytest.raises(ValueError, match=message):
+            WeightSender(model, tmp_path, format=BLOCKS, block_size=size)
+    for other, format in ((model, None), (nn.Linear(64, 64), BLOCKS)):
+        with pytest.raises(ValueError, match="needs a transformers model and a format"):
+            WeightSender(other, tmp_path, format=format, block_size=64)
+    assert not list(tmp_path.iterdir())
+
+
 def test_layers_that_engines_join_have_one_precision(tmp_path):
     model = tiny_model("llama", 1, head_dim=16, num_key_value_heads=1, intermediate_size=512)
     save_fp8(model, tmp_path)

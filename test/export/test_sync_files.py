@@ -70,6 +70,25 @@ def test_only_what_has_changed_is_yielded(run):
     assert not list(run.receiver.updates()) and run.receiver.version == 8
 
 
+def test_weights_gives_all_of_any_version_and_reads_before_it_returns(run):
+    with pytest.raises(OSError, match="holds no version"):
+        run.receiver.weights()
+    run.step(4)
+    for version in (2, 3, 3, 1, None):
+        assert_same_bits(dict(run.receiver.weights(version)), run.versions[version or 4])
+        assert run.receiver.version == (version or 4)
+    with pytest.raises(OSError, match=r"000000005\.json: it is missing"):
+        run.receiver.weights(5)
+    for version in (0, "4", True):
+        with pytest.raises(ValueError, match="positive integer"):
+            run.receiver.weights(version)
+    outdated, weights = run.receiver.weights(2), run.receiver.weights(3)
+    shutil.rmtree(run.folder)
+    with pytest.raises(RuntimeError, match="called again"):
+        next(outdated)
+    assert_same_bits(dict(weights), run.versions[3])
+
+
 def test_inference_mode_may_come_and_go(run):
     for version, is_on in enumerate([True, False, True], 1):
         run.model[0].weight.data += 1e-3
