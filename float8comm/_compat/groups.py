@@ -33,6 +33,10 @@ def is_listed(group: dist.ProcessGroup) -> bool:
     return group in c10d._world.pg_map
 
 
+def has_backend(group: dist.ProcessGroup, device: torch.device) -> bool:
+    return any(device.type == served.type for served in group._device_types)
+
+
 def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     try:
         return group._get_backend(device)

@@ -14,10 +14,10 @@ from float8comm.dispatch.aten import check_writable
 from float8comm.distributed.algorithms import stored
 from float8comm.distributed.algorithms.stored_messages import Peers
 from float8comm.distributed.collectives.arguments import check_root, reduction_factor, split_sizes
-from float8comm.distributed.transport.launch import Call, launch
+from float8comm.distributed.transport.launch import Call, launch, meter_for
 from float8comm.distributed.transport.work import JoinedWork, StreamWork, finished
 from float8comm.tensor import Float8CommTensor, dequantized, handles
-from float8comm.tracking import TrafficMeter
+from float8comm.tracking import Route
 
 
 def _run(peers: Peers, blocks: Blocks, name: str, sizes: Any, factor: float | None) -> Blocks:
@@ -308,7 +308,8 @@ def _c10d_broadcast(tensors: list[Any], boxed: Any, root: int, *options: Any) ->
     (x,), group = tensors, _compat.unboxed_group(boxed)
     is_root = group.rank() == root
     values = dequantized(x) if is_root else _buffer_for(x)
-    TrafficMeter("broadcast").add(values.nbytes if is_root and group.size() > 1 else 0, 1.0)
+    nbytes = values.nbytes if is_root and group.size() > 1 else 0
+    meter_for("broadcast", group, values.device).add(nbytes, 1.0, Route.BROADCAST)
     _compat.wait_for(torch.ops.c10d.broadcast_([values], boxed, root, *options)[1])
     if not is_root:
         _keep(x, values)
@@ -323,7 +324,8 @@ def _c10d_scatter(
 ) -> Any:
     (out,), pieces = outputs, [[dequantized(x).contiguous() for x in given] for given in inputs]
     values = _buffer_for(out)
-    TrafficMeter("scatter").add(sum(x.nbytes for given in pieces for x in given[1:]), 1.0)
+    nbytes = sum(x.nbytes for given in pieces for x in given[1:])
+    meter_for("scatter", _compat.unboxed_group(group), values.device).add(nbytes, 1.0, Route.EVEN)
     _compat.wait_for(torch.ops.c10d.scatter_([values], pieces, group, root, *options)[1])
     _keep(out, values)
     return outputs, _finished(outputs, _compat.unboxed_group(group))

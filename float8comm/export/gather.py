@@ -10,11 +10,10 @@ from torchao.quantization import PerBlock
 
 from float8comm.codec.segment import ALIGNMENT, ceil_div
 from float8comm.distributed.algorithms.gather import gather_bytes
-from float8comm.distributed.transport.launch import launch
+from float8comm.distributed.transport.launch import launch, meter_for
 from float8comm.export import drained, own_rank, shards
 from float8comm.export.shards import SCALE_SUFFIX, Cut, Source
 from float8comm.format import WireFormat, check_model
-from float8comm.tracking import TrafficMeter
 
 _DEFAULT_FORMAT = WireFormat(granularity=PerBlock([128, 128]))
 
@@ -178,7 +177,7 @@ def _exchange(
         )
     else:
         is_root = group.rank() == root
-        TrafficMeter("gather_weights").add(0 if is_root else len(own), ratio)
+        meter_for("gather_weights", group, own.device).add(0 if is_root else len(own), ratio, root)
         rows = list(messages.unbind()) if is_root else None
         work = dist.gather(own, rows, group=group, group_dst=root, async_op=True)
     assert work is not None

@@ -16,10 +16,10 @@ from float8comm.blocks import Blocks, block_of
 from float8comm.blocks.grids import block_amax
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.collectives.arguments import parameter_rows
-from float8comm.distributed.transport.state import own_calls
+from float8comm.distributed.transport.launch import sending_exact
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, check_compressible, is_storable
 from float8comm.tensor import Float8CommTensor
-from float8comm.tracking import TrafficMeter, all_reduce_bytes
+from float8comm.tracking import all_reduce_bytes
 
 SCALE_SUFFIX = "_scale_inv"
 
@@ -197,8 +197,8 @@ def _round_split_blocks(source: Source, shard: Tensor) -> list[Tensor]:
 
 
 def _share_largest(amax: Tensor, group: dist.ProcessGroup) -> None:
-    TrafficMeter("gather_weights").add(all_reduce_bytes(amax.nbytes, group.size()), 1.0)
-    with own_calls:
+    nbytes = all_reduce_bytes(amax.nbytes, group.size())
+    with sending_exact("gather_weights", group, amax.device, nbytes):
         # Integers sort like the floats, but put NaN on top on every backend.
         dist.all_reduce(amax.abs_().view(torch.int32), dist.ReduceOp.MAX, group)
 

@@ -1,6 +1,7 @@
 """What every integration does around a trainer's steps, logs and checkpoints."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,7 +22,7 @@ class StepTracker:
     def __init__(self) -> None:
         self.model: nn.Module | None = None
         self.state: CommState | None = None  # none if the config remembers nothing
-        self._sent = self._uncompressed = 0
+        self._bytes = Counter[str]()
 
     def bind(self, model: nn.Module) -> None:
         """Takes the model as the trainer has wrapped it."""
@@ -36,13 +37,22 @@ class StepTracker:
             self.state.set_loss_scale(scaler.get_scale())
         with track() as traffic:
             yield
-        self._sent += traffic.bytes_sent
-        self._uncompressed += traffic.bytes_uncompressed
+        self._bytes.update(
+            sent=traffic.bytes_sent,
+            uncompressed=traffic.bytes_uncompressed,
+            between_nodes=traffic.bytes_between_nodes,
+            between_nodes_uncompressed=traffic.bytes_between_nodes_uncompressed,
+        )
 
     def take_logs(self) -> dict[str, float]:
-        """Returns the entry for the steps since the last call, or none if they sent nothing."""
-        sent, uncompressed = self._sent, self._uncompressed
-        self._sent = self._uncompressed = 0
+        """Returns the entry for the steps since the last call, or none if they sent nothing.
+
+        If any bytes left the node, it is the share of those, since they are the slow ones.
+        """
+        counts, self._bytes = self._bytes, Counter()
+        sent, uncompressed = counts["between_nodes"], counts["between_nodes_uncompressed"]
+        if not uncompressed:
+            sent, uncompressed = counts["sent"], counts["uncompressed"]
         return {"float8comm/bytes_share": sent / uncompressed} if uncompressed else {}
 
     def save(self, folder: str) -> None:

@@ -26,6 +26,7 @@ from float8comm.distributed.transport import Geometry, Signature, Steps
 from float8comm.distributed.transport.launch import Call
 from float8comm.format import NVFP4, TokenFormat, WireFormat
 from float8comm.hardware import wire_dtype
+from float8comm.tracking import Destination, Route, Splits
 
 _NARROWEST_ROW = 128  # elements; NVFP4 needs more, to spread the cost of a row's fp32 scale
 _UNCHECKED = Signature("all_to_all", 0, 0)  # only gloo compares signatures
@@ -50,6 +51,7 @@ class _Round(NamedTuple):
     incoming: _Side
     bytes_sent: int
     numel_sent: int
+    to: Splits
     is_local: bool = False
 
 
@@ -70,14 +72,14 @@ def all_to_all(
     rounding = call.rounding(format.rounding == "stochastic", 0, None)
 
     def exchange(planned: _Round) -> Steps[None]:
-        outgoing, incoming, bytes_sent, numel_sent, is_local = planned
+        outgoing, incoming, bytes_sent, numel_sent, to, is_local = planned
         if not outgoing.layout.launches:
             codec.prepare(values, to_encode=outgoing.layout, to_decode=incoming.layout)
         outbox = transport.new_messages(values, 1, outgoing.layout.nbytes)
         inbox = codec.encode(outgoing.layout, values, outbox, rounding=rounding)
         if not is_local:
             inbox = transport.new_messages(values, 1, incoming.layout.nbytes)
-            call.meter.add(bytes_sent, numel_sent * values.itemsize / (bytes_sent or 1))
+            call.meter.add(bytes_sent, numel_sent * values.itemsize / (bytes_sent or 1), to)
             yield transport.exchange(inbox[0], outbox[0], incoming.sizes, outgoing.sizes)
         codec.decode(incoming.layout, inbox, out)
 
@@ -131,11 +133,14 @@ def _exchange_rows(
     out = out.view(-1, layout.numel)
     inbox = outbox.new_empty((out.shape[0], layout.nbytes))
     splits: tuple[list[int], list[int]]
+    to: Destination = Route.EVEN
     if isinstance(sent.rows, int) or isinstance(received.rows, int):
         staying, splits = outbox.shape[0] // call.size, ([], [])
     else:
         staying, splits = sent.rows[call.rank], (list(received.rows), list(sent.rows))
-    call.meter.add((outbox.shape[0] - staying) * layout.nbytes, layout.density * values.itemsize)
+        to = Splits(sent.rows, sent.rows)
+    leaving = (outbox.shape[0] - staying) * layout.nbytes
+    call.meter.add(leaving, layout.density * values.itemsize, to)
     yield call.transport.exchange(inbox, outbox, *splits)
     codec.decode(layout, inbox, out)
 
@@ -187,7 +192,8 @@ def _plan(
         leaving = int(sizes.sum() - sizes[rank]), int(pieces.sum() - pieces[rank])
         is_even = isinstance(sent.rows, int) and taken.all()
         splits = ([], []) if is_even else (sizes.tolist(), arriving.tolist())
-        return _Round(_Side(encoded, splits[0]), _Side(decoded, splits[1]), *leaving, is_local)
+        to = Splits(sizes.tolist(), pieces.tolist())
+        return _Round(_Side(encoded, splits[0]), _Side(decoded, splits[1]), *leaving, to, is_local)
 
     is_own = np.arange(size) == rank
     if tuning.in_lockstep or numels[0][rank] < tuning.smallest_chunk // size:

@@ -29,6 +29,7 @@ from float8comm.distributed.transport import Signature, Steps
 from float8comm.distributed.transport.agreement import agree_via_store, is_debugging
 from float8comm.distributed.transport.launch import Call
 from float8comm.format import stored_dtypes
+from float8comm.tracking import Splits
 
 Shape = Sequence[int]
 _Sizes = Callable[[Shape], list[int]]
@@ -124,7 +125,7 @@ class _Route(NamedTuple):
             elif name == "all_gather":
                 yield from transport.gather_in_place(inbox.view(call.size, -1), meter, ratio)
             elif name == "all_to_all":
-                meter.add(nbytes, ratio)
+                meter.add(nbytes, ratio, Splits(out_bytes, [*map(math.prod, sent)]))
                 yield transport.exchange(inbox, outbox, in_bytes, out_bytes)
             else:
                 rows, own_rows = inbox.view(call.size, -1), outbox.view(call.size, -1)

@@ -23,8 +23,7 @@ from float8comm.distributed.collectives.arguments import (
 )
 from float8comm.distributed.collectives.request import Request, prepare
 from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
-from float8comm.distributed.transport.launch import launch
-from float8comm.distributed.transport.state import sending_exact
+from float8comm.distributed.transport.launch import launch, sending_exact
 from float8comm.format import WireFormat, check_format, name_of
 
 Group = dist.ProcessGroup | None
@@ -262,7 +261,7 @@ def run(request: Request) -> dist.Work | None:
     if request.kind == "broadcast":
         request.group_src = group_rank("src", group, request.src, request.group_src)
     if request.format is None or switch.state.is_off:
-        with sending_exact(request.kind, request.exact_bytes()):
+        with sending_exact(request.kind, group, request.device, *request.exact_transfer()):
             return _run_exact(request)
     request.outputs, request.inputs = outputs, inputs = _checked_tensors(request)
     if is_checked_across_ranks and request.kind == "all_to_all":

@@ -27,8 +27,9 @@ from float8comm.distributed.collectives.arguments import (
 )
 from float8comm.distributed.transport.agreement import expect, is_debugging, tell
 from float8comm.distributed.transport.gloo import GlooTransport, tag_for
-from float8comm.distributed.transport.launch import uses_gloo
+from float8comm.distributed.transport.launch import meter_for, uses_gloo
 from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.topology import placement_of
 from float8comm.distributed.transport.work import DeferredWork, has_streams
 from float8comm.format import WireFormat, check_format
 from float8comm.tracking import TrafficMeter
@@ -89,10 +90,11 @@ def recv(
         ValueError: the sender is this rank or not in the group; or, on gloo, it sent another size.
     """
     check_format("format", format)
-    if format is None or switch.state.is_off:
-        return dist.recv(tensor, src, group, tag, group_src)
     if (group := member_group(group)) is None:
         return -1
+    if format is None or switch.state.is_off:
+        _make_known_to_sender(group, tensor)
+        return dist.recv(tensor, src, group, tag, group_src)
     work = irecv(tensor, src, group, tag, group_src, format=format)
     assert work is not None
     work.wait()
@@ -128,7 +130,7 @@ def isend(
         return None
     peer = _peer("dst", group, dst, group_dst)
     if format is None or switch.state.is_off:
-        TrafficMeter("send").add(tensor.nbytes, 1.0)
+        meter_for("send", group, tensor.device).add(tensor.nbytes, 1.0, peer)
         return dist.isend(tensor, group=group, tag=tag, group_dst=peer)
     return _start_send(compressible("tensor", tensor), group, peer, tag, format)
 
@@ -158,10 +160,11 @@ def irecv(
         ValueError: the sender is this rank or not in the group; or, on gloo, it sent another size.
     """
     check_format("format", format)
-    if format is None or switch.state.is_off:
-        return dist.irecv(tensor, src, group, tag, group_src)
     if (group := member_group(group)) is None:
         return None
+    if format is None or switch.state.is_off:
+        _make_known_to_sender(group, tensor)
+        return dist.irecv(tensor, src, group, tag, group_src)
     tensor = compressible("tensor", tensor)
     peer = None if src is None and group_src is None else _peer("src", group, src, group_src)
     return _Receive(tensor, group, peer, tag, format).start()
@@ -210,8 +213,9 @@ def batch_isend_irecv(
     if any(op.group is not group for op in p2p_op_list):
         raise ValueError("all of p2p_op_list must use the same group")
     if format is None or switch.state.is_off:
-        nbytes = sum(op.tensor.nbytes for op in p2p_op_list if op.op is dist.isend)
-        TrafficMeter("send").add(nbytes, 1.0)
+        meter = meter_for("send", group, p2p_op_list[0].tensor.device)
+        for op in p2p_op_list:
+            meter.add(op.tensor.nbytes if op.op is dist.isend else 0, 1.0, op.group_peer)
         return dist.batch_isend_irecv(p2p_op_list)
     tensors = [
         compressible(f"p2p_op_list[{i}].tensor", op.tensor) for i, op in enumerate(p2p_op_list)
@@ -257,7 +261,7 @@ def _start_send(
     if is_debugging():
         tell(group, peer, f"a transfer with tag {tag}", _described(tensor, format))
     transfer, works, number = _transfer_of(tensor, group, format), [], 0
-    values, meter = tensor.contiguous().view(1, -1), TrafficMeter("send")
+    values, meter = tensor.contiguous().view(1, -1), meter_for("send", group, tensor.device)
     if transfer.checksum is not None:
         sends = state_of(group).sends
         number, sends[peer, tag] = sends[peer, tag], sends[peer, tag] + 1
@@ -265,7 +269,7 @@ def _start_send(
         works.append(group.send([signature], peer, tag))
     messages = []
     for span, layout in transfer.chunks:
-        messages.append(_encode(layout, values[:, span], format, group, meter))
+        messages.append(_encode(layout, values[:, span], format, group, peer, meter))
         works.append(group.send(messages[-1:], peer, transfer.tag(tag, number, layout)))
 
     def finish(timeout: timedelta | None) -> None:
@@ -282,18 +286,26 @@ def pack(op: dist.P2POp, format: WireFormat | None, operation: str) -> Callable[
     ``track()`` lists a send under ``operation``.
     """
     tensor, is_send = op.tensor, op.op is dist.isend
+    if not is_send:
+        _make_known_to_sender(op.group, tensor)
     if format is None or switch.state.is_off:
         if is_send:
-            TrafficMeter(operation).add(tensor.nbytes, 1.0)
+            meter_for(operation, op.group, tensor.device).add(tensor.nbytes, 1.0, op.group_peer)
         return _nothing
     chunks = _transfer(tensor.shape, format, tensor.dtype, tensor.device, on_gloo=False).chunks
     ((_, layout),) = chunks
     if is_send:
         values = tensor.detach().contiguous().view(1, -1)
-        op.tensor = _encode(layout, values, format, op.group, TrafficMeter(operation))
+        meter = meter_for(operation, op.group, tensor.device)
+        op.tensor = _encode(layout, values, format, op.group, op.group_peer, meter)
         return partial(_keep_for_current_stream, op.tensor)
     op.tensor = tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
     return partial(_decode_into, tensor.detach(), chunks, [op.tensor])
+
+
+def _make_known_to_sender(group: dist.ProcessGroup, tensor: Tensor) -> None:
+    """Lets the sender's ``track()`` find which node this rank is on."""
+    placement_of(group, tensor.device)
 
 
 def _nothing() -> None:
@@ -337,9 +349,10 @@ def _encode(
     values: Tensor,
     format: WireFormat,
     group: dist.ProcessGroup,
+    peer: int,
     meter: TrafficMeter,
 ) -> Tensor:
-    meter.add(layout.nbytes, values.nbytes / layout.nbytes)
+    meter.add(layout.nbytes, values.nbytes / layout.nbytes, peer)
     seed, rounding = state_of(group).next_seed(), DEFAULT_ROUNDING
     if format.rounding == "stochastic":
         rounding = Rounding(seed_from(seed_from(*seed), group.rank()))
@@ -364,6 +377,7 @@ class _Receive:
         self._format, self._transfer = format, _transfer_of(tensor, group, format)
         self._state = state_of(group)
         self._works: list[dist.Work] = []
+        _make_known_to_sender(group, tensor)
 
     @_compat.profiled("float8comm::recv")
     def start(self) -> DeferredWork:

@@ -22,7 +22,7 @@ from float8comm.distributed.algorithms import Runs
 from float8comm.distributed.collectives.arguments import reduction_factor, split_sizes
 from float8comm.distributed.transport.launch import Call
 from float8comm.format import WireFormat
-from float8comm.tracking import all_reduce_bytes
+from float8comm.tracking import Destination, Route, Splits, all_reduce_bytes
 
 
 @dataclass
@@ -60,23 +60,30 @@ class Request:
             split_sizes("output_split_sizes", self.output_splits, self.outputs[0].shape, ranks),
         )
 
-    def exact_bytes(self) -> int:
-        """Returns what this rank sends if the call is not compressed."""
+    @property
+    def device(self) -> torch.device:
+        tensors = self.inputs or self.outputs
+        return tensors[0].device if tensors else torch.device("cpu")
+
+    def exact_transfer(self) -> tuple[int, Destination]:
+        """Returns the bytes that this rank sends if the call is not compressed, and where to."""
         if not self.inputs or self.inputs[0].layout != torch.strided or self.inputs[0].is_meta:
-            return 0
+            return 0, Route.EVEN
         ranks, nbytes = self.group.size(), self.inputs[0].nbytes
         if self.kind == "all_reduce":
-            return all_reduce_bytes(nbytes, ranks)
+            return all_reduce_bytes(nbytes, ranks), Route.RING
         if self.kind == "all_gather":
-            return nbytes * (ranks - 1)
+            return nbytes * (ranks - 1), Route.RING
         rank = self.group.rank()
         if self.kind == "broadcast":
-            return nbytes if ranks > 1 and rank == self.group_src else 0
-        if self.is_listed:
-            return sum(x.nbytes for peer, x in enumerate(self.inputs) if peer != rank)
-        if len(self.input_splits) == ranks and (rows := int(sum(self.input_splits))):
-            return nbytes - nbytes * int(self.input_splits[rank]) // rows
-        return nbytes - nbytes // ranks
+            return nbytes if ranks > 1 and rank == self.group_src else 0, Route.BROADCAST
+        route = Route.EVEN if self.kind == "all_to_all" else Route.REDUCE_SCATTER
+        if self.is_listed and len(self.inputs) == ranks:
+            parts = [x.nbytes for x in self.inputs]
+            return sum(parts) - parts[rank], Splits(parts, parts) if route is Route.EVEN else route
+        if len(self.input_splits) == ranks and sum(rows := [*map(int, self.input_splits)]):
+            return nbytes - nbytes * rows[rank] // sum(rows), Splits(rows, rows)
+        return nbytes - nbytes // ranks, route
 
 
 def prepare(request: Request) -> Callable[[Call], None]:

@@ -18,8 +18,7 @@ from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
 from float8comm.distributed.transport.agreement import check_same_config
-from float8comm.distributed.transport.launch import connect_early
-from float8comm.distributed.transport.state import sending_exact
+from float8comm.distributed.transport.launch import connect_early, sending_exact
 from float8comm.distributed.transport.topology import check_same_nodes
 from float8comm.format import HIGH_PRECISION_DTYPES
 from float8comm.module_formats import (
@@ -159,7 +158,7 @@ def ddp_hook(state: DDPHookState, bucket: dist.GradBucket) -> torch.futures.Futu
             is_running_sum=is_running_sum,
         )
     else:
-        with sending_exact(_OPERATION, _exact_bytes(values, ranks)):
+        with sending_exact(_OPERATION, group, values.device, _exact_bytes(values, ranks)):
             # DDP's own division, to the bit.
             shares = values.div_(divisor) if values.is_sparse else values.mul_(1 / divisor)
             work = dist.all_reduce(shares, group=group, async_op=True)
@@ -177,7 +176,7 @@ def _exact_bytes(values: Tensor, ranks: int) -> int:
 def _count_active_ranks(group: dist.ProcessGroup, device: torch.device) -> int:
     """Counts the ranks that have not joined. The others call the hook outside any backward."""
     count = torch.tensor(int(_compat.is_in_backward()), device=device)
-    with sending_exact(_OPERATION, all_reduce_bytes(count.nbytes, group.size())):
+    with sending_exact(_OPERATION, group, device, all_reduce_bytes(count.nbytes, group.size())):
         dist.all_reduce(count, group=group)
     return int(count)
 

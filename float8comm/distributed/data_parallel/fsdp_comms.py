@@ -1,6 +1,6 @@
 """FSDP2's all-gather, reduce-scatter and HSDP all-reduce, compressed.
 
-Each recolumns the comm of a parameter group. FSDP2 calls it on the stream that it keeps for that
+Each replaces the comm of a parameter group. FSDP2 calls it on the stream that it keeps for that
 collective, so encoding and decoding overlap with compute as the transfer does.
 """
 
@@ -21,12 +21,11 @@ from float8comm.distributed.collectives.arguments import parameter_rows, reducti
 from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.transport.agreement import check_same_config
-from float8comm.distributed.transport.launch import Call, connect_early, launch
-from float8comm.distributed.transport.state import sending_exact
+from float8comm.distributed.transport.launch import Call, connect_early, launch, sending_exact
 from float8comm.distributed.transport.topology import check_same_nodes
 from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, is_storable
 from float8comm.scaling.state import CompressionState, Contents
-from float8comm.tracking import all_reduce_bytes
+from float8comm.tracking import Route, all_reduce_bytes
 
 
 class Comm:
@@ -61,7 +60,7 @@ class WeightComm(Comm, _compat.AllGather):
     def _gather_exact(
         self, output: Tensor, own: Tensor, group: dist.ProcessGroup, async_op: bool
     ) -> dist.Work | None:
-        with sending_exact("fsdp all_gather", output.nbytes - own.nbytes):
+        with sending_exact("fsdp all_gather", group, own.device, output.nbytes - own.nbytes):
             return _compat.all_gather_single(output, own, group, async_op)
 
     def _prepare(self, group: dist.ProcessGroup, device: torch.device) -> None:
@@ -217,7 +216,8 @@ class ReduceScatter(_GradientComm, _compat.ReduceScatter):
     ) -> dist.Work | None:
         name, ranks, numel = "fsdp reduce_scatter", group.size(), output_tensor.numel()
         if (contents := self._compressed_contents(group, output_tensor)) is None:
-            with sending_exact(name, output_tensor.nbytes * (ranks - 1)):
+            nbytes = output_tensor.nbytes * (ranks - 1)
+            with sending_exact(name, group, output_tensor.device, nbytes, Route.REDUCE_SCATTER):
                 return _compat.reduce_scatter_single(
                     output_tensor, input_tensor, op, group, async_op
                 )
@@ -237,7 +237,7 @@ class AllReduce(_GradientComm):
     ) -> dist.Work | None:
         name, ranks = "fsdp all_reduce", group.size()
         if ranks == 1 or (contents := self._compressed_contents(group, tensor)) is None:
-            with sending_exact(name, all_reduce_bytes(tensor.nbytes, ranks)):
+            with sending_exact(name, group, tensor.device, all_reduce_bytes(tensor.nbytes, ranks)):
                 return dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
         return all_reduce_gradients(
             name, self.compression, contents, tensor, group, _factor(op, ranks), async_op

@@ -25,10 +25,9 @@ from float8comm.distributed.interception import ordering, regions, rules
 from float8comm.distributed.interception.payloads import is_framework_traffic, model_memory
 from float8comm.distributed.interception.rules import Rule
 from float8comm.distributed.transport.agreement import announce, check_same, is_debugging
-from float8comm.distributed.transport.launch import launch
+from float8comm.distributed.transport.launch import launch, meter_for
 from float8comm.distributed.transport.state import own_calls, state_of
 from float8comm.format import WireFormat, check_format
-from float8comm.tracking import TrafficMeter
 
 Groups = dist.ProcessGroup | DeviceMesh | Sequence[dist.ProcessGroup | DeviceMesh] | None
 _Rules = dict[dist.ProcessGroup, Rule | None]
@@ -215,15 +214,17 @@ def _kernel(
     # A call that is not coalesced takes several tensors for the terms or shards of further ranks.
     is_separable = operator.is_coalesced or len(requests) == 1
     may_compress = is_separable and not (region and region.is_excluded)
-    ours, exact, exact_bytes = [], [], 0
+    ours, exact = [], []
     for index, request in enumerate(requests):
         if rule and may_compress and (chosen := rules.compressed(request, rule, block, caller)):
             ours.append((chosen, prepare(chosen)))
         else:
             exact.append(index)
-            exact_bytes += request.exact_bytes()
     if exact and is_covered:
-        TrafficMeter(f"{operator.kind} (exact)").add(exact_bytes, 1.0)
+        meter = meter_for(f"{operator.kind} (exact)", group, requests[0].device)
+        for index in exact:
+            nbytes, to = requests[index].exact_transfer()
+            meter.add(nbytes, 1.0, to)
     if ordering.unfinished:
         ordering.wait_for_conflicts(requests, has_compressed=bool(ours), has_exact=bool(exact))
 

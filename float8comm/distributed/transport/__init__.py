@@ -17,7 +17,7 @@ from torch import Tensor
 
 from float8comm.codec.segment import ceil_div
 from float8comm.distributed.transport.topology import Topology, topology_of
-from float8comm.tracking import TrafficMeter
+from float8comm.tracking import Route, TrafficMeter
 
 _T = TypeVar("_T")
 Steps = Generator[Any, None, _T]
@@ -143,10 +143,10 @@ class Transport(ABC):
 
     def _make_levels(self, topology: Topology) -> Levels:
         if not topology.has_two_levels:
-            return Levels(self._communicator("node", [self.rank], None), [self.everyone])
-        node = self._communicator("node", topology.neighbours(self.rank), None)
+            return Levels(self._communicator(Route.IN_NODE, [self.rank], None), [self.everyone])
+        node = self._communicator(Route.IN_NODE, topology.neighbours(self.rank), None)
         rails = [
-            self._communicator("rail", topology.rail(index), topology.owners(index))
+            self._communicator(Route.BETWEEN_NODES, topology.rail(index), topology.owners(index))
             for index in topology.rails_of(self.rank)
         ]
         return Levels(node, rails)
@@ -160,7 +160,7 @@ class Transport(ABC):
 
     @abstractmethod
     def _communicator(
-        self, level: str, ranks: list[int], owners: list[int | None] | None
+        self, level: Route, ranks: list[int], owners: list[int | None] | None
     ) -> Communicator:
         """Returns the communicator of these ranks.
 

@@ -1,13 +1,14 @@
 """Small facts that ranks settle or compare through the group's store, which involves no GPU.
 
-There are two ways. In ``agree_via_store`` all ranks meet. With ``tell`` and ``expect``, one rank
-checks what another has said, and the teller waits for nobody.
+There are three ways. In ``agree_via_store`` all ranks meet. With ``tell`` and ``expect``, one rank
+checks what another has said, and the teller waits for nobody. In a ``roll_call`` no rank waits.
 """
 
 import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 from weakref import ref
 
@@ -84,6 +85,31 @@ def agree_via_store(
         for name in [rank] if rank else ["answer", rank]:
             _delete(group, f"{topic}/{call - 1}/{name}")
     return answer
+
+
+def roll_call(
+    group: dist.ProcessGroup, topic: str, label: str
+) -> Callable[[], tuple[set[int], bool]]:
+    """Gives this rank's label, once for each topic.
+
+    The result tells which ranks have given the same label so far, and whether all have given one.
+    The store may have ended with the rank that served it, which is no reason to fail a transfer.
+    """
+    store, size = group.get_group_store(), group.size()
+    count_key, label_key = f"float8comm/{topic}/count", f"float8comm/{topic}/ranks/{label}"
+    with suppress(dist.DistError):
+        store.append(label_key, f"{group.rank()} ")
+        store.add(count_key, 1)
+
+    def ranks_alike() -> tuple[set[int], bool]:
+        try:
+            is_complete = store.add(count_key, 0) >= size
+            ranks = map(int, store.get(label_key).split())
+        except dist.DistError:
+            return set(), True
+        return {rank for rank in ranks if rank < size}, is_complete  # the store may be reused
+
+    return ranks_alike
 
 
 def check_same(

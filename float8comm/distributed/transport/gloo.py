@@ -19,7 +19,7 @@ from torch import Tensor
 from float8comm import _compat
 from float8comm.distributed.transport import Communicator, Signature, Steps, Transport, Tuning
 from float8comm.distributed.transport.state import state_of
-from float8comm.tracking import TrafficMeter
+from float8comm.tracking import Route, TrafficMeter
 
 Transfers = list[tuple[int, Tensor]]  # peers, by rank in the group, and their contiguous bytes
 
@@ -126,8 +126,10 @@ def tag_for(stream: int, nbytes: int) -> int:
     return (stream * 0x2545F491 + nbytes * 0x1E3779B1) & 0x3FFFFFFF | 0x40000000
 
 
-def _counted(sends: Transfers, receives: Transfers, meter: TrafficMeter, ratio: float) -> Exchange:
-    meter.add(sum([message.numel() for _, message in sends]), ratio)
+def _counted(
+    sends: Transfers, receives: Transfers, meter: TrafficMeter, ratio: float, route: Route
+) -> Exchange:
+    meter.add(sum([message.numel() for _, message in sends]), ratio, route)
     return Exchange(sends, receives)
 
 
@@ -145,8 +147,10 @@ def _no_steps() -> Steps[None]:
 
 
 class _Peers(Communicator):
-    def __init__(self, rank: int, ranks: Sequence[int], owners: Sequence[int | None]) -> None:
-        self.rank, self.size = ranks.index(rank), len(ranks)
+    def __init__(
+        self, rank: int, ranks: Sequence[int], owners: Sequence[int | None], route: Route
+    ) -> None:
+        self.rank, self.size, self._route = ranks.index(rank), len(ranks), route
         self._others = [(row, peer) for row, peer in enumerate(ranks) if peer != rank]
         self._owners = [(row, peer) for row, peer in self._others if owners[row] is not None]
         self._if_owner = self._others if rank in owners else []
@@ -154,13 +158,15 @@ class _Peers(Communicator):
     def all_gather(self, messages: Tensor, meter: TrafficMeter, ratio: float) -> Exchange:
         own = messages[self.rank]
         receives = [(peer, messages[row]) for row, peer in self._owners]
-        return _counted([(peer, own) for _, peer in self._if_owner], receives, meter, ratio)
+        sends = [(peer, own) for _, peer in self._if_owner]
+        return _counted(sends, receives, meter, ratio, self._route)
 
     def all_to_all(
         self, inbox: Tensor, outbox: Tensor, meter: TrafficMeter, ratio: float
     ) -> Exchange:
         sends = [(peer, outbox[row]) for row, peer in self._owners]
-        return _counted(sends, [(peer, inbox[row]) for row, peer in self._if_owner], meter, ratio)
+        receives = [(peer, inbox[row]) for row, peer in self._if_owner]
+        return _counted(sends, receives, meter, ratio, self._route)
 
 
 class GlooTransport(Transport):
@@ -179,16 +185,16 @@ class GlooTransport(Transport):
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
-        self.everyone = _Peers(self.rank, range(self.size), range(self.size))
+        self.everyone = _Peers(self.rank, range(self.size), range(self.size), Route.EVEN)
         self._peers = [peer for peer in range(self.size) if peer != self.rank]
         self._state, self._timeout = state_of(group), _compat.timeout_reader(group, device)
         self._signatures, self._runs = Signatures(self.rank, self.size), 0
         self._pool: list[Tensor] = []
 
     def _communicator(
-        self, level: str, ranks: list[int], owners: list[int | None] | None
+        self, level: Route, ranks: list[int], owners: list[int | None] | None
     ) -> Communicator:
-        return _Peers(self.rank, ranks, owners or ranks)
+        return _Peers(self.rank, ranks, owners or ranks, level)
 
     def run(self, signature: Signature, chunks: Iterable[Steps[None]]) -> None:
         """Each round advances the chunks of the oldest round by one step, and admits a new one.
@@ -278,6 +284,7 @@ class GlooTransport(Transport):
             [(peer, messages[peer]) for peer in brought_in_by(rank) if peer != rank],
             meter,
             ratio,
+            Route.BETWEEN_NODES,
         )
         others = [peer for peer in local if peer != rank]
         yield _counted(
@@ -285,6 +292,7 @@ class GlooTransport(Transport):
             [(peer, messages[owner]) for peer in others for owner in brought_in_by(peer)],
             meter,
             ratio,
+            Route.IN_NODE,
         )
 
     def broadcast(
@@ -293,18 +301,20 @@ class GlooTransport(Transport):
         topology = self.geometry.topology
         rail = topology.rail(topology.rails_of(root)[0])
         gateway = rail[topology.node_of[self.rank]]
+        # The topology takes two ranks for one node, wherever they are.
+        inside = Route.IN_NODE if topology.has_two_levels else Route.EVEN
         trees = (
-            (rail, root, len(rail)),
-            (topology.neighbours(self.rank), gateway, topology.rail_count),
+            (rail, root, len(rail), Route.BETWEEN_NODES),
+            (topology.neighbours(self.rank), gateway, topology.rail_count, inside),
         )
-        for members, first, width in trees:
+        for members, first, width, route in trees:
             ranks = [first, *(rank for rank in members if rank != first)]
             # A binomial tree: those who have the message double in each step.
             for senders in (1 << level for level in range((width - 1).bit_length())):
                 pairs = list(zip(ranks[:senders], ranks[senders:], strict=False))
                 sends = [(to, message) for source, to in pairs if source == self.rank]
                 receives = [(source, message) for source, to in pairs if to == self.rank]
-                yield _counted(sends, receives, meter, ratio)
+                yield _counted(sends, receives, meter, ratio, route)
 
     def exchange(
         self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]

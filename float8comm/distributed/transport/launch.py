@@ -4,7 +4,8 @@ All its phases are fixed in order when it is called: on a GPU they are enqueued 
 they join the queue of the group's one worker.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from float8comm.distributed.transport.agreement import agree_via_store
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
 from float8comm.distributed.transport.state import own_calls, state_of, states
+from float8comm.distributed.transport.topology import placement_of
 from float8comm.distributed.transport.work import (
     JoinedWork,
     StreamWork,
@@ -27,7 +29,7 @@ from float8comm.distributed.transport.work import (
     has_streams,
 )
 from float8comm.scaling.state import CollectiveContext
-from float8comm.tracking import TrafficMeter
+from float8comm.tracking import Destination, Route, TrafficMeter
 
 
 class Call:
@@ -73,6 +75,24 @@ def connect_early(group: dist.ProcessGroup, device: torch.device, will_reduce: b
             transport_of(group, device).connect()
 
 
+def meter_for(operation: str, group: dist.ProcessGroup, device: torch.device) -> TrafficMeter:
+    return TrafficMeter(operation, placement_of(group, device))
+
+
+@contextmanager
+def sending_exact(
+    operation: str,
+    group: dist.ProcessGroup,
+    device: torch.device,
+    nbytes: int,
+    to: Destination = Route.RING,
+) -> Iterator[None]:
+    """Surrounds a call of PyTorch's own collective, for which ``track()`` counts these bytes."""
+    meter_for(operation, group, device).add(nbytes, 1.0, to)
+    with own_calls:
+        yield
+
+
 def launch(
     operation: str,
     group: dist.ProcessGroup,
@@ -89,7 +109,8 @@ def launch(
         collective, state.due_checks = partial(_after_checks, state.due_checks, collective), []
     if (transport := state.transports.get(device)) is None:
         transport = transport_of(group, device)
-    call = Call(transport, TrafficMeter(operation), state.next_seed())
+    placement = state.placements.get(device) or placement_of(group, device)
+    call = Call(transport, TrafficMeter(operation, placement), state.next_seed())
     if async_op:
         _make_barriers_wait()
 

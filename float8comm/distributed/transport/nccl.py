@@ -25,8 +25,8 @@ from float8comm.distributed.transport import (
     Tuning,
 )
 from float8comm.distributed.transport.state import state_of
-from float8comm.distributed.transport.topology import Topology
-from float8comm.tracking import TrafficMeter
+from float8comm.distributed.transport.topology import Topology, placement_of
+from float8comm.tracking import Route, TrafficMeter
 
 # [Note: the memory of an all-to-all inside a node]
 # At its first send to a peer, NCCL allocates about 15 MB for each channel to that peer, outside
@@ -41,24 +41,30 @@ class _Group(Communicator):
     """The rows of proxies move too. That keeps each call even, and no message empty."""
 
     def __init__(
-        self, group: dist.ProcessGroup, exchanges: dist.ProcessGroup | None = None
+        self,
+        group: dist.ProcessGroup,
+        exchanges: dist.ProcessGroup | None = None,
+        level: Route | None = None,
     ) -> None:
         self._group, self.rank, self.size = weakref.ref(group), group.rank(), group.size()
         self._exchanges = weakref.ref(group if exchanges is None else exchanges)
+        self._level = level  # none for the whole group
 
     def all_gather(self, messages: Tensor, meter: TrafficMeter, ratio: float) -> None:
         if messages.nbytes:
-            meter.add(messages.nbytes // self.size * (self.size - 1), ratio)
+            meter.add(
+                messages.nbytes // self.size * (self.size - 1), ratio, self._level or Route.RING
+            )
             _compat.all_gather_on_stream(
                 self._group(), messages, messages[self.rank : self.rank + 1]
             )
 
     def all_to_all(self, inbox: Tensor, outbox: Tensor, meter: TrafficMeter, ratio: float) -> None:
-        meter.add(outbox.nbytes // self.size * (self.size - 1), ratio)
+        meter.add(outbox.nbytes // self.size * (self.size - 1), ratio, self._level or Route.EVEN)
         _compat.all_to_all_on_stream(self._exchanges(), inbox, outbox, [], [])
 
     def reduce_scatter(self, sums: Tensor, terms: Tensor, meter: TrafficMeter) -> None:
-        meter.add(sums.nbytes * (self.size - 1), 1.0)
+        meter.add(sums.nbytes * (self.size - 1), 1.0, self._level or Route.RING)
         _compat.reduce_scatters_on_stream(self._group(), sums.unbind(), terms.unbind())
 
 
@@ -136,13 +142,14 @@ class NcclTransport(Transport):
             rails = [_Group(self.group(), self._subgroup("exchange", ranks, _EXCHANGE_CTAS))]
         elif topology.compress_intra_node:
             exchanges = self._subgroup("exchange", ranks, _EXCHANGE_CTAS)
-            node = _Group(self._subgroup("node", ranks), exchanges)
+            node = _Group(self._subgroup("node", ranks), exchanges, Route.IN_NODE)
         return Levels(node, rails)
 
     def _communicator(
-        self, level: str, ranks: list[int], owners: list[int | None] | None
+        self, level: Route, ranks: list[int], owners: list[int | None] | None
     ) -> Communicator:
-        return _Group(self._subgroup(level, ranks)) if len(ranks) > 1 else _Alone()
+        purpose = "node" if level is Route.IN_NODE else "rail"
+        return _Group(self._subgroup(purpose, ranks), level=level) if len(ranks) > 1 else _Alone()
 
     def _subgroup(
         self, purpose: str, ranks: list[int], max_ctas: int | None = None
@@ -156,7 +163,8 @@ class NcclTransport(Transport):
 
     def connect(self) -> None:
         """Makes a reduction's communicators and calls each, so that NCCL allocates its buffers."""
-        (node, rails), meter = self.levels, TrafficMeter(None)
+        node, rails = self.levels
+        meter = TrafficMeter(None, placement_of(self.group(), self.device))
         boxes = torch.zeros((2, self.size, 16), dtype=torch.uint8, device=self.device)
         if self.geometry.topology.compress_intra_node:
             rails = [node, *rails]
@@ -206,7 +214,7 @@ class NcclTransport(Transport):
         self, message: Tensor, root: int, meter: TrafficMeter, ratio: float
     ) -> Steps[None]:
         if self.size > 1 and message.nbytes:
-            meter.add(message.nbytes if self.rank == root else 0, ratio)
+            meter.add(message.nbytes if self.rank == root else 0, ratio, Route.BROADCAST)
             _compat.broadcast_on_stream(self.group(), message, root)
             yield None
 

@@ -3,7 +3,6 @@
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from float8comm import _compat
 from float8comm.distributed.transport.work import Worker
-from float8comm.tracking import TrafficMeter
+from float8comm.tracking import LookUp, Placement
 
 
 class TopologyOverride(NamedTuple):
@@ -30,6 +29,8 @@ class GroupState:
         self.transports: dict[torch.device, Any] = {}
         self.override: TopologyOverride | None = None
         self.discovered_nodes: dict[torch.device, list[int]] = {}
+        self.placements: dict[torch.device, Placement] = {}
+        self.roll_calls: dict[str, LookUp] = {}  # by type of device
         self.has_only_fast_links: dict[torch.device, bool] = {}
         self.subgroups: dict[tuple[torch.device, tuple[int, ...], int | None], Any] = {}
         self.store_calls: defaultdict[str, Iterator[int]] = defaultdict(count)  # by topic
@@ -83,11 +84,3 @@ class _OwnCalls(threading.local):
 
 
 own_calls = _OwnCalls()
-
-
-@contextmanager
-def sending_exact(operation: str, nbytes: int) -> Iterator[None]:
-    """Surrounds a call of PyTorch's own collective, for which ``track()`` counts these bytes."""
-    TrafficMeter(operation).add(nbytes, 1.0)
-    with own_calls:
-        yield

@@ -9,9 +9,15 @@ import torch
 import torch.distributed as dist
 
 from float8comm import _compat, hardware
-from float8comm.distributed.transport.agreement import agree_via_store, check_same, has_shared_store
+from float8comm.distributed.transport.agreement import (
+    agree_via_store,
+    check_same,
+    has_shared_store,
+    roll_call,
+)
 from float8comm.distributed.transport.state import TopologyOverride, state_of, states
 from float8comm.format import check_flags
+from float8comm.tracking import LookUp, Placement
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
@@ -94,6 +100,7 @@ def set_topology(
     for state in list(states.values()):
         state.worker.join()  # calls already made keep the topology that they were made under
         state.has_only_fast_links.clear()
+        state.placements.clear()
         for transport in state.transports.values():
             transport.forget_topology()
     labels = None if nodes is None else tuple(nodes)
@@ -108,6 +115,31 @@ def topology_of(group: dist.ProcessGroup, device: torch.device) -> Topology:
         # Two ranks have one level wherever they are.
         labels = discover_nodes(group, device) if group.size() > 2 else [0] * group.size()
     return Topology(labels, override.compress_intra_node)
+
+
+def placement_of(group: dist.ProcessGroup, device: torch.device) -> Placement:
+    """Returns where ``track()`` finds this rank's neighbours. Call it at both ends of a transfer.
+
+    See [Note: counting never waits for a rank].
+    """
+    state = state_of(group)
+    if device not in state.placements:
+        backend = _compat.backend_name(group, device) if _compat.has_backend(group, device) else ""
+        look_up = _neighbour_finder(group, device, backend)
+        state.placements[device] = Placement(group.rank(), group.size(), look_up, backend == "gloo")
+    return state.placements[device]
+
+
+def _neighbour_finder(group: dist.ProcessGroup, device: torch.device, backend: str) -> LookUp:
+    state, rank = state_of(group), group.rank()
+    labels = _override_for(group)[1] if state.override or _compat.is_listed(group) else None
+    if labels is None and backend and has_shared_store(group):
+        if device.type not in state.roll_calls:
+            topic, label = f"nodes of {device.type}", node_label(backend, device)
+            state.roll_calls[device.type] = roll_call(group, topic, label)
+        return state.roll_calls[device.type]
+    labels = labels or ([0] * group.size() if backend == "fake" else range(group.size()))
+    return lambda: ({peer for peer, label in enumerate(labels) if label == labels[rank]}, True)
 
 
 def check_same_nodes(
