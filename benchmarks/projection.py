@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from report import Table, report
 
+from float8comm import Float8CommConfig
 from float8comm.cli import check
 from float8comm.cli.measure import COLLECTIVES, Row, ranks_by_node
 from float8comm.distributed.algorithms.cost_model import (
-    DELTA_RECIPES,
     Cluster,
     compressed_seconds,
-    delta_step_seconds,
+    step_seconds,
     stock_seconds,
 )
 
@@ -46,11 +46,9 @@ def on_paper() -> list[Row]:
             row[name] = stock_seconds(cluster, name, nbytes) / compressed_seconds(
                 cluster, name, nbytes
             )
-        step = sum(
-            stock_seconds(cluster, name, nbytes) for name in (COLLECTIVES[0], *COLLECTIVES[:2])
-        )
-        for recipe in DELTA_RECIPES:
-            row[f"FSDP2 layer, {recipe}"] = step / delta_step_seconds(cluster, nbytes, recipe)
+        for recipe in "lossless", "4bit":
+            ours = step_seconds(cluster, "FSDP2", nbytes, Float8CommConfig.from_recipe_name(recipe))
+            row[f"FSDP2 layer, {recipe}"] = step_seconds(cluster, "FSDP2", nbytes) / ours
         flat = compressed_seconds(cluster, "all_to_all", nbytes)
         rows.append(
             row | {"flat exchange": stock_seconds(cluster, "reduce_scatter", nbytes) / flat}

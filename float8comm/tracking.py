@@ -187,6 +187,11 @@ class Placement:
             self._look_ups[_peer_of(to)] += 1
             self._is_complete |= is_complete
 
+    def spans_nodes(self) -> bool:
+        """Call it once all ranks have made a call."""
+        self.look_up(Route.EVEN)
+        return len(self._neighbours) < self._size
+
     def shares_leaving(self, to: Destination) -> tuple[float, float]:
         """Returns the share of a transfer that leaves the node, and that would in two levels."""
         local, remote = len(self._neighbours), self._size - len(self._neighbours)

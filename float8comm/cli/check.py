@@ -27,20 +27,13 @@ from float8comm.codec import reference
 from float8comm.codec.layout import Layout
 from float8comm.codec.rounding import DEFAULT_ROUNDING
 from float8comm.codec.segment import Segment
-from float8comm.distributed.algorithms.cost_model import (
-    DELTA_RECIPES,
-    Cluster,
-    compressed_seconds,
-    delta_step_seconds,
-    stock_seconds,
-)
+from float8comm.config import RECIPES, Float8CommConfig
+from float8comm.distributed.algorithms.cost_model import Cluster, step_seconds
 from float8comm.distributed.transport import Signature, Steps
 from float8comm.distributed.transport.launch import Call, launch
 from float8comm.format import MXFP8, NVFP4, WIRE_DTYPES, WireFormat, describe
 from float8comm.tracking import track
 
-# What each kind of training sends in a step, in multiples of the model.
-_STEPS = {"FSDP2": ["all_gather", "all_gather", "reduce_scatter"], "DDP": ["all_reduce"]}
 # For a projection with nothing to measure: nodes of GPUs with NVLink.
 _ASSUMED = {"ranks_per_node": 8, "network": math.inf, "local": 370e9, "codec": 1500e9}
 _UNITS = {"ranks_per_node": 1, "network": 1e9 / 8, "local": 1e9, "codec": 1e9, "latency": 1e-6}
@@ -291,16 +284,14 @@ def _cluster(
 
 def _project(cluster: Cluster, parameters: float, layers: int) -> None:
     rows = []
-    for name, collectives in _STEPS.items():
-        stock, ours = (
-            layers * sum(seconds(cluster, each, 2 * parameters / layers) for each in collectives)
-            for seconds in (stock_seconds, compressed_seconds)
-        )
-        row = {"step": name, "bf16 ms": stock * 1e3, "fp8 ms": ours * 1e3, "speed-up": stock / ours}
-        for recipe in DELTA_RECIPES if name == "FSDP2" else ():
-            taken = layers * delta_step_seconds(cluster, 2 * parameters / layers, recipe)
-            row |= {f"{recipe} ms": taken * 1e3, f"{recipe} speed-up": stock / taken}
-        rows.append(row | {"pays": "yes, if communication is exposed" if stock > ours else "no"})
+    for wrapper in "FSDP2", "DDP":
+        layer = partial(step_seconds, cluster, wrapper, 2 * parameters / layers)
+        stock = layers * layer()
+        for recipe in RECIPES:
+            ours = layers * layer(Float8CommConfig.from_recipe_name(recipe))
+            row: Row = {"step": wrapper, "recipe": recipe, "bf16 ms": stock * 1e3, "ms": ours * 1e3}
+            pays = "yes, if communication is exposed" if stock / ours >= _WIN else "no"
+            rows.append(row | {"speed-up": stock / ours, "pays": pays})
     _say(
         f"\nProjection, not a measurement: the communication of one step, beside a bf16 ring.\n"
         f"{parameters:.3g} parameters in {layers} layers; "

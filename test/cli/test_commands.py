@@ -16,6 +16,7 @@ from support import assert_between
 from float8comm import cli
 from float8comm.cli import check
 from float8comm.codec import native
+from float8comm.config import RECIPES
 from float8comm.distributed.algorithms.cost_model import (
     FP8_SHARE,
     Cluster,
@@ -32,6 +33,18 @@ def test_the_check_command_measures_and_projects():
     assert "self-test    passed" in out and "kernels      native" in out
     assert len(re.findall(r"\| (never|from \d+ [KM]iB)", out)) == 6
     assert "Projection, not a measurement" in out and "4 nodes of 2 ranks" in out
+
+
+def test_a_projection_has_a_verdict_for_each_recipe(monkeypatch, capsys):
+    cluster = "--nodes 4 --ranks-per-node 8 --network 25 --latency 20000"
+    monkeypatch.setattr(sys, "argv", ["program", *cluster.split()])
+    cli.main()
+    lines = re.findall(r"^\| ((?:FSDP2|DDP) .*) \|$", capsys.readouterr().out, re.MULTILINE)
+    rows = [[cell.strip() for cell in line.split("|")] for line in lines]
+    pays = {(step, recipe): verdict.startswith("yes") for step, recipe, *_, verdict in rows}
+    assert set(pays) == {(step, recipe) for step in ("FSDP2", "DDP") for recipe in RECIPES}
+    assert list(pays.values()) == [float(row[-2]) >= 1.05 for row in rows]
+    assert pays["FSDP2", "lossless"] and not pays["FSDP2", "fp8"] and not pays["DDP", "lossless"]
 
 
 def test_the_self_test_can_fail(monkeypatch):

@@ -6,12 +6,15 @@ of its slowest resource, plus what the chunks cannot hide of the others.
 
 from typing import NamedTuple
 
+import torch
+
+from float8comm.config import Float8CommConfig
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
+from float8comm.format import NVFP4, WireFormat
 
 FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
 NVFP4_SHARE = (1 / 2 + 1 / 16) / 2
-DELTA_RECIPES = "lossless", "4bit"
 DELTA_SHARE = 0.175  # for weights of deviation 0.02 that move by 6e-5, as under Adam at 3e-4
 _PEER_RATE = 40e9  # bytes a second to one peer on another node: NCCL gives its sends two channels
 
@@ -82,15 +85,44 @@ def stock_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
     return cluster.launch + laps * lap
 
 
-def compressed_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
+def step_seconds(
+    cluster: Cluster, wrapper: str, nbytes: float, config: Float8CommConfig | None = None
+) -> float:
+    """Projects all that a layer sends in a step of ``"FSDP2"`` or ``"DDP"``, by default stock's."""
+    weights, gradients = (config.weight_format, config.grad_format) if config else (None, None)
+    if wrapper == "DDP":
+        return _seconds_in(gradients, cluster, "all_reduce", nbytes)
+    if config and config.weight_deltas and (cluster.nodes > 1 or cluster.on_gloo):
+        gathers = _delta_seconds(cluster, nbytes)
+    else:
+        gathers = 2 * _seconds_in(weights, cluster, "all_gather", nbytes)
+    return gathers + _seconds_in(gradients, cluster, "reduce_scatter", nbytes)
+
+
+def _seconds_in(
+    format: WireFormat | None, cluster: Cluster, collective: str, nbytes: float
+) -> float:
+    """Every format of 8 bits is charged as FP8."""
+    if format is None or format.dtype == torch.bfloat16:
+        return stock_seconds(cluster, collective, nbytes)
+    if format != NVFP4:
+        return compressed_seconds(cluster, collective, nbytes)
+    costs = _CPU_COSTS if cluster.on_gloo else _GPU_COSTS
+    return compressed_seconds(cluster, collective, nbytes, NVFP4_SHARE, costs.nvfp4)
+
+
+def compressed_seconds(
+    cluster: Cluster, collective: str, nbytes: float, share: float = FP8_SHARE, cost: float = 1
+) -> float:
     chunks = _chunk_count(cluster, collective, nbytes)
     if collective == "reduce_scatter":
-        return _reduce_scatter_seconds(cluster, nbytes, chunks, FP8_SHARE, 1)
+        return _reduce_scatter_seconds(cluster, nbytes, chunks, share, cost)
     if collective != "all_reduce":
-        return _overlapped(cluster, _phase(cluster, collective, nbytes), chunks, 1)
+        return _overlapped(cluster, _phase(cluster, collective, nbytes, share), chunks, 1)
     packs = packing_pays(cluster.nodes, cluster.ranks_per_node, nbytes / chunks, 1)
     phases = [
-        _phase(cluster, name, nbytes, packs=packs) for name in ("reduce_scatter", "all_gather")
+        _phase(cluster, name, nbytes, share, packs, cost)
+        for name in ("reduce_scatter", "all_gather")
     ]
     return _overlapped(cluster, _Phase(*map(sum, zip(*phases, strict=True))), chunks, 2)
 
@@ -118,8 +150,8 @@ def _reduce_scatter_seconds(
     return _overlapped(cluster, phase, chunks, 1)
 
 
-def delta_step_seconds(cluster: Cluster, nbytes: float, recipe: str) -> float:
-    """Projects a layer's two gathers and its reduce-scatter, under one of ``DELTA_RECIPES``."""
+def _delta_seconds(cluster: Cluster, nbytes: float) -> float:
+    """Projects a layer's two gathers under ``weight_deltas``."""
     costs = _CPU_COSTS if cluster.on_gloo else _GPU_COSTS
     chunks = _chunk_count(cluster, "all_gather", nbytes)
     sharers = cluster.ranks_per_node if cluster.has_two_levels else 1
@@ -134,10 +166,7 @@ def delta_step_seconds(cluster: Cluster, nbytes: float, recipe: str) -> float:
         sharing = _Phase(0, inside, copying * (1 + 1 / sharers), 0, deltas.local_latency, 3)
     else:
         sharing = _Phase(0, 0, copying, 0, 0, 1)
-    gathers = update + 2 * _overlapped(cluster, sharing, chunks if sharers > 1 else 1, 1)
-    if recipe == "lossless":
-        return gathers + stock_seconds(cluster, "reduce_scatter", nbytes)
-    return gathers + _reduce_scatter_seconds(cluster, nbytes, chunks, NVFP4_SHARE, costs.nvfp4)
+    return update + 2 * _overlapped(cluster, sharing, chunks if sharers > 1 else 1, 1)
 
 
 def _overlapped(cluster: Cluster, total: _Phase, chunks: int, steps: int) -> float:

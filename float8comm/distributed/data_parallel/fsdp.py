@@ -120,6 +120,8 @@ def install(root: nn.Module) -> None:
     for group in groups:
         if group in with_deltas:
             group.all_gather = DeltaAllGather(weights, group, budget)
+            if group.replicates and isinstance(group.all_reduce, AllReduce):
+                group.all_reduce.after_first_exact = budget.check_network_is_spared
         elif not _is_custom(group.all_gather):
             group.all_gather = AllGather(weights, group)
     follow_optimizer([weights, *gradients], _process_groups(groups))

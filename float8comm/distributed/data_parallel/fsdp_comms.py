@@ -4,7 +4,7 @@ Each replaces the comm of a parameter group. FSDP2 calls it on the stream that i
 collective, so encoding and decoding overlap with compute as the transfer does.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -232,13 +232,19 @@ class ReduceScatter(_GradientComm, _compat.ReduceScatter):
 
 
 class AllReduce(_GradientComm):
+    after_first_exact: Callable[[dist.ProcessGroup, torch.device], None] | None = None
+
     def __call__(
         self, tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> dist.Work | None:
         name, ranks = "fsdp all_reduce", group.size()
         if ranks == 1 or (contents := self._compressed_contents(group, tensor)) is None:
             with sending_exact(name, group, tensor.device, all_reduce_bytes(tensor.nbytes, ranks)):
-                return dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
+                work = dist.all_reduce(tensor, op=op, group=group, async_op=async_op)
+            if (check := self.after_first_exact) and not switch.state.is_off:
+                self.after_first_exact = None
+                check(group, tensor.device)
+            return work
         return all_reduce_gradients(
             name, self.compression, contents, tensor, group, _factor(op, ranks), async_op
         )

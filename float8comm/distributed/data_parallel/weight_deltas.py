@@ -28,7 +28,7 @@ from float8comm.distributed.transport import Geometry
 from float8comm.distributed.transport.agreement import agree_via_store
 from float8comm.distributed.transport.launch import Call, launch, transport_of, uses_gloo
 from float8comm.distributed.transport.state import own_calls, state_of
-from float8comm.distributed.transport.topology import Topology, has_only_fast_links
+from float8comm.distributed.transport.topology import Topology, has_only_fast_links, placement_of
 from float8comm.distributed.transport.work import has_streams
 from float8comm.scaling.state import CompressionState
 
@@ -37,6 +37,10 @@ logger = logging.getLogger("float8comm")
 _IN_ONE_NODE = (
     "their shards lie inside one node, where a copy saves no network (if its links are slow, call "
     "float8comm.distributed.set_topology(compress_intra_node=True))"
+)
+_ONLY_REPLICAS_CROSS = (
+    "weight deltas save nothing between nodes here, since the shards lie inside each node and the "
+    'replicas\' gradients travel exact; a recipe such as "fp8" would compress those'
 )
 _NO_ROOM = "their copies would take more than a quarter of a GPU's memory"
 _FURTHER_BACKWARDS = 32
@@ -239,11 +243,14 @@ class CopyBudget:
     def __init__(self, blocks: int, compresses_more: Callable[[], bool]) -> None:
         self._blocks, self._compresses_more, self._has_news = blocks, compresses_more, False
         self._decisions: WeakKeyDictionary[object, _Decision] = WeakKeyDictionary()
+        self._cpu_groups: WeakSet[dist.ProcessGroup] = WeakSet()
+        self._has_warned_of_network = False
         _budgets.add(self)
 
     def allows(self, block: object, group: dist.ProcessGroup, own: Tensor) -> bool:
         """Returns whether the block keeps a copy. Every rank of the group must call it."""
         if not is_gpu(own.device):
+            self._cpu_groups.add(group)
             return True
         geometry, last = transport_of(group, own.device).geometry, self._decisions.get(block)
         if is_new := last is None or not last.applies_to(geometry.topology, own):
@@ -253,6 +260,19 @@ class CopyBudget:
         if self._has_news and (not is_new or (not last and len(self._decisions) == self._blocks)):
             self._report()
         return self._decisions[block].refusal is None
+
+    def check_network_is_spared(self, replicas: dist.ProcessGroup, device: torch.device) -> None:
+        """Warns if only HSDP's exact gradients leave a node of CPUs, whose copies always stay."""
+        saves_nothing = self._cpu_groups and not any(
+            placement_of(group, device).spans_nodes()
+            or transport_of(group, device).geometry.topology.compress_intra_node
+            for group in self._cpu_groups
+        )
+        if self._has_warned_of_network or not saves_nothing or self._compresses_more():
+            return
+        if placement_of(replicas, device).spans_nodes():
+            self._has_warned_of_network = True
+            warnings.warn(_ONLY_REPLICAS_CROSS, stacklevel=2)
 
     def reserved_on(self, device: torch.device) -> int:
         return sum(d.reserved_bytes for d in self._decisions.values() if d.device == device)
