@@ -44,8 +44,14 @@ class Traffic:
     """What this rank sent inside a ``track()`` block. Prints as a table by operation."""
 
     def __init__(self, error: bool) -> None:
-        self.operations: dict[str, OperationTraffic] = {}
+        self._operations: dict[str, OperationTraffic] = {}
         self._error_sums: dict[tuple[str, str], Tensor] | None = {} if error else None
+
+    @property
+    def operations(self) -> dict[str, OperationTraffic]:
+        """The calls and bytes of each operation, by its name."""
+        _place_transfers()
+        return self._operations
 
     @property
     def errors(self) -> list[ParameterError]:
@@ -74,13 +80,11 @@ class Traffic:
     @property
     def bytes_between_nodes(self) -> int:
         """The bytes sent that left this rank's node."""
-        _place_transfers()
         return sum(row.bytes_between_nodes for row in self.operations.values())
 
     @property
     def bytes_between_nodes_uncompressed(self) -> int:
         """The bytes that would have left the node if the same calls were exact and two-level."""
-        _place_transfers()
         return sum(row.bytes_between_nodes_uncompressed for row in self.operations.values())
 
     def __repr__(self) -> str:
@@ -252,10 +256,12 @@ class TrafficMeter:
     def __init__(self, operation: str | None, placement: Placement) -> None:
         if not _active or operation is None:
             return
+        if len(_unplaced) > _MOST_UNPLACED:  # here, since a worker must not use this store client
+            _place_transfers()
         self._placement = placement
         with _lock:
             self._error_sums = [t._error_sums for t in _active if t._error_sums is not None]
-            self._rows = [t.operations.setdefault(operation, OperationTraffic()) for t in _active]
+            self._rows = [t._operations.setdefault(operation, OperationTraffic()) for t in _active]
             for row in self._rows:
                 row.calls += 1
 
@@ -286,7 +292,5 @@ class TrafficMeter:
         transfer = _Transfer(self._rows, self._placement, to, sent, uncompressed)
         if self._placement.is_known(to):
             transfer.place()
-            return
-        _unplaced.append(transfer)
-        if len(_unplaced) > _MOST_UNPLACED:
-            _place_transfers()
+        else:
+            _unplaced.append(transfer)

@@ -94,10 +94,9 @@ def check_every_call(group, nodes):
     baselines = {}
     for format in FP8, None:
         for name, call in calls_on(group, format).items():
-            is_stock_gloo = ON_GLOO and format is None
-            if is_stock_gloo and name == "listed all_to_all":  # which only newer gloo has
-                continue
-            laps = 2 if is_stock_gloo and name == "reduce_scatter" else 1
+            if format is None and name == "listed all_to_all" and DEVICE == "cpu":
+                continue  # gloo's own takes only equal sizes
+            laps = 2 if ON_GLOO and format is None and name == "reduce_scatter" else 1
             if name == "broadcast" and len(set(nodes)) > 2 and (format is None or not ON_GLOO):
                 continue  # the backend's own counts only on its root
             counted, uncompressed = assert_counted(call, nodes, name, laps)

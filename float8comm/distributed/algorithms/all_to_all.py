@@ -51,7 +51,7 @@ class _Round(NamedTuple):
     incoming: _Side
     bytes_sent: int
     numel_sent: int
-    to: Splits
+    to: Destination
     is_local: bool = False
 
 
@@ -192,7 +192,7 @@ def _plan(
         leaving = int(sizes.sum() - sizes[rank]), int(pieces.sum() - pieces[rank])
         is_even = isinstance(sent.rows, int) and taken.all()
         splits = ([], []) if is_even else (sizes.tolist(), arriving.tolist())
-        to = Splits(sizes.tolist(), pieces.tolist())
+        to = Route.EVEN if is_even else Splits(splits[0], pieces.tolist())
         return _Round(_Side(encoded, splits[0]), _Side(decoded, splits[1]), *leaving, to, is_local)
 
     is_own = np.arange(size) == rank

@@ -98,7 +98,7 @@ def roll_call(
     store, size = group.get_group_store(), group.size()
     count_key, label_key = f"float8comm/{topic}/count", f"float8comm/{topic}/ranks/{label}"
     with suppress(dist.DistError):
-        store.append(label_key, f"{group.rank()} ")
+        store.append(label_key, f"{group.rank()} ")  # type: ignore[attr-defined]
         store.add(count_key, 1)
 
     def ranks_alike() -> tuple[set[int], bool]:

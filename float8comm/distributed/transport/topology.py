@@ -132,7 +132,8 @@ def placement_of(group: dist.ProcessGroup, device: torch.device) -> Placement:
 
 def _neighbour_finder(group: dist.ProcessGroup, device: torch.device, backend: str) -> LookUp:
     state, rank = state_of(group), group.rank()
-    labels = _override_for(group)[1] if state.override or _compat.is_listed(group) else None
+    follows_world = _compat.is_listed(group) and not _compat.is_reconfigurable(group)
+    labels = _override_for(group)[1] if state.override or follows_world else None
     if labels is None and backend and has_shared_store(group):
         if device.type not in state.roll_calls:
             topic, label = f"nodes of {device.type}", node_label(backend, device)
