@@ -249,6 +249,7 @@ def _place_transfers() -> None:
 class TrafficMeter:
     """Reports one call to the blocks that were open when it started, if it has an operation."""
 
+    is_counting = False
     input_ratio = 1.0  # for input that is already compressed: how much larger it was
     _rows: Sequence[OperationTraffic] = ()
     _error_sums: Sequence[dict[tuple[str, str], Tensor]] = ()
@@ -258,7 +259,7 @@ class TrafficMeter:
             return
         if len(_unplaced) > _MOST_UNPLACED:  # here, since a worker must not use this store client
             _place_transfers()
-        self._placement = placement
+        self.is_counting, self._placement = True, placement
         with _lock:
             self._error_sums = [t._error_sums for t in _active if t._error_sums is not None]
             self._rows = [t._operations.setdefault(operation, OperationTraffic()) for t in _active]
@@ -276,12 +277,12 @@ class TrafficMeter:
                 table[name, kind] = table.get((name, kind), 0) + sums
 
     def add(self, sent: int, compression_ratio: float, to: Destination) -> None:
-        if self._rows and sent:
+        if self.is_counting and sent:
             self._count(sent, sent * compression_ratio * self.input_ratio, to)
 
     def add_uncompressed(self, nbytes: int) -> None:
         """Counts the uncompressed bytes of a gather whose messages have no fixed ratio to them."""
-        if self._rows:
+        if self.is_counting:
             self._count(0, nbytes, Route.RING)
 
     def _count(self, sent: int, uncompressed: float, to: Destination) -> None:

@@ -222,7 +222,7 @@ def _kernel(
             exact.append(index)
     if exact and is_covered:
         meter = meter_for(f"{operator.kind} (exact)", group, requests[0].device)
-        for index in exact:
+        for index in exact if meter.is_counting else ():
             nbytes, to = requests[index].exact_transfer()
             meter.add(nbytes, 1.0, to)
     if ordering.unfinished:
