@@ -155,8 +155,11 @@ class LazyInstaller(Generic[Wrapper]):
     ) -> None:
         self._install, self.hold = install, _compat.while_held(patches)
         self.installed_version: WeakKeyDictionary[Wrapper, int | None] = WeakKeyDictionary()
+        self.before_update: Callable[[Wrapper], None] | None = None  # it may change the table
 
     def update(self, wrapper: Wrapper) -> None:
+        if self.before_update:
+            self.before_update(wrapper)
         # Backward, and a forward that it repeats, must see what the first forward saw.
         if self.installed_version.get(wrapper) != _version and not _compat.is_in_backward():
             self.installed_version.update(dict.fromkeys(self._install(wrapper), _version))

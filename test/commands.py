@@ -1,6 +1,8 @@
 """Runs the project's commands as a user would."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -27,3 +29,8 @@ def output_of(*arguments, **options):
     done = run(*arguments, **options)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done.stdout
+
+
+def results_in(out):
+    """Returns what a test's script has printed after the word "result"."""
+    return [json.loads(text) for text in re.findall(r"result (\{.*\})$", out, re.MULTILINE)]

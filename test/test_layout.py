@@ -24,7 +24,7 @@ LAYERS = """
     module_formats structure selection distributed.transport distributed.algorithms
     distributed.collectives distributed.interception distributed.functional
     distributed.data_parallel distributed.tensor_parallel distributed.pipeline export distributed
-    dispatch stored_weights attach quantize checkpoint released_names accuracy cli integrations
+    dispatch stored_weights attach quantize checkpoint released_names accuracy integrations cli
     __main__
 """.split()  # noqa: SIM905
 MODULES = {

@@ -58,10 +58,22 @@ Of other libraries:
   for the class.
 - ``with_optimizer_state``, ``_track_steps``: four methods of a transformers ``Trainer`` that was
   given to ``enable``. Its callbacks cannot surround a step, add to a log, or find a checkpoint.
+
+Only in a process that ``python -m float8comm run`` or ``compare`` has started, and until it ends:
+
+- ``after_import``: the loading of three trainers' modules. Importing them before the script does
+  would be slow, and would come before the variables that it sets.
+- ``Compressor``: transformers' ``Trainer.train``, Lightning's ``ModelParallelStrategy.setup`` and
+  torchtitan's ``Trainer.Config.build``. Each gets the line that the script lacks.
+- ``_Worker``: c10d's ``rendezvous``, which has no option for a prefix of its keys, and hooks around
+  every optimiser's step, to time it.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
+from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any, TypeVar
 from weakref import finalize, ref
 
@@ -119,6 +131,28 @@ def call_before(
 
     skip_code(method.__code__)  # so that the compiler starts no graph where stock starts none
     return override(kind, name, method)
+
+
+def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
+    """Calls back with a package's module once it has been imported, which may be now or never."""
+
+    class Finder:
+        def find_spec(self, wanted: str, path: Any, target: Any = None) -> Any:
+            spec: Any = PathFinder.find_spec(name, path) if wanted == name else None
+            if spec is not None:
+                stock = spec.loader.exec_module
+
+                def exec_module(module: ModuleType) -> None:
+                    stock(module)
+                    callback(module)
+
+                spec.loader.exec_module = exec_module
+            return spec
+
+    if name in sys.modules:
+        callback(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, Finder())
 
 
 def compiled_only_inline(function: _Function) -> _Function:

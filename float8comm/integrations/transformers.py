@@ -60,7 +60,7 @@ def enable(
         raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
     config = "accurate" if config is None else config
     settings = Settings(config, filter_fn, activation_format, min_bytes)
-    _check_supported(trainer)
+    check_supported(trainer)
     policy, reference = trainer.model, getattr(trainer, "ref_model", None)
     assert policy is not None
     is_sharded = trainer.is_fsdp_enabled or _is_sharded(policy)
@@ -96,7 +96,7 @@ def _quantize(model: nn.Module, settings: Settings, is_sharded: bool) -> None:
     )
 
 
-def _check_supported(trainer: Trainer) -> None:
+def check_supported(trainer: Trainer) -> None:
     if hasattr(trainer, _NAME):
         raise ValueError("float8comm is already enabled on this trainer")
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
