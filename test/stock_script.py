@@ -56,7 +56,8 @@ def new_model(wrapper, mesh):
 
 def new_step(model, mesh):
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-    scaler = torch.amp.GradScaler(device.type, 2.0**130 / 8, enabled=args.loop == "scaler")
+    # The first steps overflow, and are skipped.
+    scaler = torch.amp.GradScaler(device.type, 2.0**127, enabled=args.loop == "scaler")
     teacher = new_model("fsdp2", mesh["dp"]).requires_grad_(False) if args.frozen else torch.sin
     if args.loop == "fused":
         optimizers = {p: torch.optim.Adam([p], 1e-4) for p in model.parameters()}

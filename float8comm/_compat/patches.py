@@ -61,6 +61,7 @@ Of other libraries:
 
 Only in a process that ``python -m float8comm run`` or ``compare`` has started, and until it ends:
 
+- ``execute``: ``sys.argv`` and the contents of ``__main__``, which become the script's.
 - ``after_import``: the loading of three trainers' modules. Importing them before the script does
   would be slow, and would come before the variables that it sets.
 - ``Compressor``: transformers' ``Trainer.train``, Lightning's ``ModelParallelStrategy.setup`` and
