@@ -28,6 +28,7 @@ parser.add_argument("--loop", choices=["accumulate", "scaler", "fused", "pipelin
 parser.add_argument("--line", help="the recipe of its own quantize_")
 parser.add_argument("--hook", action="store_true", help="gives DDP a comm hook")
 parser.add_argument("--frozen", action="store_true", help="adds a sharded teacher")
+parser.add_argument("--no-fp8", action="store_true", help="as on an A100")
 parser.add_argument("--fault", help="what the last rank runs before its third step")
 parser.add_argument("--folder", type=Path, help="for its process ids, and what it saves")
 parser.add_argument("--report", action="store_true", help="prints each model's bytes and bits")
@@ -111,6 +112,11 @@ def save():
         (args.folder / "saved").touch()
 
 
+if args.no_fp8:
+    from float8comm import hardware
+
+    check, gpu = hardware.check_weight_format, torch.device("xpu")  # which has no FP8
+    hardware.check_weight_format = lambda format, _: check(format, gpu)
 note_process()
 atexit.register(save)
 device = torch.device("cpu")

@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from importlib.machinery import ModuleSpec
 from itertools import pairwise
@@ -101,7 +101,7 @@ def _compare(names: list[str], args: argparse.Namespace, rank: int, size: int) -
     for number, name in enumerate(names, 1):
         say(f"run {number} of {len(names)}: {name}")
         store = _keys_of(name, shared)
-        store.set(f"ended/{rank}", _supervise(name, store, rank))
+        store.set(f"ended/{rank}", _supervise(name, store, rank, size))
         if rank == 0:
             outcomes = store.multi_get([f"ended/{other}" for other in range(size)])
             result = results[name] = _combine([json.loads(text) for text in outcomes])
@@ -113,13 +113,13 @@ def _compare(names: list[str], args: argparse.Namespace, rank: int, size: int) -
             store.set("status", str(result["status"] if is_fatal else 0))
         if status := int(store.get("status")):
             break
-    store.set(f"left/{rank}", "")
+    _meet(store, "left", size)
     if rank == 0:  # which may be the store's host
-        store.wait([f"left/{other}" for other in range(size)])
+        _have_met(store, "left", seconds=60)
     return status
 
 
-def _supervise(name: str, store: dist.Store, rank: int) -> str:
+def _supervise(name: str, store: dist.Store, rank: int, size: int) -> str:
     """Runs this rank's worker until it ends or another has failed, and returns its outcome."""
     (theirs, ours), interrupts = os.pipe(), []
     signals = signal.SIGINT, signal.SIGTERM
@@ -131,21 +131,28 @@ def _supervise(name: str, store: dist.Store, rank: int) -> str:
         pass_fds=[theirs],
         start_new_session=True,  # so that one signal also ends its data loaders
     )
+
+    def send(number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(worker.pid, number)
+
     try:
         while worker.poll() is None and not interrupts and not store.check(["failed"]):
             with suppress(subprocess.TimeoutExpired):
                 worker.wait(1)
-        status = worker.poll()
+        if (status := worker.poll()) != 0:
+            store.set("failed", "")
+        # All stop before any dies, or a lost connection would send the others into ``finally``.
+        send(signal.SIGSTOP)
+        _meet(store, "stopped", size)
+        _have_met(store, "stopped", seconds=10)
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
+        send(signal.SIGKILL)
         worker.wait()
         os.close(theirs)
         os.close(ours)
         for number in signals:
             signal.signal(number, signal.SIG_DFL)
-    if status != 0:
-        store.set("failed", "")
     # The failure with the lowest order is the cause. A worker's own exceptions count from 1.
     if interrupts:
         error = {"error": "it was interrupted", "status": 128 + interrupts[0], "order": -1}
@@ -159,6 +166,19 @@ def _supervise(name: str, store: dist.Store, rank: int) -> str:
     return json.dumps({"error": f"rank {rank} {how}", "status": status, "order": 0})
 
 
+def _meet(store: dist.Store, place: str, size: int) -> None:
+    if store.add(f"{place}/ranks", 1) == size:
+        store.set(place, "")
+
+
+def _have_met(store: dist.Store, place: str, seconds: float) -> bool:
+    try:
+        store.wait([place], timedelta(seconds=seconds))
+    except dist.DistStoreError:
+        return False
+    return True
+
+
 class _Worker:
     """Runs the script, times its steps, and ends the process after the last."""
 
@@ -167,7 +187,9 @@ class _Worker:
         self._args, (self._rank, self._size) = args, rank_and_size()
         server = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         self._store = _keys_of(name, server)
-        self._compressor = None if name == STOCK else Compressor(name, args)
+        self._compressor = (
+            None if name == STOCK else Compressor(name, args, self._ending_on_failure)
+        )
         self._first: Optimizer | None = None
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._depth = 0  # a subclass's step may call its parent's, and both run the hooks
@@ -185,23 +207,23 @@ class _Worker:
         yield store, self._rank if rank < 0 else rank, self._size if size < 0 else size
 
     def run(self, script: ModuleSpec) -> NoReturn:
-        pid, status = os.getpid(), 1
-        try:
+        with self._ending_on_failure():
             execute(script, self._args.script_arguments)
-            error = (
-                f"the script ended after {len(self._marks)} optimiser steps, and needs "
-                f"{self._needed}: {WARM_UP} to warm up, and --steps {self._args.steps}"
-            )
+        self._fail(
+            f"the script ended after {len(self._marks)} optimiser steps, and needs "
+            f"{self._needed}: {WARM_UP} to warm up, and --steps {self._args.steps}"
+        )
+
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        try:
+            yield
         except SystemExit as exit:
             status = exit.code if isinstance(exit.code, int) else 1
-            error = f"rank {self._rank} called sys.exit({exit.code!r})"
+            self._fail(f"rank {self._rank} called sys.exit({exit.code!r})", status)
         except BaseException as exception:
             traceback.print_exc()
-            error = f"{type(exception).__name__}: {exception}".splitlines()[0]
-        if os.getpid() == pid:  # and not a fork that the script made
-            order = self._store.add("failures", 1)
-            self._publish({"error": error, "status": status, "order": order})
-        self._exit(1)
+            self._fail(f"{type(exception).__name__}: {exception}".splitlines()[0])
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._first is None:
@@ -224,14 +246,13 @@ class _Worker:
         if len(self._marks) == self._needed:
             self._tracking.close()
             self._publish(self._outcome())
-            if self._store.add("finished", 1) == self._size:
-                self._store.set("all finished", "")
+            _meet(self._store, "finished", self._size)
         if len(self._marks) >= self._needed:
             # A rank that still needs this one, as in a pipeline's backward, gets another step.
-            patience = timedelta(seconds=30 + 5 * max(_seconds_between(self._marks[WARM_UP - 1 :])))
-            with suppress(dist.DistStoreError):
-                self._store.wait(["all finished"], patience)
-                self._exit(0)
+            patience = 30 + 5 * max(_seconds_between(self._marks[WARM_UP - 1 :]))
+            if _have_met(self._store, "finished", patience):
+                self._flush()
+                os._exit(0)  # so that no ``finally`` or exit handler saves a half-trained model
 
     def _outcome(self) -> Row:
         seconds = sorted(_seconds_between(self._marks[WARM_UP - 1 :]))
@@ -251,14 +272,18 @@ class _Worker:
     def _publish(self, outcome: Row) -> None:
         self._store.compare_set(f"outcome/{self._rank}", "", json.dumps(outcome))
 
-    def _exit(self, status: int) -> NoReturn:
-        """Does not unwind, so that no ``finally`` or exit handler saves a half-trained model."""
-        try:
-            self._progress.close()
+    def _fail(self, error: str, status: int = 1) -> NoReturn:
+        self._flush()
+        self._publish({"error": error, "status": status, "order": self._store.add("failures", 1)})
+        self._store.set("failed", "")
+        while True:  # with its connections open, until the supervisors end all workers at once
+            signal.pause()
+
+    def _flush(self) -> None:
+        self._progress.close()
+        with suppress(OSError, ValueError):  # the script may have closed them
             sys.stdout.flush()
             sys.stderr.flush()
-        finally:
-            os._exit(status)
 
 
 def _end_with_supervisor(pipe: int) -> None:

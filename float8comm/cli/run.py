@@ -4,6 +4,8 @@ import argparse
 import builtins
 import os
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
@@ -110,9 +112,16 @@ class Compressor:
     """Gives a recipe to each model in this process, just before it first communicates.
 
     A trainer gets its integration, which also knows of activations and reference models.
+    ``guard`` surrounds ``quantize_``, and so sees a refusal before the script does.
     """
 
-    def __init__(self, recipe: str, args: argparse.Namespace) -> None:
+    def __init__(
+        self,
+        recipe: str,
+        args: argparse.Namespace,
+        guard: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._guard = guard
         self._recipe, self._compresses_intra_node = recipe, args.compress_intra_node
         self._config = replace(Float8CommConfig.from_recipe_name(recipe), emulate=args.emulate)
         self._rank, self._size = rank_and_size()
@@ -165,7 +174,8 @@ class Compressor:
             filter(module_formats.has_parameters, model.modules())
         )
         if not is_taken and self._may_take(model, has_comm):
-            quantize_(model, self._config)
+            with self._guard():
+                quantize_(model, self._config)
             self._note_taken(model)
 
     def _may_take(self, model: nn.Module, has_comm: bool = False) -> bool:

@@ -59,23 +59,24 @@ def processes_left(folder):
 
 
 def test_a_recipe_that_fails_gets_a_row_and_the_others_go_on(tmp_path):
-    fault = "assert 'Float8Comm(weight_format=e4m3' not in repr(model), 'no FP8 here'"
     options = "--recipes", "fp8,lossless", "--steps", 3, "--json", tmp_path / "out.json"
-    script = SCRIPT, "fsdp2", "--steps", 8, "--folder", tmp_path, "--fault", fault
+    script = SCRIPT, "fsdp2", "--steps", 8, "--folder", tmp_path, "--no-fp8"
     with two_nodes(*options, *script) as ranks:
         codes, out, err = finish(ranks)
     assert codes == [0, 0], err
     assert "written once for each run" in err and "run 3 of 3: lossless" in err
-    assert "failed: AssertionError: no FP8 here" in out and "learning rate of 0.0001" in out
+    assert (
+        "failed: UnsupportedHardwareError: FP8 weights" in out and "learning rate of 0.0001" in out
+    )
     assert out.splitlines()[-1].startswith(("Choose", "No recipe pays"))
     stock, fp8, lossless = json.loads((tmp_path / "out.json").read_text()).values()
-    assert fp8["step_seconds"] is None and "no FP8 here" in fp8["error"]
+    assert fp8["step_seconds"] is None and "emulate=True" in fp8["error"]
     assert lossless["speedup"] == stock["step_seconds"] / lossless["step_seconds"]
     # Two gathers and a reduction, in each of which a rank sends half of the fp32 model.
     assert stock["bytes_between_nodes"] == pytest.approx(3 * 4 * 129 * 128 * 2, rel=0.02)
     assert 0.33 < lossless["bytes_between_nodes"] / stock["bytes_between_nodes"] < 0.67
     assert stock["speedup"] == 1 and stock["peak_memory"] > 1e8
-    assert not processes_left(tmp_path)
+    assert not (tmp_path / "saved").exists() and not processes_left(tmp_path)
 
 
 @pytest.mark.slow

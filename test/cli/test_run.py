@@ -34,7 +34,7 @@ if __name__ == "__main__":
 def test_each_model_gets_what_its_one_line_would_give():
     arguments = SCRIPT, "fsdp2", "ddp", "--frozen", "--report"
     by_line = results_in(output_of(*arguments, "--line", "fp8", ranks=2))
-    done = run(*RUN, "fp8", *arguments, ranks=2)
+    done = run(*RUN, "--emulate", "fp8", *arguments, "--no-fp8", ranks=2)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count('Sequential gets "fp8"') == 4 and "nothing" not in done.stderr
     for found, expected in zip(results_in(done.stdout), by_line, strict=True):
