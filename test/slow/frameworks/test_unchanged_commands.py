@@ -83,7 +83,8 @@ def lossless():
 def observed(tmp_path):
     """Returns a function that runs a command on two ranks, and gives rank 0's bytes and bits."""
     (tmp_path / "sitecustomize.py").write_text(OBSERVER)
-    folders = tmp_path, ROOT, ROOT / "examples", ROOT / "test", ROOT / "test/slow/frameworks"
+    names = "", "examples", "benchmarks", "test", "test/slow/frameworks"
+    folders = tmp_path, *(ROOT / name for name in names)
     shared = {"PYTHONPATH": ":".join(map(str, folders)), "ON_CPU": "", "HF_HUB_OFFLINE": "1"}
     shared["HF_HOME"] = str(tmp_path / "cache")
 
