@@ -26,7 +26,7 @@ class Weight(NamedTuple):
         """Describes the merged tensor. Reading it leaves the model as it is."""
         base = source_of(self.name, self.tensor, format)
         if not self.adapters:
-            return base
+            return base._replace(is_buffer=not isinstance(self.tensor, nn.Parameter))
         if not all(map(_is_standard_lora, self.adapters)):
             read = self._merged_by_peft
             return Source(self.name, base.shape, base.dtype, read, base.device, format)

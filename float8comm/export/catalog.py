@@ -4,10 +4,12 @@ A checkpoint may split a model's tensor, as into one for each expert, or join se
 as data, so that each rank can place its own shard without gathering the rest.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -68,6 +70,38 @@ class Piece(NamedTuple):
     box: Box
     dtype: torch.dtype  # to which the values have yet to be cast
     values: Tensor
+
+    def check_range(self) -> None:
+        """Raises if the cast would make a finite value infinite. bf16 has the range of fp32."""
+        if self.dtype == self.values.dtype or not self.dtype.is_floating_point:
+            return
+        if torch.finfo(self.values.dtype).max > 2 * torch.finfo(self.dtype).max:
+            largest = self.values.nan_to_num(0, 0, 0).abs_().amax()
+            if largest.to(self.dtype).isinf():
+                raise ValueError(
+                    f"{self.name} has a value of size {largest:g}, which {self.dtype} cannot hold; "
+                    "pass a dtype with a wider range"
+                )
+
+
+def is_filled(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
+    """Returns whether the boxes lie within a tensor, and leave none of it out."""
+    if list(boxes) == [Box.whole(shape)]:
+        return True
+    if sum(math.prod(box.shape) for box in boxes) < math.prod(shape):
+        return False
+    # The boxes' edges cut the tensor into a grid, which has no more cells than it has elements.
+    slices, edges = [box.slices for box in boxes], [{0, length} for length in shape]
+    for own in slices:
+        for found, length, side in zip(edges, shape, own, strict=True):
+            if not 0 <= side.start < side.stop <= length:
+                return False
+            found |= {side.start, side.stop}
+    cells = [{edge: index for index, edge in enumerate(sorted(found))} for found in edges]
+    grid = np.zeros([len(found) - 1 for found in edges], bool)
+    for own in slices:
+        grid[tuple(slice(c[s.start], c[s.stop]) for c, s in zip(cells, own, strict=True))] = True
+    return bool(grid.all())
 
 
 class Catalog:

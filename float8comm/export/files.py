@@ -12,23 +12,29 @@ the chunks themselves, and its manifest lists the tensors. It has deltas too if 
 A data file is one record for each chunk: the sizes of a header and of a payload (8 bytes each,
 little-endian), a CRC-32 (4 bytes), the header as JSON, and the payload. The CRC covers the file's
 name and the record's number too, so that a record is valid only in its own place.
+
+[Note: one sender at a time]
+A sender first writes a claim, the empty file ``sender-000000003-<id>``, numbered above any other.
+The highest claim owns the directory, and only its sender publishes or removes. To publish, it
+writes a draft of the manifest, sees that it is still the owner, and renames the draft. A new owner
+removes all drafts before it looks at the versions, so none can appear behind its back.
 """
 
 import json
 import math
 import os
 import re
+import secrets
 import struct
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor
 
 from float8comm.codec import deltas
@@ -36,17 +42,24 @@ from float8comm.codec.delta_reference import INTEGERS
 from float8comm.codec.segment import ceil_div
 from float8comm.export.catalog import Piece
 from float8comm.export.shards import Box
+from float8comm.export.storage import Storage
 
 FORMAT = 1
 CHUNK_BYTES = 16 << 20
+# A manifest takes about 100 bytes for each tensor, and is nested 6 deep.
+MAX_JSON_BYTES, MAX_JSON_DEPTH = 128 << 20, 32
 _MANIFEST = re.compile(r"(\d{9})\.json")
-_ANY_ENTRY = re.compile(r"(\d{9})(\.json|\.json\.new|-[0-9a-f]{16})")
-_DATA_FILE = re.compile(r"\d{9}-[0-9a-f]{16}/\d+\.(delta|whole)")
+_FOLDER = re.compile(r"(\d{9})-[0-9a-f]{16}")
+_DRAFT = re.compile(rf"{_FOLDER.pattern}\.json\.new")
+_CLAIM = re.compile(rf"sender-{_FOLDER.pattern}")
+_DATA_FILE = re.compile(rf"{_FOLDER.pattern}/\d+\.(delta|whole)")
 _SIZES = struct.Struct("<QQI")
+_NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 class UnreadableError(OSError):
-    """A file is missing, cut short or damaged."""
+    """A file is missing, cut short or damaged. Storage that fails raises another ``OSError``."""
 
 
 class DataFile(NamedTuple):
@@ -69,6 +82,14 @@ def manifest_name(version: int) -> str:
     return f"{version:09}.json"
 
 
+def folder_name(version: int, id_: str) -> str:
+    return f"{version:09}-{id_}"
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -81,109 +102,234 @@ def for_delta_code(chunk: Tensor) -> Tensor:
     return chunk if chunk.dtype in deltas.DTYPES else chunk.view(torch.float8_e4m3fn)
 
 
+class Listing(NamedTuple):
+    """A directory's entries at one moment, and the number in each one's name."""
+
+    manifests: dict[str, int]
+    folders: dict[str, int]
+    drafts: dict[str, int]
+    claims: dict[str, int]
+
+    @property
+    def newest(self) -> int | None:
+        return max(self.manifests.values(), default=None)
+
+    @property
+    def owner(self) -> str | None:
+        return max(self.claims, default=None)
+
+    @property
+    def versions(self) -> set[int]:
+        """The versions that a sender wrote. A user's own file has no folder beside it."""
+        return {*self.manifests.values()} & {*self.folders.values()}
+
+
 class Directory:
-    """A local or remote folder of versions. Files with other names are never touched."""
+    """A local or remote folder of versions. Files that no sender wrote are never touched."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
-        if not isinstance(location, str | os.PathLike) or not os.fspath(location):
-            raise TypeError(f"directory={location!r} must be a path or an fsspec URL")
-        self._fs, self._root = url_to_fs(os.fspath(location))
-        if not isinstance(self._fs, LocalFileSystem) and re.search(r"[*?[]", self._root):
-            raise ValueError(f"fsspec would take {location} for a pattern; leave out *, ? and [")
+        self._storage = Storage(location)
+        self._claim: str | None = None
 
     def path(self, name: str) -> str:
-        return f"{self._root}/{name}"
-
-    def _entries(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
-        self._fs.invalidate_cache()
-        try:
-            paths = self._fs.ls(self._root, detail=False)
-        except FileNotFoundError:
-            return []
-        names = (path.rstrip("/").rpartition("/")[2] for path in paths)
-        return [match for match in map(pattern.fullmatch, names) if match]
-
-    def newest(self) -> int | None:
-        return max((int(match[1]) for match in self._entries(_MANIFEST)), default=None)
+        return self._storage.path(name)
 
     def has(self, name: str) -> bool:
-        return self._fs.exists(self.path(name))
+        return self._storage.has(name)
+
+    def listing(self) -> Listing:
+        names = self._storage.names()
+        kinds = (map(kind.fullmatch, names) for kind in (_MANIFEST, _FOLDER, _DRAFT, _CLAIM))
+        return Listing(*({match[0]: int(match[1]) for match in kind if match} for kind in kinds))
+
+    def is_claimed(self, listing: Listing) -> bool:
+        """Returns whether this sender is the owner, and raises if it has been replaced."""
+        if self._claim and listing.owner not in (None, self._claim):
+            raise RuntimeError(
+                f"a newer WeightSender has taken over {self.path('')}; give each run a directory "
+                "of its own"
+            )
+        return self._claim is not None and listing.owner == self._claim
+
+    def _listing_as_owner(self) -> Listing:
+        if not self.is_claimed(listing := self.listing()):
+            raise FileNotFoundError(f"{self.path('')} was emptied while a version was written")
+        return listing
+
+    def claim(self, listing: Listing) -> None:
+        claim = f"sender-{max(listing.claims.values(), default=0) + 1:09}-{new_id()}"
+        self._storage.write(claim, b"")
+        self._claim = claim
+
+    def remove_unpublished(self) -> Listing:
+        """Removes what failed, killed or replaced senders have left, and returns what remains."""
+        listing = self._listing_as_owner()
+        for name in (*listing.drafts, *listing.claims.keys() - {self._claim}):
+            with suppress(FileNotFoundError):
+                self._storage.remove([name])
+        versions = (listing := self._listing_as_owner()).versions
+        folders = {name for name, number in listing.folders.items() if number not in versions}
+        self._storage.remove_folders(folders, _DATA_FILE)
+        return listing
 
     def remove_up_to(self, version: int) -> None:
-        """Removes manifests before their data, with whatever failed sends have left."""
-        old = [match for match in self._entries(_ANY_ENTRY) if int(match[1]) <= version]
-        for match in sorted(old, key=lambda match: match[2] != ".json"):
-            self._fs.rm(self.path(match[0]), recursive=True)
+        """Removes manifests before their data, so that every version that is listed is whole."""
+        listing = self._listing_as_owner()
+        manifests = {manifest_name(number) for number in listing.versions if number <= version}
+        self._storage.remove(sorted(manifests, reverse=True))
+        # S3 refuses the files of a batch one by one, and s3fs does not report that.
+        if manifests and (kept := manifests & self.listing().manifests.keys()):
+            raise PermissionError(f"{self.path(min(kept))} may not be deleted")
+        folders = {name for name, number in listing.folders.items() if number <= version}
+        self._storage.remove_folders(folders, _DATA_FILE)
 
     def publish(self, manifest: Manifest) -> None:
-        content = manifest._asdict()
+        """See [Note: one sender at a time]. An ``OSError`` means that nothing was published."""
+        content, name = manifest._asdict(), manifest_name(manifest.version)
         text = json.dumps({"format": FORMAT, "crc32": _crc_of_json(content), "content": content})
-        path = self.path(manifest_name(manifest.version))
-        self._fs.pipe_file(f"{path}.new", text.encode())
-        self._fs.mv(f"{path}.new", path)
+        if len(text) > MAX_JSON_BYTES:
+            raise ValueError(f"the model's list of tensors takes over {MAX_JSON_BYTES} bytes")
+        if not _MANIFEST.fullmatch(name):
+            raise FileExistsError(f"no version can follow {self.path('999999999.json')}; move it")
+        draft = f"{folder_name(manifest.version, manifest.id)}.json.new"
+        self._storage.write(draft, text.encode())
+        if name in self._listing_as_owner().manifests:
+            raise FileExistsError(f"something else has written {self.path(name)}")
+        try:
+            self._storage.rename(draft, name)
+        except OSError as error:  # perhaps only the reply was lost
+            try:
+                is_published = self._withdraw(manifest.version, manifest.id)
+            except OSError:
+                raise RuntimeError(
+                    f"cannot tell whether {self.path(name)} was published: {error}"
+                ) from error
+            if not is_published:
+                raise
+
+    def _withdraw(self, version: int, id_: str) -> bool:
+        """Removes a version's draft, so that it cannot appear later. Returns whether it has."""
+        with suppress(FileNotFoundError):
+            self._storage.remove([f"{folder_name(version, id_)}.json.new"])
+        with suppress(UnreadableError):
+            return version in self.listing().versions and self.manifest(version).id == id_
+        return False
+
+    def discard(self, version: int, id_: str) -> None:
+        """Removes the files of a send that failed, unless it was published."""
+        if not self._withdraw(version, id_):
+            self._storage.remove_folders({folder_name(version, id_)}, _DATA_FILE)
+
+    def last_tensors(self, listing: Listing) -> list[list[Any]] | None:
+        """Returns the tensors of the last complete version whose manifest is sound."""
+        for version in sorted(listing.versions, reverse=True):
+            with suppress(UnreadableError):
+                if (tensors := self.manifest(version).tensors) is not None:
+                    return tensors
+        return None
 
     def manifest(self, version: int) -> Manifest:
-        with self._reading(manifest_name(version)) as file:
-            stored = json.loads(file.read())
+        with self._reading(manifest_name(version)) as (file, size):
+            stored = _parsed(_json_text(file, size))
             if stored["format"] != FORMAT:
                 raise ValueError(
                     f"it has format {stored['format']}, and this float8comm reads format {FORMAT}"
                 )
-            found = Manifest(**stored["content"])
-            files = [[DataFile(*file) for file in kind] for kind in (found.deltas, found.wholes)]
-            for data in (*files[0], *files[1]):
-                if not _DATA_FILE.fullmatch(data.name):
-                    raise ValueError(f"it names {data.name!r}, which is no file of this directory")
+            found = _checked(Manifest(**stored["content"]))
             if stored["crc32"] != _crc_of_json(stored["content"]):
                 raise ValueError("its checksum is wrong")
             if found.version != version:
                 raise ValueError(f"it describes version {found.version}")
-            return found._replace(deltas=files[0], wholes=files[1])
+            return found
 
     def records(self, data: DataFile) -> Iterator[tuple[dict[str, Any], Tensor]]:
         """Yields each record's header and payload, once its checksum has proved right."""
-        with self._reading(data.name) as file:
-            left = data.nbytes
+        with self._reading(data.name) as (file, left):
             for index in range(data.records):
                 *sizes, crc = _SIZES.unpack(_filled(file, bytearray(_SIZES.size)))
                 if (left := left - _SIZES.size - sum(sizes)) < 0:
-                    raise ValueError("a record's size is wrong")
-                header = _filled(file, bytearray(sizes[0]))
+                    raise ValueError("it is cut short, or a record's size is wrong")
+                header = _json_text(file, sizes[0])
                 payload = torch.empty(sizes[1], dtype=torch.uint8, device="cpu")
                 if crc != _crc_of_record(data.name, index, header, _filled(file, payload.numpy())):
                     raise ValueError("its checksum is wrong")
-                yield json.loads(header), payload
+                yield _parsed(header), payload
 
     @contextmanager
-    def _reading(self, name: str) -> Iterator[IO[bytes]]:
+    def _reading(self, name: str) -> Iterator[tuple[Any, int]]:
         try:
-            with self._fs.open(self.path(name), "rb") as file:
-                yield file
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            reason = "it is missing" if isinstance(error, FileNotFoundError) else error
-            raise UnreadableError(f"cannot read {self.path(name)}: {reason}") from error
+            with self._storage.reading(name) as opened, self.checking(name):
+                yield opened
+        except UnreadableError:
+            raise
+        except FileNotFoundError as error:
+            raise UnreadableError(f"cannot read {self.path(name)}: it is missing") from error
+        except OSError as error:
+            if self.path(name) in str(error):
+                raise
+            raise OSError(f"cannot read {self.path(name)}: {error}") from error
+
+    @contextmanager
+    def checking(self, name: str) -> Iterator[None]:
+        """Blames a file for whatever its content makes the block raise."""
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, RuntimeError) as error:
+            raise UnreadableError(f"cannot read {self.path(name)}: {error}") from error
 
     @contextmanager
     def writing(self, name: str) -> Iterator["RecordWriter"]:
-        self._fs.makedirs(self.path(name.partition("/")[0]), exist_ok=True)
-        with self._fs.open(self.path(name), "wb") as file:
-            yield RecordWriter(name, file)
+        with self._storage.writing(name) as write:
+            yield RecordWriter(name, write)
 
 
 class RecordWriter:
     """Appends records to a data file. ``written`` describes it so far."""
 
-    def __init__(self, name: str, file: IO[bytes]) -> None:
-        self._file, self.written = file, DataFile(name, 0, 0)
+    def __init__(self, name: str, write: Callable[[Any], None]) -> None:
+        self._write, self.written = write, DataFile(name, 0, 0)
 
     def add(self, header: dict[str, Any], payload: Tensor) -> None:
         name, nbytes, index = self.written
         text = json.dumps(header, separators=(",", ":")).encode()
         data = payload.view(torch.uint8).cpu().numpy().data
         sizes = _SIZES.pack(len(text), len(data), _crc_of_record(name, index, text, data))
-        self._file.write(sizes + text)
-        self._file.write(data)
+        self._write(sizes + text)
+        self._write(data)
         self.written = DataFile(name, nbytes + len(sizes) + len(text) + len(data), index + 1)
+
+
+def _json_text(file: Any, size: int) -> bytearray:
+    if size > MAX_JSON_BYTES:
+        raise ValueError(f"it has {size} bytes of JSON, and the limit is {MAX_JSON_BYTES}")
+    return _filled(file, bytearray(size))
+
+
+def _parsed(text: bytearray) -> Any:
+    """Measures the nesting first, since Python's parser recurses."""
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    brackets = re.sub(b'"[^"]*"', b"", unescaped.translate(_DEPTH_STEPS, _NO_STRUCTURE))
+    if np.frombuffer(brackets, np.int8).cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
+        raise ValueError(f"it is nested over {MAX_JSON_DEPTH} deep")
+    return json.loads(text.decode())
+
+
+def _checked(found: Manifest) -> Manifest:
+    """Returns a manifest from JSON, once each field has proved to be of its kind."""
+    files = [[DataFile(*file) for file in kind] for kind in (found.deltas, found.wholes)]
+    for data in chain(*files):
+        if not _DATA_FILE.fullmatch(data.name):
+            raise ValueError(f"it names {data.name!r}, which is no file of this directory")
+    if type(found.version) is not int or type(found.id) is not str:
+        raise ValueError("its version or id is malformed")
+    for name, shape, dtype, original in chain.from_iterable(found.tensors or ()):
+        is_named = type(name) is str and isinstance(original, str | None)
+        is_shape = type(shape) is list and all(type(n) is int and n >= 0 for n in shape)
+        if not (
+            is_named and is_shape and math.prod(filter(None, shape)) < 2**63 and dtype in DTYPES
+        ):
+            raise ValueError(f"its entry for {name} is malformed")
+    return found._replace(deltas=files[0], wholes=files[1])
 
 
 def _filled(file: Any, buffer: Any) -> Any:

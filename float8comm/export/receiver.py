@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from operator import index as as_integer
 from typing import Any
 
 import torch
@@ -13,10 +13,12 @@ from torch import Tensor
 
 from float8comm.codec import deltas
 from float8comm.export import files
+from float8comm.export.catalog import is_filled
 from float8comm.export.files import DataFile, Directory, Manifest, UnreadableError
 from float8comm.export.shards import Box
 
 _FILES_AT_ONCE = 8
+_Pieces = dict[str, list[tuple[Box, Tensor]]]
 
 
 @dataclass
@@ -47,7 +49,7 @@ class WeightReceiver:
         self.version: int | None = None
         self._directory = Directory(directory)
         self._chunks: list[list[_Chunk]] = []  # for each of the sender's ranks
-        self._pieces: dict[str, list[tuple[tuple[slice, ...], Tensor]]] = {}
+        self._pieces: _Pieces = {}
         self._tensors: list[list[Any]] = []
         self._held: Manifest | None = None  # the last version that was read to its end
         self._is_mixed = False  # with some chunks of the next version, whose reading failed
@@ -108,17 +110,17 @@ class WeightReceiver:
 
     def _assembled(self, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
         whole = torch.empty(shape, dtype=dtype, device="cpu")
-        for slices, values in self._pieces.get(name, ()):
-            whole[slices] = values
+        for box, values in self._pieces[name]:
+            whole[box.slices] = values
         return whole
 
     def _catch_up(self) -> None:
         """Tries again if the sender has moved on, since it may have removed what was being read."""
-        while (newest := self._directory.newest()) is not None:
+        while (newest := self._directory.listing().newest) is not None:
             try:
                 return self._read_up_to(newest)
-            except UnreadableError:
-                if self._directory.newest() == newest:
+            except OSError:
+                if self._directory.listing().newest == newest:
                     raise
 
     def _read_up_to(self, newest: int) -> None:
@@ -153,11 +155,14 @@ class WeightReceiver:
                 for manifest in chain:
                     self._apply(manifest)
                 return
-        except UnreadableError:
+        except OSError:
             pass
         self._load(complete)
 
     def _apply(self, manifest: Manifest) -> None:
+        if len(manifest.deltas) != len(self._chunks):
+            path = self._directory.path(files.manifest_name(manifest.version))
+            raise UnreadableError(f"{path} does not have a file for each of its parent's")
         self._is_mixed = True
         self._read_files(self._apply_file, manifest.deltas, manifest.id)
         self._held, self._is_mixed = manifest, False
@@ -168,33 +173,39 @@ class WeightReceiver:
         if manifest.tensors != self._tensors or len(manifest.wholes) != len(self._chunks):
             self._chunks, self._is_all_new = [[] for _ in manifest.wholes], True
         self._read_files(self._load_file, manifest.wholes, manifest.id)
-        pieces = defaultdict(list)
-        for chunk in (chunk for own in self._chunks for chunk in own):
-            found = files.views_of(chunk.values, chunk.shapes)
-            for (name, box), values in zip(chunk.pieces, found, strict=True):
-                pieces[name].append((box.slices, values))
-        self._pieces, self._tensors, self._held = dict(pieces), manifest.tensors or [], manifest
+        with self._directory.checking(files.manifest_name(manifest.version)):
+            self._pieces = _pieces_of(manifest.tensors or [], self._chunks)
+        self._tensors, self._held = manifest.tensors or [], manifest
 
     def _read_files(self, read: Callable[..., None], data: list[DataFile], version_id: str) -> None:
+        def read_file(file: DataFile, own: list[_Chunk]) -> None:
+            with self._directory.checking(file.name):
+                read(version_id, file, own)
+
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-            list(pool.map(partial(read, version_id), data, self._chunks))
+            list(pool.map(read_file, data, self._chunks))
 
     def _apply_file(self, version_id: str, file: DataFile, own: list[_Chunk]) -> None:
         for (header, message), chunk in zip(self._directory.records(file), own, strict=True):
             if len(message) and chunk.version_id != version_id:
                 changed = int(header["changed"], 16)
                 self._changed.update(n for i, (n, _) in enumerate(chunk.pieces) if changed >> i & 1)
-                deltas.apply_(message[None], files.for_delta_code(chunk.values)[None])
-                if int(deltas.checksum(chunk.values)) != header["checksum"]:
+                try:
+                    deltas.apply_(message[None], files.for_delta_code(chunk.values)[None])
+                    if int(deltas.checksum(chunk.values)) != header["checksum"]:
+                        raise ValueError("it did not give the sender's weights")
+                except BaseException:  # the chunk is now of no version
                     self._held, self._is_all_new = None, True
-                    path = self._directory.path(file.name)
-                    raise UnreadableError(f"{path} did not give the sender's weights")
+                    raise
             chunk.version_id = version_id
 
     def _load_file(self, version_id: str, file: DataFile, own: list[_Chunk]) -> None:
         for index, (header, payload) in enumerate(self._directory.records(file)):
             values = payload.view(files.DTYPES[header["dtype"]])
-            pieces = [(name, Box(*map(tuple, box))) for name, *box in header["pieces"]]
+            pieces = [
+                (name, Box(tuple(map(as_integer, starts)), tuple(map(as_integer, shape))))
+                for name, starts, shape in header["pieces"]
+            ]
             chunk = _Chunk(values, pieces, version_id)
             if index < len(own) and own[index].pieces == pieces and not self._is_all_new:
                 changed = files.changed_pieces(values, own[index].values, chunk.shapes)
@@ -203,3 +214,18 @@ class WeightReceiver:
                 self._is_all_new = True
             own[index : index + 1] = [chunk]
         del own[file.records :]
+
+
+def _pieces_of(tensors: list[list[Any]], chunks: list[list[_Chunk]]) -> _Pieces:
+    """Returns each tensor's pieces, as views of the chunks, once they have proved to fill it."""
+    pieces: _Pieces = defaultdict(list)
+    for chunk in (chunk for own in chunks for chunk in own):
+        found = files.views_of(chunk.values, chunk.shapes)
+        for (name, box), values in zip(chunk.pieces, found, strict=True):
+            pieces[name].append((box, values))
+    for name, shape, dtype, original in (entry for group in tensors for entry in group):
+        own = pieces[original or name]
+        is_typed = all(values.dtype == files.DTYPES[dtype] for _, values in own)
+        if not (is_typed and is_filled(shape, [box for box, _ in own])):
+            raise ValueError(f"its files do not hold {name}, a {dtype} tensor of shape {shape}")
+    return dict(pieces)

@@ -4,31 +4,37 @@ import json
 import math
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
-from float8comm.export import drained, on_every_rank, on_first_rank, own_rank
+from float8comm.export import drained, on_every_rank, on_first_rank
 from float8comm.export.adapters import transformers_model_in
 from float8comm.export.catalog import Catalog, Output, Piece
 from float8comm.export.gather import gather_sources
 from float8comm.export.shards import Box, Source, check_dtype, warn_of_interleaved
+from float8comm.export.storage import as_os_error
 from float8comm.export.transformers_layout import TransformersLayout
 from float8comm.format import check_model
 
-_UNFINISHED = ".unfinished"  # the folder that holds a save until all of it is written
+_LOCK = ".save_fp8.lock"
+_UNFINISHED = ".save_fp8.unfinished"  # the folder that holds a save until all of it is written
 _BATCH_NUMEL = 1 << 31
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
+_INTERIM_FILE = re.compile(r"save_fp8-[0-9a-f]{8}-model.*\.safetensors(\.index\.json)?")
 
 
 def save_fp8(
@@ -41,8 +47,8 @@ def save_fp8(
 ) -> None:
     """Writes a folder that ``from_pretrained`` loads as fine-grained FP8. Every rank calls it.
 
-    It leaves exact any weight that would not load right, and the model itself is not
-    changed. Rank 0 writes the files, and an earlier save stays whole until they are all written.
+    It leaves exact any weight that would not load right, and does not change the model. Rank 0
+    writes the files. Wherever it fails or is killed, the folder loads as its last save or this one.
 
     Args:
         model: a transformers model, which may be sharded, or wrapped by DDP, ``torch.compile`` or
@@ -55,8 +61,9 @@ def save_fp8(
     Raises:
         TypeError: an argument has the wrong type, or the model is already quantized.
         ValueError: no weight can be FP8, the model is not what its config describes, or the
-            directory is a URL or holds an adapter.
-        OSError: rank 0 cannot write. The other ranks then raise ``RuntimeError``.
+            directory is a URL, or holds an adapter or weights that ``save_fp8`` did not write.
+        OSError: rank 0 cannot write, or another save into the directory is under way. The other
+            ranks then raise ``RuntimeError``.
     """
     check_model(model)
     check_dtype(dtype)
@@ -72,16 +79,14 @@ def save_fp8(
     (sources, placements), config = layout.describe(), layout.config()
     warn_of_interleaved([source for source in sources if source.format])
     writer = _Writer(folder, Catalog(sources, placements), max_shard_size)
+    # fp16 is made as it is written, where an overflow can be told from the model's own Inf.
+    sources = [s._replace(dtype=torch.float32) if s.dtype == torch.float16 else s for s in sources]
     batches = [gather_sources(batch, 0) for batch in _in_batches(sources)]
-    try:
-        on_first_rank(lambda: _start(folder, inner, config))
+    with ExitStack() as cleanup:
+        on_first_rank(lambda: _start(folder, inner, config, cleanup))
         for batch in batches:
             on_every_rank(partial(writer.write, batch))
         on_first_rank(writer.finish)
-    except BaseException:
-        if not own_rank():
-            shutil.rmtree(folder / _UNFINISHED, ignore_errors=True)
-        raise
 
 
 def _in_batches(sources: list[Source]) -> Iterator[list[Source]]:
@@ -112,15 +117,42 @@ def _files(catalog: Catalog, max_shard_size: int | str) -> dict[str, list[Output
     }
 
 
-def _start(folder: Path, model: Any, config: Any) -> None:
-    """Writes all but the tensors, so that what would fail does so before anything is sent."""
+def _check_is_replaceable(folder: Path) -> None:
     if (folder / ADAPTER_CONFIG_NAME).exists():
         raise ValueError(
             f"{folder} holds an adapter, which from_pretrained would add to the merged weights; "
             "save to another folder"
         )
+    found = [file for file in folder.glob("model*") if _WEIGHT_FILE.fullmatch(file.name)]
+    found += folder.glob("pytorch_model*.bin")  # which would lose their config
+    if found and not _holds_a_save(folder):
+        raise ValueError(
+            f"{min(found)} was not written by save_fp8, and would be lost; save to another folder"
+        )
+
+
+def _holds_a_save(folder: Path) -> bool:
+    """``save_pretrained`` writes no index for one file, and for several puts more into it."""
+    try:
+        config = json.loads((folder / CONFIG_NAME).read_bytes())
+        index = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())
+        method = config["quantization_config"]["quant_method"]
+        return method == "fp8" and list(index["metadata"]) == ["total_size"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _start(folder: Path, model: Any, config: Any, cleanup: ExitStack) -> None:
+    """Writes all but the tensors, so that what would fail does so before anything is sent."""
+    _check_is_replaceable(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        cleanup.enter_context(FileLock(folder / _LOCK, blocking=False))
+    except Timeout:
+        raise BlockingIOError(f"another save_fp8 is writing to {folder}") from None
     shutil.rmtree(unfinished := folder / _UNFINISHED, ignore_errors=True)
-    unfinished.mkdir(parents=True)
+    cleanup.callback(shutil.rmtree, unfinished, ignore_errors=True)
+    unfinished.mkdir()
     if model.is_remote_code():
         custom_object_save(model, unfinished, config=config)
     config.save_pretrained(unfinished)
@@ -149,11 +181,10 @@ class _Writer:
         for file in list(self._missing):  # of tensors with no elements
             self._save(file)
         metadata = {"total_size": _nbytes(self._outputs.values())}
-        index = json.dumps({"metadata": metadata, "weight_map": self._file_of}, indent=2)
-        (self._folder / _UNFINISHED / SAFE_WEIGHTS_INDEX_NAME).write_text(index)
-        _publish(self._folder)
+        _publish(self._folder, {"metadata": metadata, "weight_map": self._file_of})
 
     def _add(self, piece: Piece) -> None:
+        piece.check_range()
         self._tensor(piece.name)[piece.box.slices] = piece.values
         file = self._file_of[piece.name]
         self._missing[file] -= piece.values.numel() * piece.dtype.itemsize
@@ -168,18 +199,62 @@ class _Writer:
 
     def _save(self, file: str) -> None:
         tensors = {output.name: self._tensor(output.name) for output in self._files[file]}
-        save_file(tensors, self._folder / _UNFINISHED / file, {"format": "pt"})
+        with as_os_error(f"write {self._folder / file}"):
+            save_file(tensors, self._folder / _UNFINISHED / file, {"format": "pt"})
         for name in tensors:
             del self._held[name]
         del self._missing[file]
 
 
-def _publish(folder: Path) -> None:
-    """Moves the files into place. The folder has no config while it is a mixture of two saves."""
-    (folder / CONFIG_NAME).unlink(missing_ok=True)
-    for old in folder.iterdir():
-        if _WEIGHT_FILE.fullmatch(old.name):
+def _publish(folder: Path, index: dict[str, Any]) -> None:
+    """Moves a save into place, in steps after each of which the folder is one whole model.
+
+    The weights first come in under interim names, beside the old ones. One rename of the config,
+    which can name its index, switches to them. Only then are the usual names free to take.
+    """
+    unfinished, prefix = folder / _UNFINISHED, f"save_fp8-{secrets.token_hex(4)}-"
+    weights = sorted(set(index["weight_map"].values()))
+    interim_map = {name: prefix + file for name, file in index["weight_map"].items()}
+    interim_index = index | {"weight_map": interim_map}
+    config = json.loads((unfinished / CONFIG_NAME).read_bytes())
+
+    def move_in(file: str, name: str) -> None:
+        with (unfinished / file).open("rb+") as written:  # or a crash could leave it empty
+            os.fsync(written.fileno())
+        (unfinished / file).replace(folder / name)
+
+    def write(name: str, content: dict[str, Any]) -> None:
+        (unfinished / "next").write_text(json.dumps(content, indent=2))
+        move_in("next", name)
+
+    def remove_interim_files() -> None:
+        for interim in list(folder.glob(f"{prefix}*")):
+            interim.unlink()
+
+    try:
+        for file in weights:
+            move_in(file, prefix + file)
+        for code in list(unfinished.glob("*.py")):
+            move_in(code.name, code.name)
+        write(prefix + SAFE_WEIGHTS_INDEX_NAME, interim_index)
+        write(CONFIG_NAME, config | {"transformers_weights": prefix + SAFE_WEIGHTS_INDEX_NAME})
+    except OSError:
+        # Over a network, a rename can take effect and still report an error.
+        if not (folder / CONFIG_NAME).exists() or prefix not in (folder / CONFIG_NAME).read_text():
+            remove_interim_files()
+        raise
+    write(SAFE_WEIGHTS_INDEX_NAME, interim_index)  # for engines, which know only this name
+    for old in list(folder.iterdir()):
+        is_stale = _INTERIM_FILE.fullmatch(old.name) and not old.name.startswith(prefix)
+        if is_stale or _WEIGHT_FILE.fullmatch(old.name):
             old.unlink()
-    for new in sorted((folder / _UNFINISHED).iterdir(), key=lambda path: path.name == CONFIG_NAME):
-        new.replace(folder / new.name)
-    (folder / _UNFINISHED).rmdir()
+    for file in weights:
+        try:
+            os.link(folder / (prefix + file), unfinished / file)
+        except OSError:  # a mounted bucket has no hard links
+            shutil.copyfile(folder / (prefix + file), unfinished / file)
+        move_in(file, file)
+    write(SAFE_WEIGHTS_INDEX_NAME, index)
+    for rest in list(unfinished.iterdir()):  # the config among them
+        move_in(rest.name, rest.name)
+    remove_interim_files()

@@ -1,13 +1,13 @@
 """``WeightSender``: publishes a sharded model's weights, version by version."""
 
 import hashlib
+import math
 import os
 import re
-import secrets
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,12 +20,13 @@ from float8comm.export import drained, files, on_every_rank, on_first_rank, own_
 from float8comm.export.adapters import is_transformers_model, transformers_model_in
 from float8comm.export.catalog import Catalog, Piece, Placement
 from float8comm.export.files import DataFile, Directory, Manifest, RecordWriter, dtype_name
-from float8comm.export.shards import Source
+from float8comm.export.shards import SCALE_SUFFIX, Box, Source
 from float8comm.format import WireFormat, check_model
 
 # SGLang loads one of these projections only if the same call has the other.
 _LOADED_TOGETHER = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa)(?=\.)")
 
+_Checksums = dict[str, list[Tensor]]  # of each replicated shard, chunk by chunk
 _Description = tuple[list[Source], dict[str, Placement]]
 
 
@@ -35,7 +36,13 @@ class _Plan(NamedTuple):
     layout: str
     catalog: Catalog
     owned: set[str]  # the shards that this rank writes, since no lower rank has them
+    replicated: dict[str, str]  # its parameters' shards that others have too, and which ranks do
     tensors: list[list[Any]]  # as in a manifest
+
+
+class _Written(NamedTuple):
+    files: dict[str, DataFile]  # by kind
+    replicas: dict[str, str]  # a digest of what this rank shares with each set of ranks
 
 
 class _History(NamedTuple):
@@ -47,8 +54,8 @@ class _History(NamedTuple):
 class WeightSender:
     """Publishes a model's weights to a directory, as exact differences from the last version.
 
-    Each rank compares and writes its own shard, of which it keeps one copy. A new sender carries on
-    after the directory's newest version. ``WeightReceiver`` reads the result.
+    Each rank compares and writes its own shard, of which it keeps one copy. A new sender takes the
+    directory over, and carries on after its newest version. ``WeightReceiver`` reads the result.
 
     Args:
         model: sharded or not. A transformers model is sent under its checkpoint's names, with its
@@ -57,7 +64,7 @@ class WeightSender:
         format: sends large weights as FP8 with scales, as ``gather_weights`` gives them. For a
             transformers model it must be e4m3 in blocks, whose size is that of ``save_fp8``.
         block_size: as for ``save_fp8``. It needs a transformers model and a ``format``.
-        dtype: of the floating-point tensors that are not sent as FP8.
+        dtype: of the floating-point parameters that are not sent as FP8.
         complete_every: the most versions from one complete version to the next. Each lets a late
             receiver start there, and older files be removed.
 
@@ -93,36 +100,50 @@ class WeightSender:
     def send(self) -> int:
         """Publishes the next version and returns its number. Every rank must call it.
 
+        If it raises, it does so on every rank, as ``RuntimeError`` on those that did not meet the
+        fault. The last version stays, and the next call sends a complete one.
+
         Raises:
-            OSError: this rank cannot write. The others then raise ``RuntimeError``. Nothing is
-                published, and the next call sends a complete version.
+            OSError: the storage failed, and nothing was published.
+            ValueError: the directory holds another model, ranks hold different values of one
+                parameter, or a value is too large for ``dtype``.
+            RuntimeError: a newer sender has taken the directory over, or the storage failed
+                just as the version was published, and cannot say whether it was.
         """
         sources, placements = self._describe()
-        starts: list[Any] = on_every_rank(
-            lambda: (_fingerprint(sources), None if own_rank() else self._next())
+        # Until this version is out, the copy matches no version.
+        previous, self._history = self._history, None
+        starts = on_every_rank(
+            lambda: (_fingerprint(sources), None if own_rank() else self._next_after(previous))
         )
-        (version, id_, has_parent), layout = starts[0][1], _digest([own for own, _ in starts])
+        following, layout = starts[0][1], _digest([own for own, _ in starts])
         if self._plan is None or self._plan.layout != layout:
             shards.warn_of_interleaved(sources)
-            self._plan, has_parent = _agree(layout, sources, placements), False
-        # Until this version is out, the copy matches no version.
-        plan, history, self._history = self._plan, self._history if has_parent else None, None
+            self._plan, following = _agree(layout, sources, placements), None
+        plan, history = self._plan, previous if following else None
+        version, id_ = following or self._start_afresh(plan, previous)
         is_complete = history is None or self._is_due(history)
-        if history is None:
-            self._copy.clear()
 
-        stem = f"{version:09}-{id_}/{own_rank():05}"
+        stem = f"{files.folder_name(version, id_)}/{own_rank():05}"
         kinds = ["delta"] * (history is not None) + ["whole"] * is_complete
-        written = on_every_rank(lambda: self._write(stem, kinds, sources, plan))
-        manifest = Manifest(
-            version,
-            id_,
-            history.last.id if history else None,
-            [own["delta"] for own in written if "delta" in own],
-            [own["whole"] for own in written if "whole" in own],
-            plan.tensors if is_complete else None,
-        )
-        on_first_rank(lambda: self._publish(manifest, history))
+        checksums: _Checksums = {}
+        try:
+            written = on_every_rank(lambda: self._write(stem, kinds, sources, plan, checksums))
+            _check_replicas([own.replicas for own in written], plan, checksums)
+            manifest = Manifest(
+                version,
+                id_,
+                history.last.id if history else None,
+                [own.files["delta"] for own in written if "delta" in own.files],
+                [own.files["whole"] for own in written if "whole" in own.files],
+                plan.tensors if is_complete else None,
+            )
+            on_first_rank(lambda: self._publish(manifest, history))
+        except Exception:
+            if not own_rank():
+                with suppress(OSError):  # the next send tries again
+                    self._directory.discard(version, id_)
+            raise
         if history is None or is_complete:
             self._history = _History(manifest, manifest, 0)
         else:
@@ -130,11 +151,36 @@ class WeightSender:
             self._history = _History(manifest, history.complete, delta_bytes)
         return version
 
-    def _next(self) -> tuple[int, str, bool]:
-        """Returns the next version's number and id, and whether it can follow from the copy."""
-        newest = self._directory.newest() or 0
-        last = self._history.last.version if self._history else 0
-        return max(newest, last) + 1, secrets.token_hex(8), 0 < last == newest
+    def _next_after(self, history: _History | None) -> tuple[int, str] | None:
+        """Returns the next version's number and id, if it can follow from the copy."""
+        if history is None or not self._directory.is_claimed(listing := self._directory.listing()):
+            return None
+        last = history.last.version
+        return (last + 1, files.new_id()) if listing.newest == last else None
+
+    def _start_afresh(self, plan: _Plan, previous: _History | None) -> tuple[int, str]:
+        """Returns the number and id of a version that has no parent."""
+        self._copy.clear()
+        last = previous.last.version if previous else 0
+        version, id_, claim = on_first_rank(lambda: self._take_over(plan, last))
+        on_every_rank(lambda: self._check_is_shared(claim))
+        return version, id_
+
+    def _take_over(self, plan: _Plan, last: int) -> tuple[int, str, Any]:
+        directory = self._directory
+        if not directory.is_claimed(listing := directory.listing()):
+            if (found := directory.last_tensors(listing)) is not None:
+                _check_same_model(found, plan.tensors, directory.path(""))
+            directory.claim(listing)
+        listing = directory.remove_unpublished()
+        return max(listing.newest or 0, last) + 1, files.new_id(), listing.owner
+
+    def _check_is_shared(self, claim: str) -> None:
+        if not self._directory.has(claim):
+            raise FileNotFoundError(
+                f"rank {own_rank()} cannot see {self._directory.path(claim)}, which rank 0 wrote; "
+                "the directory must be shared by all ranks"
+            )
 
     def _is_due(self, history: _History) -> bool:
         """Returns whether a late receiver would have too many versions, or bytes, to apply."""
@@ -142,19 +188,24 @@ class WeightSender:
         return is_old or history.delta_bytes >= sum(file.nbytes for file in history.complete.wholes)
 
     def _write(
-        self, stem: str, kinds: list[str], sources: list[Source], plan: _Plan
-    ) -> dict[str, DataFile]:
-        with drained(_own_pieces(sources, plan)) as pieces, ExitStack() as stack:
-            if not plan.owned:
-                return {}
+        self,
+        stem: str,
+        kinds: list[str],
+        sources: list[Source],
+        plan: _Plan,
+        checksums: _Checksums,
+    ) -> _Written:
+        with drained(_exported_shards(sources)) as exported, ExitStack() as stack:
             writers = {
                 kind: stack.enter_context(self._directory.writing(f"{stem}.{kind}"))
-                for kind in kinds
+                for kind in (kinds if plan.owned else ())
             }
-            device = max(sources, key=lambda source: torch.Size(source.shape).numel()).device
-            for index, batch in enumerate(files.in_batches(pieces)):
-                self._write_chunk(index, batch, files.packed(batch, device), writers)
-        return {kind: writer.written for kind, writer in writers.items()}
+            largest = max(sources, key=lambda source: math.prod(source.shape), default=None)
+            for index, batch in enumerate(files.in_batches(_own_pieces(exported, plan, checksums))):
+                assert largest is not None
+                self._write_chunk(index, batch, files.packed(batch, largest.device), writers)
+        written = {kind: writer.written for kind, writer in writers.items()}
+        return _Written(written, _replica_digests(plan, checksums))
 
     def _write_chunk(
         self, index: int, batch: list[Piece], chunk: Tensor, writers: dict[str, RecordWriter]
@@ -179,13 +230,6 @@ class WeightSender:
         old.copy_(chunk)  # and not a swap, which would fragment the heap
 
     def _publish(self, manifest: Manifest, history: _History | None) -> None:
-        if history is None:
-            for file in manifest.wholes:
-                if not self._directory.has(file.name):
-                    raise FileNotFoundError(
-                        f"rank 0 cannot see {self._directory.path(file.name)}, which another rank "
-                        "wrote; the directory must be shared by all ranks"
-                    )
         self._directory.publish(manifest)
         if manifest.tensors is None:
             return
@@ -193,7 +237,7 @@ class WeightSender:
             # The deltas since the last complete version stay, for receivers that lag a little.
             last = history.complete.version if history else manifest.version - 1
             self._directory.remove_up_to(last)
-        except OSError as error:  # the version is out, and the next complete one tries again
+        except Exception as error:  # the version is out, and the next complete one tries again
             warnings.warn(f"WeightSender could not remove old versions: {error}", stacklevel=2)
 
 
@@ -249,7 +293,8 @@ def _describe_state(
 ) -> _Description:
     sources, placements = dict[object, Source](), {}
     for source in shards.state_sources(model, format):
-        source = source._replace(dtype=dtype) if source.dtype.is_floating_point else source
+        if source.dtype.is_floating_point and not source.is_buffer:
+            source = source._replace(dtype=dtype)
         first = sources.setdefault(source.read, source)
         placements[source.name] = Placement.whole(first.name, source.shape)
     return list(sources.values()), placements
@@ -276,19 +321,81 @@ def _agree(layout: str, sources: list[Source], placements: dict[str, Placement])
     tensors = list(together.values())
     # The list of tensors can be long, so only the first rank with each different one sends it.
     shared = on_every_rank(lambda: (boxes, _digest(tensors)))
-    for earlier, _ in shared[: own_rank()]:
-        owned -= {name for name in owned if earlier.get(name) == boxes[name]}
+    buffers, replicated = {source.name for source in sources if source.is_buffer}, {}
+    for name in list(owned):
+        holders = [rank for rank, (own, _) in enumerate(shared) if own.get(name) == boxes[name]]
+        if holders[0] != own_rank():
+            owned.remove(name)
+        if len(holders) > 1 and name not in buffers:
+            replicated[name] = _digest(holders)
     is_first = [digest for _, digest in shared].index(shared[own_rank()][1]) == own_rank()
     groups: dict[str, Any] = {}
     for group in (g for found in on_every_rank(lambda: tensors * is_first) for g in found):
         if groups.setdefault(name := group[0][0], group) != group:
             raise ValueError(f"ranks disagree on the shape or dtype of {name}")
-    return _Plan(layout, catalog, owned, list(groups.values()))
+    return _Plan(layout, catalog, owned, replicated, list(groups.values()))
 
 
-def _own_pieces(sources: list[Source], plan: _Plan) -> Iterator[Piece]:
+def _check_same_model(found: list[list[Any]], own: list[list[Any]], path: str) -> None:
+    """Compares names and shapes. A run may go on in another format or dtype."""
+    theirs, ours = (
+        {name: tuple(shape) for group in tensors for name, shape, _, _ in group}
+        for tensors in (found, own)
+    )
+    for name in sorted(theirs.keys() | ours.keys()):
+        if theirs.get(name) != ours.get(name) and not name.endswith(SCALE_SUFFIX):
+            raise ValueError(
+                f"{path} holds versions of another model, which this sender would delete: {name} "
+                f"is {theirs.get(name, 'absent')} there and {ours.get(name, 'absent')} here; "
+                "use another directory, or empty this one"
+            )
+
+
+def _exported_shards(sources: list[Source]) -> Iterator[tuple[str, Box, Tensor]]:
     for source in sources:
         results = source.export_shard(source.read())
         for (name, box), values in zip(source.boxes().items(), results, strict=True):
-            if name in plan.owned:
-                yield from plan.catalog.pieces(name, box, values)
+            yield name, box, values
+
+
+def _own_pieces(
+    exported: Iterator[tuple[str, Box, Tensor]], plan: _Plan, checksums: _Checksums
+) -> Iterator[Piece]:
+    """Yields what this rank writes, and notes the checksums of what it shares with others."""
+    for name, box, values in exported:
+        if name in plan.replicated:
+            batches = files.in_batches(plan.catalog.pieces(name, box, values))
+            checksums[name] = [deltas.checksum(files.packed(b, values.device)) for b in batches]
+        if name in plan.owned:
+            for piece in plan.catalog.pieces(name, box, values):
+                piece.check_range()
+                yield piece
+
+
+def _replica_digests(plan: _Plan, checksums: _Checksums) -> dict[str, str]:
+    """Returns one digest for each set of ranks, so that a step exchanges few bytes."""
+    shared = defaultdict[str, list[int]](list)
+    for name in sorted(checksums):
+        shared[plan.replicated[name]] += map(int, checksums[name])
+    return {ranks: _digest(found) for ranks, found in shared.items()}
+
+
+def _check_replicas(digests: list[dict[str, str]], plan: _Plan, checksums: _Checksums) -> None:
+    """Raises on every rank if any two differ, since only the first one's values are written."""
+    if not any(_differences(digests)):
+        return
+    own = {(name, plan.replicated[name]): [*map(int, found)] for name, found in checksums.items()}
+    for (name, _), first, other in _differences(on_every_rank(lambda: own)):
+        raise ValueError(
+            f"ranks {first} and {other} hold different values of {name}, and only one could be "
+            "sent; make local experts DTensors, and name a pipeline's layers as in the whole model"
+        )
+
+
+def _differences(of_each_rank: list[dict[Any, Any]]) -> Iterator[tuple[Any, int, int]]:
+    """Yields each key on whose value two ranks differ, and those ranks."""
+    first: dict[Any, int] = {}
+    for rank, own in enumerate(of_each_rank):
+        for key, value in own.items():
+            if of_each_rank[first.setdefault(key, rank)][key] != value:
+                yield key, first[key], rank

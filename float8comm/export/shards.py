@@ -128,6 +128,7 @@ class Source(NamedTuple):
     mesh: DeviceMesh | None = None
     cuts: Sequence[Cut] = ()  # in the order that they were made
     is_interleaved: bool = False  # or partial, so that ``read`` gathers it exact
+    is_buffer: bool = False
 
     @property
     def box(self) -> Box:
@@ -271,9 +272,10 @@ def state_sources(
     """Describes a model's state dict. The names of a tied tensor share one ``read``."""
     state = model.state_dict(keep_vars=True)  # first, since it makes FSDP2 put its shards back
     chosen = _chosen(model, filter_fn) if format else set()
-    sources, first = [], dict[int, Source]()
+    sources, first, buffers = [], dict[int, Source](), set(map(id, model.buffers()))
     for name, value in state.items():
         source = source_of(name, value, format if id(value) in chosen else None)
+        source = source._replace(is_buffer=id(value) in buffers)
         if source.format and name + SCALE_SUFFIX in state:
             raise ValueError(f"the model already has a {name + SCALE_SUFFIX}")
         sources.append(first.setdefault(id(value), source)._replace(name=name))

@@ -1,14 +1,22 @@
 import copy
+import itertools
 import json
+import os
+import resource
+import shutil
 import warnings
+from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
+import faults
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 from checkpoints import assert_loads_as, quantization_of, saved_tensors, tiny_model
 from ranks import on_ranks, shared_directory
+from safetensors.torch import load_file, save_file
 from support import assert_equal, assert_near, assert_same_bits, each, expand
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -214,7 +222,7 @@ def test_adapters_are_merged_shard_by_shard_and_the_model_is_unchanged(kind):
 
 def test_adapters_that_are_merged_or_disabled_or_on_stored_or_transposed_weights(tmp_path):
     def sent(model):
-        return received(model, tmp_path, dtype=torch.float32)
+        return received(model, tmp_path / model.config.model_type, dtype=torch.float32)
 
     model = adapted("lora")
     active, plain = sent(model), sent(tiny_model("llama", 1))
@@ -268,7 +276,7 @@ def test_a_failed_save_raises_on_every_rank_and_changes_nothing():
     full = mock.Mock(side_effect=[None, OSError("No space left on device")] * 2)
     with shared_directory() as folder:
         save_fp8(model, folder / "old")
-        before = {file: file.read_bytes() for file in folder.glob("*/*")}
+        before = {file: file.read_bytes() for file in folder.glob("*/[!.]*")}
         dist.barrier()
         for name in "old", "new":
             with (
@@ -277,7 +285,112 @@ def test_a_failed_save_raises_on_every_rank_and_changes_nothing():
             ):
                 save_fp8(model, folder / name, max_shard_size=50_000)
         dist.barrier()
-        assert {file: file.read_bytes() for file in folder.glob("*/*")} == before
+        left = [file for file in folder.glob("*/*") if file.name != ".save_fp8.lock"]
+        assert {file: file.read_bytes() for file in left} == before
+
+
+def loaded_state(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model.state_dict()
+
+
+def indexed_tensors(folder):
+    """Reads the weights as an engine does, which knows only the index's usual name."""
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    files = {folder / file for file in index["weight_map"].values()}
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+@pytest.mark.parametrize(
+    ("fault", "earlier"),
+    [
+        ("error", "5GB"),
+        *(
+            pytest.param(fault, earlier, marks=pytest.mark.slow)
+            for fault in faults.KINDS
+            for earlier in ("5GB", "100KB", None)
+            if (fault, earlier) != ("error", "5GB")
+        ),
+    ],
+)
+def test_a_fault_at_each_write_rename_and_delete(tmp_path, fault, earlier):
+    """The two saves differ in their configs, and some of their files have the same names."""
+    old, new = tiny_model("llama", 1), tiny_model("llama", 1)
+    for parameter in new.parameters():
+        parameter.data += 0.01
+    save_new = partial(save_fp8, new, block_size=32, max_shard_size="100KB")
+    save_fp8(old, tmp_path / "old", max_shard_size=earlier or "5GB")
+    save_new(tmp_path / "new")
+    saves = [tmp_path / "old", tmp_path / "new"]
+    states, tensors = [*map(loaded_state, saves)], [*map(indexed_tensors, saves)]
+    seen = set()
+    for step in itertools.count():
+        folder = tmp_path / str(step)
+        shutil.copytree(tmp_path / "old", folder) if earlier else folder.mkdir()
+        (own := folder / "model-notes.txt").write_text("the user's own")
+        outcome = faults.outcome_of(partial(save_new, folder), fault, step)
+        if not outcome.was_reached:
+            break
+        assert isinstance(outcome.error, OSError | None)
+        if earlier or (folder / "config.json").exists():
+            seen.add(is_new := quantization_of(folder)["weight_block_size"] == [32, 32])
+            assert is_new or outcome.error or fault == "kill"
+            assert_same_bits(loaded_state(folder), states[is_new])
+        if earlier:
+            found = indexed_tensors(folder)
+            is_new = torch.equal(found["model.norm.weight"], tensors[1]["model.norm.weight"])
+            assert_same_bits(found, tensors[is_new])
+        save_new(folder)
+        assert own.read_text() == "the user's own"
+        assert {*os.listdir(folder)} == {*os.listdir(tmp_path / "new"), own.name}
+    assert step > 20 and seen == ({False, True} if earlier else {True})
+
+
+def test_a_second_save_at_the_same_time_is_refused(tmp_path):
+    model, refusals = tiny_model("llama", 1), []
+
+    def save_another_first(*args):
+        with pytest.raises(OSError, match="another save_fp8 is writing") as refusal:
+            save_fp8(tiny_model("llama", 2), tmp_path)
+        refusals.append(refusal)
+        save_file(*args)
+
+    with mock.patch.object(save, "save_file", save_another_first):
+        save_fp8(model, tmp_path)
+    assert refusals and assert_loads_as(tmp_path, model)
+
+
+def test_a_write_that_safetensors_cannot_make_is_an_os_error(tmp_path):
+    model, limits = tiny_model("llama", 1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(OSError, match=r"model\.safetensors.*too large"), ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+        save_fp8(model, tmp_path)
+
+
+def test_a_folder_without_hard_links(tmp_path):
+    with mock.patch.object(os, "link", side_effect=PermissionError):
+        for layers in 2, 1:
+            save_fp8(model := tiny_model("llama", layers), tmp_path)
+    assert_loads_as(tmp_path, model)
+
+
+@pytest.mark.parametrize("size", ["5GB", "100KB"])
+def test_weights_that_something_else_saved_are_kept(tmp_path, size):
+    save_fp8(model := tiny_model("llama", 1), tmp_path)
+    model.save_pretrained(tmp_path, max_shard_size=size)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match="safetensors was not written by save_fp8"):
+        save_fp8(model, tmp_path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_value_that_the_dtype_cannot_hold_is_named(tmp_path):
+    model = tiny_model("llama", 1)
+    model.model.norm.weight.data[0] = 1e5
+    with pytest.raises(ValueError, match=r"model\.norm\.weight has a value"):
+        save_fp8(model, tmp_path, dtype=torch.float16)
 
 
 @pytest.mark.slow

@@ -112,8 +112,8 @@ def test_a_model_that_is_sharded_later_and_the_stages_of_a_pipeline():
         stages = nn.ModuleDict({"0": nn.Linear(3, 4), "1": nn.Linear(4, 5)})
         expected = expected_of(stages, None)
         del stages[str(dist.get_rank())]
-        assert WeightSender(stages, folder).send() == 3
-        assert_same_bits(dict(receiver.updates()), expected)
+        assert WeightSender(stages, folder / "stages").send() == 1
+        assert_same_bits(dict(WeightReceiver(folder / "stages").updates()), expected)
 
 
 @on_ranks(2)
@@ -126,10 +126,46 @@ def test_a_rank_that_cannot_write_fails_them_all_and_publishes_nothing():
         model[0].weight.detach().mul_(1.1)
         add = mock.Mock(side_effect=full) if dist.get_rank() else files.RecordWriter.add
         kind = OSError if dist.get_rank() else RuntimeError
-        with mock.patch.object(files.RecordWriter, "add", add), pytest.raises(kind, match="space"):
-            sender.send()
+        before = set(folder.rglob("*"))
+        for _ in range(12):
+            with (
+                mock.patch.object(files.RecordWriter, "add", add),
+                pytest.raises(kind, match="space"),
+            ):
+                sender.send()
+        dist.barrier()
+        assert set(folder.rglob("*")) == before
         assert not dict(receiver.updates()) and receiver.version == 1
         assert sender.send() == 2
         assert_same_bits(held | dict(receiver.updates()), expected_of(model, BLOCKS))
         with pytest.raises((OSError, RuntimeError), match="must be shared by all ranks"):
             WeightSender(model, folder / str(dist.get_rank())).send()
+
+
+@on_ranks(4)
+def test_replicas_must_agree_on_parameters_and_buffers_are_the_first_ranks():
+    model = new_model("hsdp")
+    model.expert = nn.Linear(3, 3)
+    model.steps += dist.get_rank()
+    with shared_directory() as folder:
+        sender, receiver = WeightSender(model, folder), WeightReceiver(folder)
+        assert sender.send() == 1 and dict(receiver.updates())["steps"] == 0
+        shard = model[2].weight.detach().to_local()
+        for tensor, message in (shard, "1 and 3 .* 2.weight"), (model.expert.bias, "expert.bias"):
+            sound = tensor.detach().clone()
+            tensor.data.view(-1)[-1] += dist.get_rank() == 3
+            with pytest.raises(ValueError, match=message):
+                sender.send()
+            tensor.data.copy_(sound)
+        dist.barrier()
+        assert len(list(folder.glob("0*"))) == 2
+        assert sender.send() == 2
+
+
+@on_ranks(2)
+def test_an_overflow_on_one_rank_leaves_none_waiting():
+    model = new_model("fsdp")
+    model[0].bias.detach().to_local()[0] = 1e5 * dist.get_rank()
+    kind = ValueError if dist.get_rank() else RuntimeError
+    with shared_directory() as folder, pytest.raises(kind, match=r"0\.bias has a value"):
+        WeightSender(model, folder, format=BLOCKS, dtype=torch.float16).send()
