@@ -49,9 +49,10 @@ class Server:
         self._iam = boto3.client("iam", endpoint_url=self.url)
 
     def __call__(self, environ, start_response):
-        is_dropped = len(self.requests) in self.dropped
-        self.requests.append(f"{environ['REQUEST_METHOD']} {environ['RAW_URI']}")
-        if not is_dropped:
+        request = f"{environ['REQUEST_METHOD']} {environ['RAW_URI']}"
+        if self.requests[-1:] != [request] or len(self.requests) - 1 not in self.dropped:
+            self.requests.append(request)  # unless it is a client's retry
+        if len(self.requests) - 1 not in self.dropped:
             return self._moto(environ, start_response)
         if self.serves_dropped:
             list(self._moto(environ, lambda *_: None))
@@ -188,7 +189,7 @@ def test_a_connection_that_drops_at_each_request_of_a_send(server, drop):
         following = run.receiver.version + 1
         assert run.step() == run.receive() == following
     print([type(outcome).__name__ for outcome in outcomes])
-    assert any(isinstance(outcome, OSError) for outcome in outcomes) and outcomes[-1] == 2
+    assert isinstance(outcomes[0], OSError) and outcomes[-1] == 2
 
 
 def test_a_connection_that_drops_at_each_request_of_a_receiver(server):
