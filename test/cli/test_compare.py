@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from commands import ROOT, run
+import torch
+from commands import ROOT, output_of, results_in, run
 
 from float8comm.cli import compare
 from float8comm.config import RECIPES
@@ -152,3 +153,15 @@ def test_the_verdict(seconds, spread, sentence):
 
 def test_the_verdict_knows_every_recipe():
     assert set(RECIPES) <= set(compare._MILDEST_FIRST)
+
+
+@pytest.mark.gpu
+def test_both_commands_run_on_gpus(tmp_path):
+    size = min(torch.cuda.device_count(), 2)
+    options = "--emulate", "--recipes", "fp8", "--steps", 1, "--json", tmp_path / "out.json"
+    output_of(*COMPARE, *options, SCRIPT, "fsdp2", "--steps", 6, "--width", 32, ranks=size)
+    for entry in json.loads((tmp_path / "out.json").read_text()).values():
+        assert entry["step_seconds"] > 0 and 0 < entry["peak_memory"] < 2e8, entry
+    script = SCRIPT, "fsdp2", "ddp", "--width", 32, "--report"
+    out = output_of("-m", "float8comm", "run", "--emulate", "fp8", *script, ranks=size)
+    assert [result["bytes"] > 0 for result in results_in(out)] == [size > 1] * 2

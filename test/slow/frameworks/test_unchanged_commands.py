@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 
 import pytest
 from commands import ROOT, output_of, results_in, run
@@ -47,6 +48,20 @@ from float8comm.integrations.transformers import enable
 train, recipe = transformers.Trainer.train, sys.argv.pop(1)
 transformers.Trainer.train = lambda self, **how: enable(self, recipe) or train(self, **how)
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+TRAINER = """
+import sys, transformers
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from float8comm.integrations.transformers import enable
+from trainers import new_model, new_trainer
+
+class OwnHook(transformers.TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        trainer.model_wrapped.register_comm_hook(None, fp16_compress_hook)
+
+trainer = new_trainer(new_model("out"), "out")
+exec(sys.argv[1])
+trainer.train()
 """
 LIGHTNING = """
 import sys, lightning, torch
@@ -152,3 +167,19 @@ def test_torchtitan(tmp_path, observed, layout, recipe):
     assert found == observed(*train, recipe, **variables) and found["bytes"] > 0
     if recipe == "lossless":
         assert found["bits"] == observed(*train, "stock", **variables)["bits"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("trainer.add_callback(OwnHook)", "keeps the comm hook"),
+        ("enable(trainer, 'fp8')", "keeps the script's own quantize_"),
+        ("trainer.is_deepspeed_enabled = True; trainer._inner_training_loop = dict", "DeepSpeed"),
+    ],
+)
+def test_a_trainer_that_cannot_get_the_recipe_runs_and_says_why(tmp_path, observed, change, words):
+    (tmp_path / "train.py").write_text(TRAINER)
+    done = run(*RUN, "4bit", "train.py", change, ranks=2, cwd=tmp_path, **observed.variables)
+    assert done.returncode == 0, done.stderr
+    assert re.search(f'"4bit" compressed nothing, since .*{words}', done.stderr)
+    assert "enable" in change or not results_in(done.stdout)[0].get("bytes")
