@@ -56,12 +56,12 @@ def new_model(wrapper, mesh):
 
 
 def new_step(model, mesh):
-    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
     # The first steps overflow, and are skipped.
     scaler = torch.amp.GradScaler(device.type, 2.0**127, enabled=args.loop == "scaler")
     teacher = new_model("fsdp2", mesh["dp"]).requires_grad_(False) if args.frozen else torch.sin
     if args.loop == "fused":
-        optimizers = {p: torch.optim.Adam([p], 1e-4) for p in model.parameters()}
+        optimizers = {p: torch.optim.SGD([p], 1e-4) for p in model.parameters()}
         for p in optimizers:
             p.register_post_accumulate_grad_hook(
                 lambda p: optimizers[p].step() or optimizers[p].zero_grad()

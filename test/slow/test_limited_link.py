@@ -55,7 +55,7 @@ def output_on(nodes, size, *arguments):
     ],
 )
 def test_each_speed_up_is_that_of_whole_runs(tmp_path, wrapper, loop, recipes):
-    script = "test/stock_script.py", wrapper, "--width", 512, "--steps", 20
+    script = "test/stock_script.py", wrapper, "--width", 768, "--steps", 20
     script += ("--loop", loop) if loop else ()
     size, path = 4 if loop == "pipeline" else 2, tmp_path / "out.json"
 
