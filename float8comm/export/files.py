@@ -209,8 +209,13 @@ class Directory:
 
     def _withdraw(self, version: int, id_: str) -> bool:
         """Removes a version's draft, so that it cannot appear later. Returns whether it has."""
+        if self._is_published(version, id_):
+            return True
         with suppress(FileNotFoundError):
             self._storage.remove([f"{folder_name(version, id_)}.json.new"])
+        return self._is_published(version, id_)
+
+    def _is_published(self, version: int, id_: str) -> bool:
         with suppress(UnreadableError):
             return version in self.listing().versions and self.manifest(version).id == id_
         return False

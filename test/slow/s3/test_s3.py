@@ -49,10 +49,9 @@ class Server:
         self._iam = boto3.client("iam", endpoint_url=self.url)
 
     def __call__(self, environ, start_response):
-        request = f"{environ['REQUEST_METHOD']} {environ['RAW_URI']}"
-        if self.requests[-1:] != [request] or len(self.requests) - 1 not in self.dropped:
-            self.requests.append(request)  # unless it is a client's retry
-        if len(self.requests) - 1 not in self.dropped:
+        is_dropped = len(self.requests) in self.dropped
+        self.requests.append(f"{environ['REQUEST_METHOD']} {environ['RAW_URI']}")
+        if not is_dropped:
             return self._moto(environ, start_response)
         if self.serves_dropped:
             list(self._moto(environ, lambda *_: None))
@@ -169,7 +168,8 @@ def test_a_connection_that_drops_at_each_request_of_a_send(server, drop):
         run = Run(prefix := f"team/{drop[:3]}{step}", complete_every=1)
         run.step()
         before, first = server.keys(f"{prefix}/"), len(server.requests) + step
-        server.dropped = range(first, first + (10**9 if drop == "from then on" else 1))
+        # aiohttp repeats a request once, whatever botocore is told.
+        server.dropped = range(first, first + (10**9 if drop == "from then on" else 2))
         try:
             outcome = run.step()
         except (OSError, RuntimeError) as error:
@@ -188,7 +188,6 @@ def test_a_connection_that_drops_at_each_request_of_a_send(server, drop):
             assert outcome == run.receive() == 2
         following = run.receiver.version + 1
         assert run.step() == run.receive() == following
-    print([type(outcome).__name__ for outcome in outcomes])
     assert isinstance(outcomes[0], OSError) and outcomes[-1] == 2
 
 
@@ -225,7 +224,6 @@ def test_the_requests_of_a_prune(server):
         assert run.step() == 41
         assert len(server.keys("team/many/")) == 3
         assert run.step() == run.receive() == 42
-    print(counts)
     assert counts[0] <= 2 * 10 and counts[1] <= 10
 
 
