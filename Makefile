@@ -36,7 +36,7 @@ NO_DEPS := $(wildcard requirements/$(TORCH)-no-deps.txt)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-nodes test test-gloo test-kernels-and-route test-matrix test-slow test-frameworks \
-	test-engines test-s3 lint gpu-check gpu-check-short has-gpu accuracy bench
+	test-engines test-s3 test-vllm lint gpu-check gpu-check-short has-gpu accuracy bench
 
 demo: $(BASE)
 	OMP_NUM_THREADS=1 $(PYTHON) -m torch.distributed.run --standalone --nproc-per-node \
@@ -67,8 +67,7 @@ download-%:
 
 # All that `make test` and `make test-matrix` leave out.
 test-slow: $(DEV)
-	$(PYTHON) -m pytest test/slow --ignore test/slow/frameworks --ignore test/slow/engines \
-		--ignore test/slow/s3
+	$(PYTHON) -m pytest test/slow $(addprefix --ignore test/slow/,frameworks engines s3 vllm)
 	$(MAKE) test MARKS=slow
 	RANKS_BACKEND=strict $(PYTHON) -m pytest -m same_on_any_route $(call files_with,route)
 	for torch in oldest newest; do $(MAKE) test TORCH=$$torch VENV=.venv-$$torch MARKS= LEFT_OUT= \
@@ -76,8 +75,9 @@ test-slow: $(DEV)
 	$(MAKE) test-frameworks TORCH=frameworks VENV=.venv-frameworks
 	$(MAKE) test-engines TORCH=engines VENV=.venv-engines
 	$(MAKE) test-s3 TORCH=s3 VENV=.venv-s3
+	$(MAKE) test-vllm TORCH=vllm VENV=.venv-vllm
 
-test-frameworks test-engines test-s3: test-%: $(DEV)
+test-frameworks test-engines test-s3 test-vllm: test-%: $(DEV)
 	$(PYTHON) -m pytest test/slow/$*
 
 lint: $(DEV)

@@ -229,3 +229,8 @@ def _pieces_of(tensors: list[list[Any]], chunks: list[list[_Chunk]]) -> _Pieces:
         if not (is_typed and is_filled(shape, [box for box, _ in own])):
             raise ValueError(f"its files do not hold {name}, a {dtype} tensor of shape {shape}")
     return dict(pieces)
+
+
+def shapes_held_by(receiver: WeightReceiver) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of the version that was last read, without assembling its tensors."""
+    return {name: tuple(shape) for group in receiver._tensors for name, shape, *_ in group}
