@@ -58,6 +58,8 @@ Of other libraries:
   for the class.
 - ``with_optimizer_state``, ``_track_steps``: four methods of a transformers ``Trainer`` that was
   given to ``enable``. Its callbacks cannot surround a step, add to a log, or find a checkpoint.
+- ``replace_weight_transfer``: the transfer engine of a TRL trainer that was given to
+  ``sync_to_vllm``. TRL has no option for it.
 
 Only in a process that ``python -m float8comm run`` or ``compare`` has started, and until it ends:
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -91,6 +92,11 @@ def with_optimizer_state(
 
     trainer._save_optimizer_and_scheduler = save_both
     trainer._load_optimizer_and_scheduler = load_both
+
+
+def replace_weight_transfer(generation: Any, send_weights: Callable[[], None]) -> None:
+    """Makes TRL's ``VLLMGeneration`` call this on every rank, in place of its NCCL broadcast."""
+    generation._weight_transfer_engine = SimpleNamespace(send_weights=send_weights)
 
 
 def meshes_of(model: Any, names: tuple[str, ...]) -> list[DeviceMesh]:

@@ -35,6 +35,11 @@ _RULE = (
     "transformers loads FP8 only into nn.Linear layers, and into experts that are saved one by "
     "one, with sizes that are multiples of"
 )
+_SMALL_BLOCKS = (
+    "this model's widths need blocks of {size}, which vLLM loads only on a GPU and with "
+    "VLLM_DISABLED_KERNELS=MarlinFp8LinearKernel,HummingFp8LinearKernel; pass block_size={size} "
+    "to accept that, or block_size=128 to leave exact the weights that its fast kernels cannot take"
+)
 
 
 class TransformersLayout:
@@ -185,6 +190,8 @@ class _Fp8Choice:
                 raise ValueError(f"transformers would not load {min(wrong)} from an FP8 checkpoint")
             rounded, missed = self.without(rounded, wrong), missed | (wrong - rounded)
         self.report(rounded, size if rounded else min(sizes))
+        if block_size is None and size != _BLOCK_SIZES[0]:
+            warnings.warn(_SMALL_BLOCKS.format(size=size), stacklevel=4)
         return rounded, config
 
     def report(self, rounded: set[str], size: int) -> None:
@@ -244,7 +251,9 @@ class _Fp8Choice:
         """
         in_fp8 = set(map(_module_of, rounded))
         swapped = {path for path, module in self._modules.items() if _is_swapped(path, module)}
-        exact = swapped.union(map(_module_of, self.wanted)) - in_fp8
+        # An engine builds its own layers, so what is a router here may be a linear layer there.
+        matrices = {n for n, t in self._state.items() if n.endswith(".weight") and t.dim() == 2}
+        exact = swapped.union(map(_module_of, self.wanted | matrices)) - in_fp8
         names = {
             _ONE_EXPERT.sub("", _module_of(name)) if path.endswith(".experts") else _module_of(name)
             for name, sources in self._origins.items()

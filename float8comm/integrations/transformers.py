@@ -1,10 +1,10 @@
-"""transformers' ``Trainer``, and TRL's trainers: ``enable``. Its checkpoints: ``save_fp8``."""
+"""For transformers and TRL: ``enable``, ``save_fp8`` and ``sync_to_vllm``."""
 
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -15,14 +15,16 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel, Trainer
 
 from float8comm import stored_weights
-from float8comm._compat.transformers import meshes_of, with_optimizer_state
+from float8comm._compat.transformers import meshes_of, replace_weight_transfer, with_optimizer_state
 from float8comm.config import Float8CommConfig, weight_spec
+from float8comm.export import on_first_rank
 from float8comm.export.save import save_fp8
+from float8comm.export.sender import WeightSender
 from float8comm.format import WireFormat, describe
 from float8comm.integrations.settings import ACROSS_NODES, FilterFn, Settings
 from float8comm.integrations.steps import StepTracker
 
-__all__ = ["enable", "save_fp8"]
+__all__ = ["enable", "save_fp8", "sync_to_vllm"]
 
 _NAME = "float8comm"  # of the folder in a checkpoint, and of the mark on a trainer
 _MESH_DIMENSIONS = ("tp", "ep")
@@ -81,6 +83,62 @@ def enable(
     if rounding or is_sharded or settings.config.activation_format or not _groups_of(policy):
         _quantize(policy, settings, is_sharded)
     _track_steps(trainer)
+
+
+def sync_to_vllm(trainer: Trainer, directory: str | os.PathLike[str], **options: Any) -> None:
+    """Makes a TRL trainer send its weights to its vLLM server as exact changes, through files.
+
+    Call it on every rank, before ``train()``. The server must have been started with
+    ``--weight-transfer-config '{"backend": "float8comm"}'``.
+
+    Args:
+        trainer: one of TRL's, with ``use_vllm=True`` and ``vllm_mode="server"``.
+        directory: a path or an fsspec URL, which means the same to every rank and to the server.
+        options: for ``WeightSender``.
+
+    Raises:
+        TypeError: an argument has the wrong type.
+        ValueError: the trainer has no server, or that takes its weights another way.
+        OSError: the server fails or cannot be reached. Other ranks than 0 raise ``RuntimeError``.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"trainer must be a transformers Trainer, got {type(trainer).__name__}")
+    generation: Any = getattr(trainer, "vllm_generation", None)
+    if generation is None or generation.mode != "server":
+        raise ValueError('this needs a TRL trainer with use_vllm=True and vllm_mode="server"')
+    if generation.lora_sync:
+        raise ValueError(
+            "TRL sends only the adapter to a server that has --enable-lora; start it without that "
+            "flag, or leave out sync_to_vllm"
+        )
+    sender, location = WeightSender(generation.model, directory, **options), os.fspath(directory)
+    if "://" not in location:  # the server has another working directory
+        location = os.path.abspath(os.path.expanduser(location))
+
+    def post(route: str, **body: Any) -> None:
+        import requests  # which TRL needs, and transformers does not
+
+        # TRL's own session would retry, and so hide the first error.
+        response = requests.post(f"{generation.vllm_client.base_url}/{route}", json=body)
+        if not response.ok:
+            raise OSError(f"vLLM's /{route} failed: {response.text}")
+
+    def connect() -> None:
+        config = generation.vllm_client.get_server_info()["weight_transfer_config"]
+        if config["backend"] != _NAME:
+            raise ValueError(
+                f"the server's backend is {config['backend']}; start it with "
+                """--weight-transfer-config '{"backend": "float8comm"}'"""
+            )
+        post("init_weight_transfer_engine", init_info={"directory": location})
+
+    def load(version: int) -> None:  # TRL then resets the prefix cache
+        post("start_weight_update")
+        post("update_weights", update_info={"version": version})
+        post("finish_weight_update", weight_version=str(version))
+
+    on_first_rank(connect)
+    replace_weight_transfer(generation, lambda: on_first_rank(partial(load, sender.send())))
 
 
 def _quantize(model: nn.Module, settings: Settings, is_sharded: bool) -> None:

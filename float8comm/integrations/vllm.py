@@ -94,7 +94,7 @@ class DirectoryEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
             stored = get_safetensors_params_metadata(
                 self.model_config.model, revision=self.model_config.revision
             )
-            served = {name: tuple(entry["shape"]) for name, entry in stored.items()}
+            served = {name: tuple(entry["shape"]) for name, entry in stored.items() if name != "__metadata__"}
             common = shapes.keys() & served.keys()
             _check_alike(shapes, served, common | {name + SCALE_SUFFIX for name in common})
         return weights, shapes

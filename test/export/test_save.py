@@ -86,6 +86,10 @@ def test_experts_are_fp8(tmp_path, kind):
     rounded = assert_round_trip(tiny_model(kind), tmp_path)
     experts = {name for name in saved_tensors(tmp_path / "own") if ".experts." in name}
     assert experts and experts <= rounded
+    listed = quantization_of(tmp_path / "fp8")["modules_to_not_convert"]
+    for name, tensor in saved_tensors(tmp_path / "own").items():
+        if tensor.dim() == 2 and name.endswith(".weight"):  # routers too, whatever their class
+            assert (name.removesuffix(".weight") in listed) != (name in rounded), name
 
 
 @pytest.mark.parametrize("kind", slow("gpt_oss", "llama4_text", "granitemoe", "qwen3_vl_moe"))
@@ -123,15 +127,18 @@ def test_the_block_fits_the_widths(tmp_path, width, block, exact_layers):
         warnings.simplefilter("always")
         save_fp8(model, tmp_path)
     assert any("stay exact" in str(warning.message) for warning in warned) == bool(exact_layers)
+    assert any("VLLM_DISABLED" in str(warning.message) for warning in warned) == (block != 128)
     assert_near(assert_loads_as(tmp_path, model)(TOKENS).logits, model(TOKENS).logits, 0.08)
     listed = quantization_of(tmp_path)
     assert listed["weight_block_size"] == [block, block]
-    assert len(listed["modules_to_not_convert"]) == 1 + exact_layers
+    assert len(listed["modules_to_not_convert"]) == 2 + exact_layers  # with the embedding and head
 
 
 def test_a_block_size_can_be_forced(tmp_path):
     model = tiny_model("llama", 1, intermediate_size=256)
-    save_fp8(model, tmp_path / "fp8", block_size=32)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*VLLM_DISABLED")
+        save_fp8(model, tmp_path / "fp8", block_size=32)
     assert quantization_of(tmp_path / "fp8")["weight_block_size"] == [32, 32]
     assert_loads_as(tmp_path / "fp8", model)
     sent = received(model, tmp_path / "sync", format=BLOCKS, block_size=32)

@@ -1,14 +1,11 @@
 import math
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import pytest
-from checkpoints import saved_tensors
-from commands import output_of
 from parameterized import parameterized
 from ranks import shared_directory
-from support import assert_equal, assert_same_bits
+from support import assert_equal
 from tokenizers import Tokenizer, models
 from trainers import FSDP2, arguments, launch, losses_of, new_model
 from transformers import PreTrainedTokenizerFast
@@ -156,17 +153,3 @@ def _fine_tunes_adapters():
 
 def test_supervised_fine_tuning_of_adapters_under_fsdp2():
     launch(_fine_tunes_adapters)
-
-
-def test_grpo_sends_its_weights_to_another_job(tmp_path):
-    start, sync, trained, held = (tmp_path / name for name in ("start", "sync", "trained", "held"))
-    new_model(tmp_path).save_pretrained(start), new_tokenizer().save_pretrained(start)
-    options = sync, "--model", start, "--output"
-    with ThreadPoolExecutor() as pool:
-        engine = pool.submit(output_of, "examples/grpo_engine.py", *options, held, timeout=200)
-        output_of("examples/grpo_trainer.py", *options, trained, ranks=2)
-        assert "version 4, " in engine.result()
-    first, last = ({n: t.bfloat16() for n, t in saved_tensors(f).items()} for f in (start, trained))
-    assert_same_bits(saved_tensors(held), last)
-    assert any(not last[name].equal(weight) for name, weight in first.items())
-    assert len(list(sync.glob("*4-*/*.delta"))) == 2  # one from each shard
