@@ -90,14 +90,17 @@ class DirectoryEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
         if served := self._loaded_shapes:
             _check_alike(shapes, served, shapes.keys() | served.keys())
         else:
-            # A checkpoint may have older names, or layers that are not trained.
-            stored = get_safetensors_params_metadata(
-                self.model_config.model, revision=self.model_config.revision
-            )
-            served = {name: tuple(entry["shape"]) for name, entry in stored.items() if name != "__metadata__"}
-            common = shapes.keys() & served.keys()
-            _check_alike(shapes, served, common | {name + SCALE_SUFFIX for name in common})
+            self._check_against_checkpoint(shapes)
         return weights, shapes
+
+    def _check_against_checkpoint(self, shapes: _Shapes) -> None:
+        """Passes over other names, since a checkpoint may have older ones, or a draft's layers."""
+        config = self.model_config
+        stored = get_safetensors_params_metadata(config.model, revision=config.revision)
+        served = {name: tuple(entry["shape"]) for name, entry in stored.items() if "shape" in entry}
+        in_layers = {name for name, _ in self.model.named_parameters() if ".layers." in name}
+        names = served.keys() & (shapes.keys() | in_layers)
+        _check_alike(shapes, served, names | {name + SCALE_SUFFIX for name in names})
 
     def _restore_checkpoint(self) -> None:
         with suppress(Exception):  # or the next reload would count what this one has loaded

@@ -65,7 +65,9 @@ class Server:
 def serving(folder, *flags):
     new_model().save_pretrained(folder / "start"), new_tokenizer().save_pretrained(folder / "start")
     server, script = Server(folder), Path(__file__).with_name("vllm_on_cpu.py")
-    options = [f"--{key}" if value is True else f"--{key}={value}" for key, value in OPTIONS.items()]
+    options = [
+        f"--{key}" if value is True else f"--{key}={value}" for key, value in OPTIONS.items()
+    ]
     command = [sys.executable, script, "serve", folder / "start", *options, *flags]
     command += ["--host=127.0.0.1", f"--port={server.port}", "--enable-prompt-tokens-details"]
     command += ["--weight-transfer-config", '{"backend": "float8comm"}']
