@@ -6,7 +6,14 @@ import torch
 import torch.distributed as dist
 from accelerate import DistributedType, ParallelismConfig
 from ranks import on_own_ranks
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+from tokenizers import Tokenizer, models
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.distributed import DistributedConfig
 
 SIZES = {
@@ -47,6 +54,11 @@ def new_model(folder, kind="llama", dtype=torch.float32, **parallelism):
     dist.barrier()
     sharding = DistributedConfig(**parallelism)
     return AutoModelForCausalLM.from_pretrained(folder / "start", distributed_config=sharding)
+
+
+def new_tokenizer():
+    letters = Tokenizer(models.BPE({chr(code): code for code in range(256)}, []))
+    return PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="\0", pad_token="\1")
 
 
 def arguments(folder, kind=TrainingArguments, **options):

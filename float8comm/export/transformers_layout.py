@@ -38,7 +38,7 @@ _RULE = (
 _SMALL_BLOCKS = (
     "this model's widths need blocks of {size}, which vLLM loads only on a GPU and with "
     "VLLM_DISABLED_KERNELS=MarlinFp8LinearKernel,HummingFp8LinearKernel; pass block_size={size} "
-    "to accept that, or block_size=128 to leave exact the weights that its fast kernels cannot take"
+    "to accept that"
 )
 
 

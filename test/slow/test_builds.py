@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,11 @@ def test_installs_and_runs_the_readme(way):
         # Borrows PyTorch. A folder named in a .pth file does not bring its editable installs.
         (packages,) = folder.glob("venv/lib/*/site-packages")
         (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+        [installed] = distributions(name="float8comm", path=[str(packages)])
+        [plugin] = installed.entry_points.select(group="vllm.general_plugins")
+        light = f"import sys, {plugin.module}; assert 'torch' not in sys.modules"
+        output_of("-I", "-c", light, **options)
+        assert (packages / f"{plugin.module}.py").exists()
         snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
         (folder / "snippet.py").write_text(snippet)
         assert "fsdp reduce_scatter" in output_of("snippet.py", ranks=2, **options)

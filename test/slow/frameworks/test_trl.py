@@ -6,9 +6,7 @@ import pytest
 from parameterized import parameterized
 from ranks import shared_directory
 from support import assert_equal
-from tokenizers import Tokenizer, models
-from trainers import FSDP2, arguments, launch, losses_of, new_model
-from transformers import PreTrainedTokenizerFast
+from trainers import FSDP2, arguments, launch, losses_of, new_model, new_tokenizer
 
 from float8comm import Float8CommConfig, track
 from float8comm.distributed.interception import rules
@@ -18,11 +16,6 @@ from float8comm.integrations.transformers import enable
 trl = pytest.importorskip("trl", reason="needs requirements/frameworks.txt")
 
 EXPERTS = {"kind": "mixtral", "tp_size": 2, "ep_size": 2}
-
-
-def new_tokenizer():
-    letters = Tokenizer(models.BPE({chr(code): code for code in range(256)}, []))
-    return PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="\0", pad_token="\1")
 
 
 def new_dpo_trainer(folder, policy, reference, **options):

@@ -16,7 +16,7 @@ from float8comm.distributed import WeightSender
 from float8comm.integrations.transformers import save_fp8
 
 BLOCKS = WireFormat(granularity=PerBlock([128, 128]))
-SIZES = {"intermediate_size": 256, "moe_intermediate_size": 128, "max_position_embeddings": 512}
+SIZES = {"intermediate_size": 256, "max_position_embeddings": 512}
 # vLLM's joined layers, with their parts in order.
 JOINED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 EXPERTS = {"w13": ["gate_proj", "up_proj", "w1", "w3"], "w2": ["down_proj", "w2"]}
@@ -33,6 +33,8 @@ def _each_reload(request, monkeypatch):
 
 
 def new_model(kind="llama", layers=2, **options):
+    if kind == "qwen3_moe":
+        options["moe_intermediate_size"] = 128
     model = tiny_model(kind, layers, **SIZES | options)
     return step(model)  # so that no two norms are equal
 

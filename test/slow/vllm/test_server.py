@@ -18,20 +18,14 @@ from checkpoints import saved_tensors
 from commands import ROOT, output_of
 from support import assert_same_bits
 from test_engine import as_vllm_holds, new_model, step
-from tokenizers import Tokenizer, models
-from trainers import arguments
-from transformers import PreTrainedTokenizerFast, Trainer
+from trainers import arguments, new_tokenizer
+from transformers import Trainer
 from vllm_on_cpu import OPTIONS
 
 from float8comm.distributed import WeightSender
 from float8comm.integrations.transformers import sync_to_vllm
 
 PROMPT = [2 + index % 200 for index in range(300)]  # which fills two of the prefix cache's blocks
-
-
-def new_tokenizer():
-    letters = Tokenizer(models.BPE({chr(code): code for code in range(256)}, []))
-    return PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="\0", pad_token="\1")
 
 
 class Server:
