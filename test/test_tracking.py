@@ -158,6 +158,7 @@ def sending_after_the_store_has_gone():
         server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         shared.set("port", str(server.port))
     store = dist.TCPStore("127.0.0.1", int(shared.get("port")))
+    dist.barrier()  # or a peer may still be connecting
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     dist.barrier()

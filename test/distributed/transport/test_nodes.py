@@ -122,6 +122,7 @@ def test_subgroups_are_made_by_members_alone_and_follow_their_parent():
 
 def with_changing_members(route):
     rank, store = dist.get_rank(), dist.PrefixStore("members", dist.group.WORLD.get_group_store())
+    dist.barrier()  # or a peer may still be connecting
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=store, rank=rank, world_size=4, enable_reconfigure=True)
     launch.uses_gloo = lambda *_: route == "gloo"
