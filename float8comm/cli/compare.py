@@ -352,7 +352,7 @@ def _row(name: str, result: Row, stock: Row) -> Row:
     if name != STOCK and result["why_exact"]:
         notes.append(f"compressed nothing, since {result['why_exact']}")
     elif name != STOCK and RECIPES[name].get("weight_deltas"):
-        notes.append(f"at a learning rate of {result['learning_rate']:.2g}; more is slower")
+        notes.append(f"at a learning rate of {result['learning_rate']:.2g}")
     if name != STOCK and not (_is_faster(result, stock) or _is_faster(stock, result)):
         notes.insert(0, "inside the noise")
     sent = result["bytes_between_nodes"]
@@ -379,7 +379,7 @@ def verdict(timed: dict[str, Row]) -> str:
 
     def best(names: list[str]) -> str:
         name = next(n for n in names if not any(_is_faster(timed[o], timed[n]) for o in names))
-        return f'"{name}", at {timed[name]["speedup"]:.2f} times the speed of stock PyTorch'
+        return f'"{name}", at {timed[name]["speedup"]:.2f} times stock\'s speed'
 
     if not working:
         return "No recipe pays here, since none compressed anything."

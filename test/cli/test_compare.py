@@ -131,7 +131,7 @@ def test_a_signal_to_one_rank_ends_them_all(tmp_path, number, rank):
         (
             {"fp8": 0.5, "accurate": 0.6},
             0,
-            'Choose "fp8", at 2.00 times the speed of stock PyTorch.',
+            'Choose "fp8", at 2.00 times stock\'s speed.',
         ),
         ({"fp8": 0.5, "accurate": 0.51}, 0, 'Choose "accurate", at 1.96'),
         ({"fp8": 0.5, "lossless": 0.6}, 0.1, 'Choose "lossless", at 1.67'),

@@ -29,6 +29,7 @@ def output_on(nodes, size, *arguments):
             env=os.environ | shared | {"RANK": str(rank), "GROUP_RANK": str(rank % 2)},
             stdout=subprocess.PIPE,
             text=True,
+            start_new_session=True,  # as under torchrun; Linux shares busy cores out by session
         )
         for rank in range(size)
     ]
@@ -68,6 +69,6 @@ def test_each_speed_up_is_that_of_whole_runs(tmp_path, wrapper, loop, recipes):
         print(out := output_on(nodes, size, *compare, *script))
         expected = {name: stock / whole_run("--line", name) for name in recipes.split(",")}
     found = {name: json.loads(path.read_text())[name]["speedup"] for name in expected}
-    print(f"{wrapper}, {loop}: compare gave {found}, and whole runs {expected}")
+    print(f"{wrapper}, {loop}: compare gave {found}, and whole runs {expected} of {stock} s")
     assert found == pytest.approx(expected, rel=0.15)
     assert out.splitlines()[-1].startswith("Choose")
