@@ -165,21 +165,19 @@ class Directory:
         """Removes what failed, killed or replaced senders have left, and returns what remains."""
         listing = self._listing_as_owner()
         for name in (*listing.drafts, *listing.claims.keys() - {self._claim}):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):
                 self._storage.remove([name])
         versions = (listing := self._listing_as_owner()).versions
         folders = {name for name, number in listing.folders.items() if number not in versions}
-        self._storage.remove_folders(folders, _DATA_FILE)
+        with suppress(PermissionError):  # a key that may not delete can still send
+            self._storage.remove_folders(folders, _DATA_FILE)
         return listing
 
     def remove_up_to(self, version: int) -> None:
         """Removes manifests before their data, so that every version that is listed is whole."""
         listing = self._listing_as_owner()
-        manifests = {manifest_name(number) for number in listing.versions if number <= version}
-        self._storage.remove(sorted(manifests, reverse=True))
-        # S3 refuses the files of a batch one by one, and s3fs does not report that.
-        if manifests and (kept := manifests & self.listing().manifests.keys()):
-            raise PermissionError(f"{self.path(min(kept))} may not be deleted")
+        old = sorted((number for number in listing.versions if number <= version), reverse=True)
+        self._storage.remove([*map(manifest_name, old), *listing.drafts])
         folders = {name for name, number in listing.folders.items() if number <= version}
         self._storage.remove_folders(folders, _DATA_FILE)
 

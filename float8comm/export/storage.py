@@ -2,12 +2,15 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+
+_DELETES_AT_ONCE = 16
 
 
 @contextmanager
@@ -29,17 +32,19 @@ class Storage:
             raise TypeError(f"directory={location!r} must be a path or an fsspec URL")
         self._fs, root = url_to_fs(os.fspath(location))
         self._root, self._is_local = root.rstrip("/"), isinstance(self._fs, LocalFileSystem)
+        # fsspec's object stores are asynchronous. They have no folders, and cannot rename.
+        self._is_object_store = self._fs.async_impl
         if not self._is_local and re.search(r"[*?[]", self._root):
             raise ValueError(f"fsspec would take {location} for a pattern; leave out *, ? and [")
 
     def path(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    def names(self) -> list[str]:
-        """Returns the files and folders at the top, as they are now."""
+    def names(self, folder: str = "") -> list[str]:
+        """Returns what a folder holds now."""
         self._fs.invalidate_cache()
-        with as_os_error(f"list {self._root}"), suppress(FileNotFoundError):
-            paths = self._fs.ls(self._root, detail=False)
+        with as_os_error(f"list {self.path(folder)}"), suppress(FileNotFoundError):
+            paths = self._fs.ls(self.path(folder), detail=False)
             return [path.rstrip("/").rpartition("/")[2] for path in paths]
         return []
 
@@ -83,28 +88,42 @@ class Storage:
             write(data)
 
     def rename(self, name: str, new_name: str) -> None:
-        # If a local rename fails, fsspec copies, and a reader could see half of the file.
-        move = os.replace if self._is_local else self._fs.mv
-        with as_os_error(f"write {self.path(new_name)}"):
-            move(self.path(name), self.path(new_name))
+        path, new_path = self.path(name), self.path(new_name)
+        with as_os_error(f"write {new_path}"):
+            if self._is_local:  # fsspec's would copy if this failed, and show half a file
+                os.replace(path, new_path)
+            elif not self._is_object_store:
+                self._fs.mv(path, new_path)
+            else:
+                self._fs.cp_file(path, new_path)
+                with suppress(OSError):  # the new name is there, which is what matters
+                    self.remove([name])
 
-    def remove(self, names: Collection[str]) -> None:
-        """Removes files, a thousand to a request on S3."""
-        if names:
-            with as_os_error(f"remove files of {self._root}"):
-                self._fs.rm([self.path(name) for name in names])
+    def remove(self, names: Sequence[str]) -> None:
+        """Removes files. S3 takes a thousand in one request."""
+        paths = [self.path(name) for name in names]
+        with as_os_error(f"remove files of {self._root}"):
+            if not self._is_object_store or len(paths) < 2:
+                for path in paths:
+                    self._fs.rm_file(path)
+                return
+            with suppress(PermissionError):
+                self._fs.rm(paths)
+            # Some servers refuse a batch to a key for one prefix, and s3fs may not report that.
+            folder, _, first = names[0].rpartition("/")
+            if first in self.names(folder):
+                with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
+                    list(pool.map(self._fs.rm_file, paths))
 
     def remove_folders(self, folders: Collection[str], pattern: re.Pattern[str]) -> None:
         """Removes the folders' files that match, and then each folder that is left empty."""
         if not folders:
             return
-        # fsspec's object stores are asynchronous. They list a tree at once, and have no folders.
-        is_flat = self._fs.async_impl
         with as_os_error(f"list {self._root}"):
-            trees = [self._root] if is_flat else map(self.path, folders)
+            trees = [self._root] if self._is_object_store else map(self.path, folders)
             paths = [path for tree in trees for path in self._fs.find(tree)]
         names = filter(pattern.fullmatch, (path.removeprefix(self.path("")) for path in paths))
         self.remove([name for name in names if name.partition("/")[0] in folders])
-        for folder in () if is_flat else folders:
+        for folder in () if self._is_object_store else folders:
             with suppress(OSError), as_os_error(f"remove {self.path(folder)}"):
                 self._fs.rmdir(self.path(folder))

@@ -30,11 +30,19 @@ ENVIRONMENT = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "no_proxy": "*",
 }
-# moto checks a batch of deletes against the bucket, where S3 checks each of its keys.
-ONE_PREFIX = {
-    "arn:aws:s3:::bucket": ["s3:ListBucket", "s3:ListObjects*", "s3:DeleteObject*"],
-    "arn:aws:s3:::bucket/team/*": ["s3:*Object", "s3:*Multipart*", "s3:UploadPart"],
-}
+LIST = ["s3:ListBucket", "s3:ListObjects*"]
+WRITE = [
+    "s3:GetObject",
+    "s3:HeadObject",
+    "s3:PutObject",
+    "s3:CopyObject",
+    "s3:*Multipart*",
+    "s3:UploadPart",
+]
+BUCKET, PREFIX = "arn:aws:s3:::bucket", "arn:aws:s3:::bucket/team/*"
+ONE_PREFIX = {BUCKET: LIST, PREFIX: [*WRITE, "s3:DeleteObject"]}
+# moto checks a batch of deletes against the bucket, where Amazon checks each of its keys.
+WITH_BATCHES = ONE_PREFIX | {BUCKET: [*LIST, "s3:DeleteObject*"]}
 
 
 class Server:
@@ -143,11 +151,12 @@ def test_a_file_of_several_parts(server):
 
 
 def test_a_key_that_may_not_delete_sends_and_warns(server):
-    server.log_in(ONE_PREFIX | {"arn:aws:s3:::bucket": ["s3:ListBucket", "s3:ListObjects*"]})
-    run = Run("team/kept", complete_every=1)
-    run.step()
-    with pytest.warns(UserWarning, match="000000001.json may not be deleted"):
-        assert run.step() == run.receive() == 2
+    server.log_in({BUCKET: LIST, PREFIX: WRITE})
+    for version in 1, 3:
+        run = Run("team/kept", complete_every=1)
+        with pytest.warns(UserWarning, match="could not remove old versions: Access Denied"):
+            assert [run.step(), run.step()] == [version, version + 1]
+        assert run.receive() == version + 1
 
 
 def test_a_mistyped_bucket_is_an_error_and_is_not_made(server):
@@ -208,6 +217,7 @@ def test_a_connection_that_drops_at_each_request_of_a_receiver(server):
 
 def test_the_requests_of_a_prune(server):
     """The files are those of 40 versions from 49 ranks."""
+    server.log_in(WITH_BATCHES)
     run = Run("team/many", complete_every=1)
     for version in range(1, 41):
         folder = f"team/many/{files.folder_name(version, files.new_id())}"
