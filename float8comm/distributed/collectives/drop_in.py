@@ -253,7 +253,10 @@ def run(request: Request) -> dist.Work | None:
     """Traces a call, hands it to PyTorch, or checks it and sends it compressed."""
     check_format("format", request.format)
     if is_dynamo_compiling():
-        return _trace(request) if _fits_in_graph(request) else _run_outside_graph(request)
+        if not _fits_in_graph(request):
+            return _run_outside_graph(request)
+        _trace(request)
+        return None
     if (group := member_group(request.group)) is None:
         return None
     request.group = group
