@@ -65,13 +65,15 @@ def _common(widths: list[list[int]]) -> list[int]:
 def is_activation(request: Request, block: BlockCall, caller: FrameType | None) -> bool:
     """Returns whether a call that could be compressed carries what the block has computed."""
     outputs, inputs, is_sum = request.outputs, request.inputs, "reduce" in request.kind
-    if callers.is_in_gradient_hook() or (is_sum and callers.is_next_to_parameters()):
+    is_in_place = callers.is_in_place(caller)
+    # SimpleFSDP's functional reduce-scatter is the one way in which its gradients are compressed.
+    may_be_gradient = request.kind == "all_reduce" or (is_sum and is_in_place)
+    if callers.is_in_gradient_hook() or (may_be_gradient and callers.is_next_to_parameters()):
         return False
     if request.kind == "all_to_all":  # a rank that has no tokens may give one side no rows
         shape = max((t.shape for t in (*outputs, *inputs)), key=lambda s: (len(s) > 1, s[-1:]))
     else:
         shape = request.part.shape
-    is_in_place = callers.is_in_place(caller)
     # A block of 16 bits keeps in fp32 what rounding would spoil, such as a softmax's statistics.
     # Under autocast its attention heads may be fp32 too, but those are not flat, and never summed.
     may_be_heads = len(shape) > 2 and not is_sum
