@@ -128,9 +128,9 @@ def for_tokens(format: WireFormat, flat_width: int = 0) -> WireFormat:
     return TokenFormat(**vars(format), flat_width=flat_width)
 
 
-def check_model(model: object) -> None:
+def check_model(model: object, name: str = "model") -> None:
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+        raise TypeError(f"{name} must be an nn.Module, got {type(model).__name__}")
 
 
 def check_flags(**flags: object) -> None:

@@ -13,13 +13,10 @@ from torchao.core.config import AOBaseConfig
 from torchao.quantization import FqnToConfig, register_quantize_module_handler
 
 from float8comm import _compat, hardware, module_formats, selection, stored_weights
+from float8comm._compat.callers import is_loading_pretrained
 from float8comm.attach import activations
 from float8comm.attach.attachment import Attachment, detach
-from float8comm.config import (
-    Float8CommConfig,
-    config_or_default,
-    sends_weights_compressed,
-)
+from float8comm.config import Float8CommConfig, config_or_default, sends_weights_compressed
 from float8comm.distributed.data_parallel import ddp, fsdp
 from float8comm.format import check_model
 
@@ -130,8 +127,7 @@ def dequantize_(module: nn.Module) -> None:
         ValueError: an autograd graph or a view still holds a stored weight, or a DDP has
             already run the model under tensor parallelism.
     """
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
+    check_model(module, "module")
     found = dict.fromkeys(map(fsdp.Shardings().root_of, module.modules()))
     roots = [root for root in found if root is not None]
     replicas = ddp.hooked_around(module)
@@ -154,7 +150,7 @@ def _handle(
 ) -> nn.Module:
     attachment, shardings = Attachment.for_torchao(config)
     checks, config = _Checks(shardings), config_or_default(config)
-    if not config.store_frozen and _compat.is_loading_pretrained():
+    if not config.store_frozen and is_loading_pretrained():
         raise ValueError(
             "from_pretrained freezes each layer that it gives a TorchAoConfig, so this model could "
             "not train; load it with no quantization_config, and then call float8comm.quantize_"

@@ -1,20 +1,23 @@
 """The autograd engine, the profiler, and the modes that a call may run in."""
 
-import sys
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from operator import attrgetter
-from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 backward_id = torch._C._current_graph_task_id
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 next_node_number = torch.autograd._get_sequence_nr
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 version_of = attrgetter("_version")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -23,27 +26,12 @@ _LEAF_NUMBER = 2**64 - 1
 
 def running_node_number() -> int | None:
     """Returns the sequence number of the running autograd node. Leaves have none."""
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return None if node is None or node._sequence_nr() == _LEAF_NUMBER else node._sequence_nr()
 
 
 def is_in_backward() -> bool:
     return backward_id() != -1
-
-
-def is_called_from(module: str, *functions: str) -> bool:
-    """Returns whether such a function of that module is on the stack, since a backward began."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
-        if frame.f_code.co_name in functions and frame.f_globals.get("__name__") == module:
-            return True
-        frame = frame.f_back
-    return False
-
-
-def is_repeating_forward() -> bool:
-    """Returns whether PyTorch's checkpointing, reentrant or not, is running a forward again."""
-    return is_called_from("torch.utils.checkpoint", "backward", "unpack_hook")
 
 
 def may_need_backward() -> bool:
@@ -90,3 +78,29 @@ def profiled(name: str) -> Callable[[_Function], _Function]:
         return call
 
     return decorate
+
+
+def nodes_made_since(first: int, outputs: Any) -> Iterator[Node]:
+    """Yields the nodes behind ``outputs`` that this thread has made since number ``first``."""
+    numbers, seen = range(first, next_node_number()), set()
+    waiting = [tensor.grad_fn for tensor in _tensors_in(outputs)]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node._sequence_nr() in numbers:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            yield node
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif dataclasses.is_dataclass(leaf):
+            yield from _tensors_in([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])
+
+
+def is_in_checkpoint() -> bool:
+    """Returns whether this forward is in a non-reentrant checkpoint, and so may be repeated."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from float8comm._compat.autograd import is_in_backward, next_node_number
+from float8comm._compat.autograd import is_in_backward, next_node_number, running_node
 
 
 class Caller(Flag):
@@ -36,6 +36,7 @@ class Caller(Flag):
     PADDING_DROPPER = auto()
     COMPILER = auto()  # its wrappers around a function that it must not trace
     FORWARD = auto()  # a module's or a checkpoint's
+    RECOMPUTER = auto()  # PyTorch's checkpointing, reentrant or not, as it runs a forward again
     MODULE_CALL = auto()
     BACKWARD = auto()
 
@@ -70,6 +71,8 @@ _CALLERS = {
     ("_dynamo/eval_frame.py", ""): Caller.COMPILER,
     ("nn/modules/module.py", ""): Caller.FORWARD,
     ("utils/checkpoint.py", ""): Caller.FORWARD,
+    ("utils/checkpoint.py", "backward"): Caller.RECOMPUTER,
+    ("utils/checkpoint.py", "unpack_hook"): Caller.RECOMPUTER,
     ("nn/modules/module.py", "_call_impl"): Caller.MODULE_CALL,
     ("autograd/graph.py", "_engine_run_backward"): Caller.BACKWARD,
 }
@@ -146,7 +149,7 @@ def is_in_gradient_hook() -> bool:
 
     DDP's reducer has no frame. It runs when a gradient is ready, or as a backward ends.
     """
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return is_in_backward() and (
         node is None or isinstance(node, torch._C._functions.AccumulateGrad)
     )
@@ -154,7 +157,7 @@ def is_in_gradient_hook() -> bool:
 
 def is_next_to_parameters() -> bool:
     """Returns whether all that the running backward node computes is parameters' gradients."""
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return node is not None and _feeds_only_parameters(node)
 
 
@@ -174,14 +177,11 @@ def module_call() -> FrameType | None:
 
 
 def is_running(call: FrameType) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame is not call:
-        frame = frame.f_back
-    return frame is call
+    return call in frames()
 
 
 def is_in_compiled_backward() -> bool:
-    node = torch._C._current_autograd_node()
+    node = running_node()
     return node is not None and node.name() == "CompiledFunctionBackward"
 
 
@@ -217,3 +217,9 @@ def is_sharding_a_parameter() -> bool:
 def is_dropping_padding() -> bool:
     """Returns whether FSDP2 or DTensor is slicing off padding, which nobody will read."""
     return Caller.PADDING_DROPPER in callers(until=Caller.MODULE_CALL)
+
+
+def is_loading_pretrained() -> bool:
+    """Returns whether transformers' ``from_pretrained`` is applying a ``TorchAoConfig``."""
+    places = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames())
+    return ("transformers.integrations.torchao", "convert") in places

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -13,6 +14,8 @@ from torch.distributed._composable.replicate import _ReplicateState
 from torch.nn.parallel import DistributedDataParallel
 
 from float8comm._compat.patches import Undo, call_before
+
+ddp_may_join = attrgetter("_join_config.enable")
 
 # replicate() gives its DDP only a list of the parameters. These are the models, by that list.
 _replicated: WeakKeyDictionary[nn.Module, Callable[[], nn.Module | None]] = WeakKeyDictionary()
@@ -39,10 +42,6 @@ def watch_ddps(
 
 def _note_replicated(state: Any, /, module: nn.Module, *_: Any, **__: Any) -> None:
     _replicated[state._param_list] = ref(module)
-
-
-def ddp_may_join(ddp: Any) -> bool:
-    return ddp._join_config.enable
 
 
 def ddp_divides_by_active_ranks(ddp: Any) -> bool:

@@ -214,11 +214,6 @@ class ParameterGroup:
         return [partial(getattr, p, "sharded_param") for p in self.stock.fsdp_params]
 
     @property
-    def placements(self) -> list[tuple[DeviceMesh, tuple[Any, ...]]]:
-        """The mesh and placements of each sharded parameter."""
-        return [(p.device_mesh, p.placements) for p in self.sharded_parameters]
-
-    @property
     def device(self) -> torch.device:
         return self.stock.device
 

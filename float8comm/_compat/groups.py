@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 functional_ops = torch.ops._c10d_functional
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+source_rank = methodcaller("_source_rank")
 
 _FIRST_FREE_BACKEND_TYPE = 32
 
@@ -147,7 +151,7 @@ def before_barriers(
     key = torch.DispatchKey.BackendSelect
 
     def barrier(keys: Any, tensor: Tensor, group: Any, devices: Any, *options: Any) -> Any:
-        pending = prepare(unboxed_group(group))
+        pending = prepare(dist.ProcessGroup.unbox(group))
         is_async = options[0] if options and isinstance(options[0], bool) else True
         if pending is not None and not is_async:
             pending.wait()
@@ -170,29 +174,9 @@ class WorkWithSource(dist.Work):
         return self.source_rank()
 
 
-def source_rank(work: dist.Work) -> int:
-    return work._source_rank()
-
-
 def premultiplier(op: Any) -> float | Tensor:
     """Returns the factor of a ``PREMUL_SUM``."""
     return op.__getstate__()[1]
-
-
-def all_gather_single(out: Tensor, own: Tensor, group: dist.ProcessGroup, async_op: bool) -> Any:
-    call = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-    return call(out, own, group=group, async_op=async_op)
-
-
-def reduce_scatter_single(
-    out: Tensor, parts: Tensor, op: Any, group: dist.ProcessGroup, async_op: bool
-) -> Any:
-    call = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-    return call(out, parts, op=op, group=group, async_op=async_op)
-
-
-def unboxed_group(group: Any) -> dist.ProcessGroup:
-    return dist.ProcessGroup.unbox(group)
 
 
 def boxed_finished_work(result: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import islice
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from float8comm._compat.patches import run_between_cuda_graphs
 
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 storage_id: Callable[[Tensor], int] = torch._C._storage_id
+shares_memory = torch._C._is_alias_of
+base_of = attrgetter("_base")
+is_composite = methodcaller("_can_decompose")
 to_copy = torch.ops.aten._to_copy
 assert_on_device = torch._assert_async
 PARAMETER_FLAG = "_is_param"  # which ``nn.Parameter`` sets on a subclass
@@ -69,10 +73,6 @@ def is_wrapper_subclass(tensor: Tensor) -> bool:
     return has_own_dispatch(tensor) and not isinstance(tensor, FakeTensor)
 
 
-def shares_memory(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
-
-
 def is_in_use(tensor: Tensor) -> bool:
     """Returns whether ``torch.utils.swap_tensors`` would refuse it."""
     return tensor._use_count() > 1 or bool(weakref.getweakrefs(tensor))
@@ -94,14 +94,6 @@ def has_other_users(tensors: list[Tensor]) -> bool:
     return torch._C._storage_Use_Count(storage._cdata) > sharers + 1
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
-
-
-def base_of(view: Tensor) -> Tensor | None:
-    return view._base
-
-
 def is_being_traced(tensor: Tensor) -> bool:
     return funcol._are_we_tracing() or has_own_dispatch(tensor)
 
@@ -115,10 +107,6 @@ def mode_for(tensor: Tensor) -> AbstractContextManager:
     if isinstance(tensor, FunctionalTensor):
         return FunctionalTensorMode()  # which does nothing inside another
     return nullcontext() if has_own_dispatch(tensor) else unset_fake_temporarily()
-
-
-def is_composite(op: Any) -> bool:
-    return op._can_decompose()
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from float8comm import _compat, structure
-from float8comm._compat import module_calls
 from float8comm.config import Float8CommConfig
 from float8comm.distributed.interception import engine, regions
 from float8comm.distributed.interception.payloads import BlockCall, model_memory
@@ -62,7 +61,7 @@ def follow(parent: nn.Module, name: str, new: nn.Module) -> None:
     """Marks a module that is about to wrap a block, take the place of blocks, or join them."""
     if not model_memory.modules or _mark_of(new):
         return
-    old, bare = module_calls.child_named(parent, name), unwrapped(new)
+    old, bare = _compat.child_named(parent, name), unwrapped(new)
     peers = [] if old is None else [old]
     if structure.is_container(parent):
         peers += [module for module in new.modules() if unwrapped(module) is bare]
@@ -80,13 +79,10 @@ def follow(parent: nn.Module, name: str, new: nn.Module) -> None:
                 _mark(block, _Mark("block", mark.rule, structure.input_widths(block)))
 
 
-def restore_role(
-    module: nn.Module, kind: Any, rule: Any, widths: Iterable[int] = (), heads: int = 0
-) -> None:
-    """Marks a module of a released pickle. A model's parts are loaded before it.
+def restore_role(module: nn.Module, kind: Any, rule: Any, heads: int = 0) -> None:
+    """Marks a module of a pickle from 0.2.0. A model's parts are loaded before it.
 
-    Pickles from 0.2.0 have ``heads`` and other kinds: a model is a "holder", and a part of one
-    that was compressed is a "body".
+    There a model is a "holder", and a part of one that was compressed is a "body".
     """
     rule = rule and Rule(*rule)
     if kind == "holder":
@@ -96,13 +92,13 @@ def restore_role(
         _mark_model(module, rule)
     elif kind == "body":
         _mark(module, _Mark("block", rule, structure.input_widths(module)))
-    elif kind in ("model", "block", "dequantized"):
-        _mark(module, _Mark(kind, rule, frozenset(widths)))
+    elif kind == "dequantized":
+        _mark(module, _Mark(kind))
 
 
 def unmark(module: nn.Module) -> _Mark | None:
     if mark := vars(module).pop(_KEY, None):
-        module_calls.remove_call_hooks(module, _KEY)
+        _compat.remove_call_hooks(module, _KEY)
         model_memory.modules.discard(module)
     return mark
 
@@ -125,7 +121,7 @@ def _mark(module: nn.Module, mark: _Mark) -> None:
     vars(module)[_KEY], mark.on_copy = mark, _compat.OnCopy(module, _mark_copy)
     model_memory.add(module)
     if mark.kind != "model":
-        module_calls.add_call_hooks(module, _KEY, _before, _after)
+        _compat.add_call_hooks(module, _KEY, _before, _after)
 
 
 def _mark_copy(module: nn.Module) -> None:
@@ -144,7 +140,7 @@ def _block_among(modules: Iterable[nn.Module]) -> _Mark | None:
 @torch.compiler.disable(reason=_REASON)
 def _before(module: nn.Module, args: Any) -> None:
     mark = vars(module)[_KEY]
-    module_calls.keep_hook_last(module, _KEY)  # a parallel style's output hook may be newer
+    _compat.keep_hook_last(module, _KEY)  # a parallel style's output hook may be newer
     if not _compat.is_in_backward():
         mark.last_rule = mark.rule
         model_memory.note_forward(module)

@@ -19,7 +19,6 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat, module_formats, selection, stored_weights, structure
-from float8comm._compat import module_calls
 from float8comm.attach import activations
 from float8comm.attach.audit import Audit
 from float8comm.config import Float8CommConfig, weight_spec
@@ -69,9 +68,9 @@ class Attachment:
     def audit_first_step(self, model: nn.Module) -> None:
         """Puts the audit's one hook on the model, or if that is a mere container, on a member."""
         for module in model.modules():
-            module_calls.remove_forward_pre_hook(module, _before_forward)
+            _compat.remove_forward_pre_hook(module, _before_forward)
         self.add(entry := next(structure.called_modules(model), model))
-        module_calls.add_forward_pre_hook(entry, _OWNER, _before_forward)
+        _compat.add_forward_pre_hook(entry, _OWNER, _before_forward)
 
     def release(self, module: nn.Module) -> None:
         self.modules.discard(module)
@@ -109,7 +108,7 @@ def detach(model: nn.Module) -> None:
         if isinstance(vars(module).get("extra_repr"), _compat.WeakMethod):
             del vars(module)["extra_repr"]
         activations.unmark(module)
-        module_calls.remove_forward_pre_hook(module, _before_forward)
+        _compat.remove_forward_pre_hook(module, _before_forward)
         stored_weights.remove_load_hook(module)
     module_formats.set_dequantized(model.modules())
     activations.keep_exact(model)
@@ -145,12 +144,12 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
             raise ValueError(fsdp.FIRST_FSDP)
         if not list(parent.children()):  # all ranks are in DDP's constructor
             ddp.connect(parent, new, any(config.grad_format for config in configs))
-    elif module_calls.has_forward_pre_hook(new, _before_forward) and _OWNER in vars(new):
+    elif _compat.has_forward_pre_hook(new, _before_forward) and _OWNER in vars(new):
         # PEFT's wrappers call the model's forward and not its hooks, so its first layer gets one.
         if name not in _compat.WRAPPED_MODULE_NAMES and not structure.is_container(parent):
             layer = next(filter(module_formats.has_parameters, new.modules()), new)
             vars(new)[_OWNER].audit_first_step(layer)
-    elif (old := module_calls.child_named(parent, name)) is not None and _OWNER in vars(old):
+    elif (old := _compat.child_named(parent, name)) is not None and _OWNER in vars(old):
         # A layer that takes over another's parameters, as torchao's do, takes its config too.
         own, theirs = module_formats.row_of(old), dict(old.named_parameters(recurse=False))
         kept = [key for key, p in new.named_parameters(recurse=False) if p is theirs.get(key)]
@@ -159,7 +158,7 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
             if selection.is_fake_quantized(new):
                 weights = {k: selection.without_rounding(c) for k, c in weights.items()}
             vars(old)[_OWNER].configure(new, own.config, weights, own.prefix)
-            if module_calls.has_forward_pre_hook(old, _before_forward):
+            if _compat.has_forward_pre_hook(old, _before_forward):
                 vars(old)[_OWNER].audit_first_step(new)
 
 

@@ -158,17 +158,15 @@ class Audit:
     def _weight_layouts(self) -> Iterator[tuple[str, Any, _compat.ParameterGroup | None]]:
         """Lists each chosen DTensor's name, its mesh and placements, and its FSDP2 group if any."""
         shardings = Shardings()
-        layouts = cache(lambda group: dict(zip(group.parameters, group.placements, strict=True)))
+        shards = cache(lambda g: dict(zip(g.parameters, g.sharded_parameters, strict=True)))
         for module in self.modules:
             row = module_formats.row_of(module)
             for name, weight in module.named_parameters(recurse=False):
                 if row is None or name not in row.weights:
                     continue
-                label = (row.prefix or "") + name
-                if found := shardings.group_of((module, name)):
-                    yield label, layouts(found[0])[found[1]], found[0]
-                elif isinstance(weight, DTensor):
-                    yield label, (weight.device_mesh, weight.placements), None
+                group, described = shardings.group_of((module, name)) or (None, None)
+                if isinstance(shard := shards(group)[described] if group else weight, DTensor):
+                    yield (row.prefix or "") + name, (shard.device_mesh, shard.placements), group
 
 
 def _ranks_of(group_name: str) -> frozenset[int]:

@@ -117,7 +117,7 @@ def _store(to: Tensor, result: Float8CommTensor) -> Tensor:
         return old
 
     # The base of a view would not know to wait.
-    is_urgent = _compat.is_view(to) or not deferred.is_pending(result._state)
+    is_urgent = _compat.base_of(to) is not None or not deferred.is_pending(result._state)
     to._state = store() if is_urgent else deferred.Pending(store)
     return to
 
@@ -256,19 +256,19 @@ def _finished(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> Any:
 
 @handles("c10d::allreduce_")
 def _c10d_all_reduce(tensors: list[Any], group: Any, op: Any, *_: Any) -> Any:
-    (x,), group = tensors, _compat.unboxed_group(group)
+    (x,), group = tensors, dist.ProcessGroup.unbox(group)
     return tensors, _finished([_all_reduce_in_place(x, op, group)], group)
 
 
 @handles("c10d::_allgather_base_", operand=1)
 def _c10d_all_gather(out: Tensor, x: Float8CommTensor, group: Any, *_: Any) -> Any:
-    group = _compat.unboxed_group(group)
+    group = dist.ProcessGroup.unbox(group)
     return out, _finished([_all_gather_out(x, group.size(), group, out=out)], group)
 
 
 @handles("c10d::_reduce_scatter_base_", operand=1)
 def _c10d_reduce_scatter(out: Tensor, x: Float8CommTensor, group: Any, op: Any, *_: Any) -> Any:
-    group = _compat.unboxed_group(group)
+    group = dist.ProcessGroup.unbox(group)
     return out, _finished([_reduce_scatter_out(x, op, group.size(), group, out=out)], group)
 
 
@@ -305,7 +305,7 @@ def _keep(x: Tensor, values: Tensor) -> None:
 
 @handles("c10d::broadcast_")
 def _c10d_broadcast(tensors: list[Any], boxed: Any, root: int, *options: Any) -> Any:
-    (x,), group = tensors, _compat.unboxed_group(boxed)
+    (x,), group = tensors, dist.ProcessGroup.unbox(boxed)
     is_root = group.rank() == root
     values = dequantized(x) if is_root else _buffer_for(x)
     TrafficMeter("broadcast").add(values.nbytes if is_root and group.size() > 1 else 0, 1.0)
@@ -326,4 +326,4 @@ def _c10d_scatter(
     TrafficMeter("scatter").add(sum(x.nbytes for given in pieces for x in given[1:]), 1.0)
     _compat.wait_for(torch.ops.c10d.scatter_([values], pieces, group, root, *options)[1])
     _keep(out, values)
-    return outputs, _finished(outputs, _compat.unboxed_group(group))
+    return outputs, _finished(outputs, dist.ProcessGroup.unbox(group))

@@ -7,11 +7,13 @@ from float8comm.distributed import functional
 from float8comm.distributed.collectives.drop_in import (
     all_gather,
     all_gather_into_tensor,
+    all_gather_single,
     all_reduce,
     all_to_all,
     all_to_all_single,
     broadcast,
     reduce_scatter,
+    reduce_scatter_single,
     reduce_scatter_tensor,
 )
 from float8comm.distributed.collectives.point_to_point import (
@@ -50,9 +52,6 @@ else:
     def __dir__() -> list[str]:
         return [*globals(), *_IN_EXPORT]
 
-
-all_gather_single = all_gather_into_tensor
-reduce_scatter_single = reduce_scatter_tensor
 
 __all__ = [
     "DDPHookState",

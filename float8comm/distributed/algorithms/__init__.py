@@ -3,16 +3,7 @@
 ``segments`` describe one rank's part. A tensor of ``parts`` has one contiguous row for each rank.
 """
 
+# ruff: noqa: F401
 from float8comm.distributed.algorithms.all_to_all import Runs, all_to_all
 from float8comm.distributed.algorithms.gather import all_gather, broadcast, gather_bytes
 from float8comm.distributed.algorithms.reduce import all_reduce, reduce_scatter
-
-__all__ = [
-    "Runs",
-    "all_gather",
-    "all_reduce",
-    "all_to_all",
-    "broadcast",
-    "gather_bytes",
-    "reduce_scatter",
-]

@@ -196,10 +196,6 @@ class Chunk:
         return self._over_tensor(self._shares, self.order.everyone)
 
     @cached_property
-    def own_part(self) -> Layout:
-        return self._over_tensor(self._shares, [self._geometry.rank])
-
-    @cached_property
     def packing(self) -> Layout:
         """The layout of every part of the tensor in rail order, uncompressed."""
         return self._over_tensor(self._uncompressed(torch.float32), self.order.everyone)
@@ -220,7 +216,7 @@ class Chunk:
         rows = [SKIP if rank == SKIP or row == own else row for row, rank in enumerate(ranks)]
         if self.has_two_levels:
             return self.dense.over(rows), self.dense.over([own])
-        return self._over_tensor(self._shares, rows), self.own_part
+        return self._over_tensor(self._shares, rows), self._over_tensor(self._shares, [own])
 
     @cached_property
     def residuals(self) -> tuple[Layout, Layout, Layout]:

@@ -248,6 +248,10 @@ def broadcast(
     return run(request)
 
 
+all_gather_single = all_gather_into_tensor
+reduce_scatter_single = reduce_scatter_tensor
+
+
 @_compat.compiled_only_inline
 def run(request: Request) -> dist.Work | None:
     """Traces a call, hands it to PyTorch, or checks it and sends it compressed."""

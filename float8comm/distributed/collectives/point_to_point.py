@@ -285,7 +285,7 @@ def pack(op: dist.P2POp, format: WireFormat | None, operation: str) -> Callable[
     if format is None or switch.state.is_off:
         if is_send:
             TrafficMeter(operation).add(tensor.nbytes, 1.0)
-        return _nothing
+        return lambda: None
     chunks = _transfer(tensor.shape, format, tensor.dtype, tensor.device, on_gloo=False).chunks
     ((_, layout),) = chunks
     if is_send:
@@ -294,10 +294,6 @@ def pack(op: dist.P2POp, format: WireFormat | None, operation: str) -> Callable[
         return partial(_keep_for_current_stream, op.tensor)
     op.tensor = tensor.new_empty((1, layout.nbytes), dtype=torch.uint8)
     return partial(_decode_into, tensor.detach(), chunks, [op.tensor])
-
-
-def _nothing() -> None:
-    pass
 
 
 def _keep_for_current_stream(message: Tensor) -> None:
@@ -364,6 +360,7 @@ class _Receive:
         self._format, self._transfer = format, _transfer_of(tensor, group, format)
         self._state = state_of(group)
         self._works: list[dist.Work] = []
+        self._check_in_store: Callable[[], None] = lambda: None
 
     @_compat.profiled("float8comm::recv")
     def start(self) -> DeferredWork:
@@ -393,7 +390,6 @@ class _Receive:
 
     def _post(self, number: int) -> None:
         group, peer, transfer = self._group, self._source(), self._transfer
-        self._check_in_store: Callable[[], None] = _nothing
         if is_debugging():
             topic, own = f"a transfer with tag {self._tag}", _described(self._tensor, self._format)
             self._check_in_store = expect(group, peer, topic, own, on_any_thread=True)

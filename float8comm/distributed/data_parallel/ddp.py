@@ -289,10 +289,8 @@ def connect(ddp: DistributedDataParallel, model: nn.Module, will_reduce: bool) -
 
 def hooked_around(model: nn.Module) -> list[DistributedDataParallel]:
     """Returns the DDPs that have our hook and hold any part of this model."""
-    parts, known = (
-        set(model.modules()),
-        [*replicas_under(model, start=False), *installer.installed_version],
-    )
+    parts = set(model.modules())
+    known = [*replicas_under(model, start=False), *installer.installed_version]
     return [
         ddp
         for ddp in dict.fromkeys(known)
@@ -343,13 +341,9 @@ def _param_infos(
             is_exact = is_ignored or parameter.dtype not in HIGH_PRECISION_DTYPES
             spec = CommSpec() if is_exact else spec_of([(module, name)])
             label = name if is_ignored else table.name(module, name)
-            sizes, get = (group.size(), parameter.numel()), partial(_same, parameter)
+            sizes, get = (group.size(), parameter.numel()), partial(lambda same: same, parameter)
             params.setdefault(parameter, ParamInfo((module, name), label, spec, *sizes, get))
     return list(params.values())
-
-
-def _same(parameter: nn.Parameter) -> nn.Parameter:
-    return parameter
 
 
 def check_has_its_parameters(ddp: DistributedDataParallel) -> None:

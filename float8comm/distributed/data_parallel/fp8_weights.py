@@ -53,10 +53,8 @@ def is_linear(module: nn.Module) -> bool:
 
 def check_device(config: Float8CommConfig, device: torch.device) -> None:
     assert config.weight_format is not None
-    dtype, native = (
-        hardware.wire_dtype(config.weight_format, device),
-        hardware.native_dtypes(device),
-    )
+    dtype = hardware.wire_dtype(config.weight_format, device)
+    native = hardware.native_dtypes(device)
     if device.type != "cpu" and not config.emulate and dtype not in native:
         raise hardware.UnsupportedHardwareError(
             f"{device} cannot multiply {dtype}; for fp8_matmul, leave the format's dtype as None"

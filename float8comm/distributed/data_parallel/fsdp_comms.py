@@ -1,6 +1,6 @@
 """FSDP2's all-gather, reduce-scatter and HSDP all-reduce, compressed.
 
-Each recolumns the comm of a parameter group. FSDP2 calls it on the stream that it keeps for that
+Each replaces the comm of a parameter group. FSDP2 calls it on the stream that it keeps for that
 collective, so encoding and decoding overlap with compute as the transfer does.
 """
 

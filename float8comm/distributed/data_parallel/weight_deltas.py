@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from float8comm import _compat, hardware
+from float8comm._compat.callers import Caller, callers
 from float8comm.codec import deltas
 from float8comm.distributed.algorithms import plans
 from float8comm.distributed.algorithms.gather import NodeCopy, Proposal
@@ -114,7 +115,7 @@ class DeltaAllGather(WeightComm):
     def _serves_a_backward(self) -> bool:
         """Tells a backward's own gathers from those of a new forward in a gradient's hook."""
         return _compat.is_in_backward() and (
-            self._group.is_in_backward or _compat.is_repeating_forward()
+            self._group.is_in_backward or Caller.RECOMPUTER in callers(until=Caller.BACKWARD)
         )
 
     def _finish(self, call: Call, copy: NodeCopy, proposal: Proposal, output: Tensor) -> None:

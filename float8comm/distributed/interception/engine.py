@@ -32,18 +32,6 @@ from float8comm.tracking import TrafficMeter
 
 Groups = dist.ProcessGroup | DeviceMesh | Sequence[dist.ProcessGroup | DeviceMesh] | None
 _Rules = dict[dist.ProcessGroup, Rule | None]
-_DROP_INS: dict[str, Callable[..., Any]] = {
-    "all_gather": drop_in.all_gather,
-    "all_gather_into_tensor": drop_in.all_gather_into_tensor,
-    "all_gather_single": drop_in.all_gather_into_tensor,
-    "_all_gather_base": drop_in.all_gather_into_tensor,
-    "reduce_scatter": drop_in.reduce_scatter,
-    "reduce_scatter_tensor": drop_in.reduce_scatter_tensor,
-    "reduce_scatter_single": drop_in.reduce_scatter_tensor,
-    "_reduce_scatter_base": drop_in.reduce_scatter_tensor,
-    "all_reduce": drop_in.all_reduce,
-    "all_to_all_single": drop_in.all_to_all_single,
-}
 
 # Process-wide, not per thread, since backward runs on autograd's threads.
 _contexts: dict[object, _Rules] = {}
@@ -184,10 +172,10 @@ def _exact_form(name: str, tensors: list[Tensor], state: list[Tensor]) -> partia
     An unmarked model gets it too, since it may share the graph with a marked one.
     """
     is_for_context = _contexts and not ((region := regions.current()) and region.block)
-    if is_for_context or not model_memory.modules or name not in _DROP_INS:
+    call = getattr(drop_in, name.lstrip("_").replace("_base", "_single"), None)
+    if call is None or is_for_context or not model_memory.modules:
         return None
-    is_exact = is_framework_traffic(name, tensors, state)
-    return partial(_DROP_INS[name], format=None) if is_exact else None
+    return partial(call, format=None) if is_framework_traffic(name, tensors, state) else None
 
 
 @_compat.compiled_only_inline  # or the compiler would trace it, between a function's graphs

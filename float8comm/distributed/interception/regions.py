@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from float8comm import _compat
-from float8comm._compat import callers, module_calls
+from float8comm._compat import callers
 from float8comm.distributed.interception.payloads import BlockCall
 from float8comm.distributed.interception.rules import Rule
 
@@ -59,7 +59,7 @@ def enter(
 ) -> None:
     if (outer := _innermost()) and outer.is_excluded:
         rule, is_excluded = None, True
-    place = id(module), _compat.next_node_number(), module_calls.is_in_checkpoint()
+    place = id(module), _compat.next_node_number(), _compat.is_in_checkpoint()
     _running.regions.append((Region(rule, is_excluded, block, *place), callers.module_call()))
 
 
@@ -70,7 +70,7 @@ def leave(module: nn.Module, outputs: Any) -> None:
 
 
 def _tag(region: Region, first_node: int, outputs: Any) -> None:
-    for node in module_calls.nodes_made_since(first_node, outputs):
+    for node in _compat.nodes_made_since(first_node, outputs):
         if node.metadata.setdefault(_TAG, region) is region:  # type: ignore[attr-defined]
             callers.after_recomputing(node, partial(_tag, region))
 
@@ -92,7 +92,7 @@ def _innermost() -> Region | None:
 def current() -> Region | None:
     if _running.regions and (region := _innermost()):
         return region
-    if (node := module_calls.running_node()) is None:
+    if (node := _compat.running_node()) is None:
         return None
     region = node.metadata.get(_TAG)  # type: ignore[attr-defined]
     return None if region and region.is_in_checkpoint and callers.is_recomputing() else region
@@ -108,7 +108,7 @@ def excluding(modules: Sequence[nn.Module]) -> Iterator[None]:
     with _lock:
         for module in modules:
             if not _excluded[module]:
-                _unhook[module] = module_calls.surround(module, _TAG, _before, _after)
+                _unhook[module] = _compat.surround(module, _TAG, _before, _after)
             _excluded[module] += 1
     try:
         yield

@@ -83,7 +83,7 @@ def launch(
 ) -> dist.Work | None:
     """Runs ``collective``, which reads ``inputs`` and writes ``outputs``, all detached."""
     if _compat.is_profiling():
-        collective = partial(_in_profiler_range, f"float8comm::{operation}", collective)
+        collective = _compat.profiled(f"float8comm::{operation}")(collective)
     state, device = state_of(group), outputs[0].device
     if state.due_checks:
         collective, state.due_checks = partial(_after_checks, state.due_checks, collective), []
@@ -119,11 +119,6 @@ def launch(
     with own_calls:
         collective(call)
     return finished(outputs) if async_op else None
-
-
-def _in_profiler_range(name: str, collective: Callable[[Call], None], call: Call) -> None:
-    with torch.profiler.record_function(name):
-        collective(call)
 
 
 def _after_checks(
