@@ -46,8 +46,11 @@ def wire_dtype(format: WireFormat, device: torch.device) -> torch.dtype:
         return E8M0
     if format.dtype is not None:
         return format.dtype
-    has_fnuz = torch.version.hip is not None and _describe(device).fnuz
-    return torch.float8_e4m3fnuz if has_fnuz else torch.float8_e4m3fn
+    return torch.float8_e4m3fnuz if _has_fnuz(device) else torch.float8_e4m3fn
+
+
+def _has_fnuz(device: torch.device) -> bool:
+    return torch.version.hip is not None and _describe(device).fnuz
 
 
 def resolved(format: WireFormat | None, device: torch.device) -> WireFormat | None:

@@ -177,7 +177,10 @@ def module_call() -> FrameType | None:
 
 
 def is_running(call: FrameType) -> bool:
-    return call in frames()
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame is not call:
+        frame = frame.f_back
+    return frame is call
 
 
 def is_in_compiled_backward() -> bool:
