@@ -291,7 +291,7 @@ def pack(op: dist.P2POp, format: WireFormat | None, operation: str) -> Callable[
     if format is None or switch.state.is_off:
         if is_send:
             meter_for(operation, op.group, tensor.device).add(tensor.nbytes, 1.0, op.group_peer)
-        return _nothing
+        return lambda: None
     chunks = _transfer(tensor.shape, format, tensor.dtype, tensor.device, on_gloo=False).chunks
     ((_, layout),) = chunks
     if is_send:
@@ -306,10 +306,6 @@ def pack(op: dist.P2POp, format: WireFormat | None, operation: str) -> Callable[
 def _make_known_to_sender(group: dist.ProcessGroup, tensor: Tensor) -> None:
     """Lets the sender's ``track()`` find which node this rank is on."""
     placement_of(group, tensor.device)
-
-
-def _nothing() -> None:
-    pass
 
 
 def _keep_for_current_stream(message: Tensor) -> None:
@@ -377,6 +373,7 @@ class _Receive:
         self._format, self._transfer = format, _transfer_of(tensor, group, format)
         self._state = state_of(group)
         self._works: list[dist.Work] = []
+        self._check_in_store: Callable[[], None] = lambda: None
         _make_known_to_sender(group, tensor)
 
     @_compat.profiled("float8comm::recv")
@@ -407,7 +404,6 @@ class _Receive:
 
     def _post(self, number: int) -> None:
         group, peer, transfer = self._group, self._source(), self._transfer
-        self._check_in_store: Callable[[], None] = _nothing
         if is_debugging():
             topic, own = f"a transfer with tag {self._tag}", _described(self._tensor, self._format)
             self._check_in_store = expect(group, peer, topic, own, on_any_thread=True)
