@@ -325,7 +325,7 @@ def _c10d_scatter(
     (out,), pieces = outputs, [[dequantized(x).contiguous() for x in given] for given in inputs]
     values = _buffer_for(out)
     nbytes = sum(x.nbytes for given in pieces for x in given[1:])
-    meter_for("scatter", _compat.unboxed_group(group), values.device).add(nbytes, 1.0, Route.EVEN)
+    meter_for("scatter", dist.ProcessGroup.unbox(group), values.device).add(nbytes, 1.0, Route.EVEN)
     _compat.wait_for(torch.ops.c10d.scatter_([values], pieces, group, root, *options)[1])
     _keep(out, values)
     return outputs, _finished(outputs, dist.ProcessGroup.unbox(group))
