@@ -18,6 +18,7 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferInitInfo,
     WeightTransferUpdateInfo,
 )
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.transformers_utils.config import get_safetensors_params_metadata
@@ -49,6 +50,13 @@ class DirectoryEngine(WeightTransferEngine[InitInfo, UpdateInfo]):
         self._loaded_shapes: _Shapes = {}  # empty while vLLM serves its own checkpoint
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
+        methods = (getattr(module, "quant_method", None) for module in self.model.modules())
+        has_exact_experts = any(isinstance(m, UnquantizedFusedMoEMethod) for m in methods)
+        if has_exact_experts and self.device.type == "cpu":
+            raise NotImplementedError(
+                "on a CPU, vLLM packs experts that are not FP8 only when it starts, so an update "
+                "would garble them; serve save_fp8's folder and send FP8, or use a GPU"
+            )
         self._receiver = WeightReceiver(init_info.directory)
 
     def start_weight_update(self) -> None:

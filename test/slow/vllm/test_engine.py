@@ -3,6 +3,7 @@
 import copy
 import re
 from collections import defaultdict
+from itertools import product
 
 import peft
 import pytest
@@ -25,6 +26,7 @@ EXPERTS = {"w13": ["gate_proj", "up_proj", "w1", "w3"], "w2": ["down_proj", "w2"
 @pytest.fixture(autouse=True)
 def _in_this_process(monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # which takes most of a start's time
 
 
 @pytest.fixture(params=["direct", "layerwise"])
@@ -62,17 +64,20 @@ class Engine:
                 str(checkpoint),
                 skip_tokenizer_init=True,
                 distributed_executor_backend="uni",
-                weight_transfer_config={"backend": "float8comm"} if directory else None,
+                weight_transfer_config={"backend": "float8comm"},
                 **OPTIONS,
             )
         if directory:
-            self.llm.init_weight_transfer_engine({"init_info": {"directory": str(directory)}})
+            self.follow(directory)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.llm.llm_engine.engine_core.shutdown()
+
+    def follow(self, directory):
+        self.llm.init_weight_transfer_engine({"init_info": {"directory": str(directory)}})
 
     def update(self, version):
         self.llm.start_weight_update()
@@ -137,8 +142,11 @@ def test_smaller_blocks_are_warned_of_and_128_can_be_forced(tmp_path):
 
 
 @pytest.mark.usefixtures("_each_reload")
-@pytest.mark.parametrize("format", [None, BLOCKS], ids=["bf16", "fp8"])
-@pytest.mark.parametrize("kind", ["llama", "lora", "tied", "qwen3_moe"])
+@pytest.mark.parametrize(
+    ("kind", "format"),
+    [*product(["llama", "lora", "tied"], [None, BLOCKS]), ("qwen3_moe", BLOCKS)],
+    ids=lambda value: "fp8" if value is BLOCKS else value or "bf16",
+)
 def test_five_updates_equal_fresh_starts(tmp_path, kind, format):
     model = new_model(kind if kind == "qwen3_moe" else "llama", tie_word_embeddings=kind == "tied")
     with Engine(saved(model, tmp_path / "0", format), tmp_path / "sync") as engine:
@@ -156,6 +164,16 @@ def test_five_updates_equal_fresh_starts(tmp_path, kind, format):
     for version in range(1, 6):
         assert_same_bits(held[version], loaded_from(tmp_path / str(version)))
         assert not torch.equal(held[version][joined].float(), held[version - 1][joined].float())
+
+
+def test_experts_that_a_cpu_would_not_repack_are_refused(tmp_path):
+    with Engine(saved(new_model("qwen3_moe"), tmp_path, None)) as engine:
+        with pytest.raises(NotImplementedError, match="packs experts"):
+            engine.follow(tmp_path / "sync")
+        before = engine.parameters()
+        engine.llm.collective_rpc("reload_weights")  # once this is right, the refusal can go
+        name = "model.layers.0.mlp.experts.routed_experts.w2_weight"
+        assert torch.equal(engine.parameters()[name], packed(before[name]))
 
 
 @pytest.mark.usefixtures("_each_reload")
@@ -188,7 +206,7 @@ def test_a_version_that_does_not_fit_changes_nothing(tmp_path, format, is_first)
     model = new_model()
 
     def update(name, model, **options):
-        engine.llm.init_weight_transfer_engine({"init_info": {"directory": str(tmp_path / name)}})
+        engine.follow(tmp_path / name)
         engine.update(WeightSender(step(model), tmp_path / name, **options).send())
 
     with Engine(saved(model, tmp_path / "start", format), tmp_path / "right") as engine:
