@@ -120,7 +120,7 @@ def _compare(names: list[str], args: argparse.Namespace, rank: int, size: int) -
 
 
 def _supervise(name: str, store: dist.Store, rank: int, size: int) -> str:
-    """Runs this rank's worker until it ends or another has failed, and returns its outcome."""
+    """Runs this rank's worker until all have finished or one has failed, and returns its outcome."""
     (theirs, ours), interrupts = os.pipe(), []
     signals = signal.SIGINT, signal.SIGTERM
     for number in signals:
@@ -137,11 +137,11 @@ def _supervise(name: str, store: dist.Store, rank: int, size: int) -> str:
             os.killpg(worker.pid, number)
 
     try:
-        while worker.poll() is None and not interrupts and not store.check(["failed"]):
+        while worker.poll() is None and not interrupts and not store.check(["over"]):
             with suppress(subprocess.TimeoutExpired):
                 worker.wait(1)
-        if (status := worker.poll()) != 0:
-            store.set("failed", "")
+        status = worker.poll()
+        store.set("over", "")
         # All stop before any dies, or a lost connection would send the others into ``finally``.
         send(signal.SIGSTOP)
         _meet(store, "stopped", size)
@@ -180,7 +180,7 @@ def _have_met(store: dist.Store, place: str, seconds: float) -> bool:
 
 
 class _Worker:
-    """Runs the script, times its steps, and ends the process after the last."""
+    """Runs the script, times its steps, and halts after the last."""
 
     def __init__(self, name: str, args: argparse.Namespace, pipe: int) -> None:
         threading.Thread(target=_end_with_supervisor, args=(pipe,), daemon=True).start()
@@ -246,13 +246,13 @@ class _Worker:
         if len(self._marks) == self._needed:
             self._tracking.close()
             self._publish(self._outcome())
-            _meet(self._store, "finished", self._size)
+            self._flush()
+            _meet(self._store, "over", self._size)
         if len(self._marks) >= self._needed:
             # A rank that still needs this one, as in a pipeline's backward, gets another step.
             patience = 30 + 5 * max(_seconds_between(self._marks[WARM_UP - 1 :]))
-            if _have_met(self._store, "finished", patience):
-                self._flush()
-                os._exit(0)  # so that no ``finally`` or exit handler saves a half-trained model
+            if _have_met(self._store, "over", patience):
+                _wait_to_be_killed()
 
     def _outcome(self) -> Row:
         seconds = sorted(_seconds_between(self._marks[WARM_UP - 1 :]))
@@ -275,15 +275,20 @@ class _Worker:
     def _fail(self, error: str, status: int = 1) -> NoReturn:
         self._flush()
         self._publish({"error": error, "status": status, "order": self._store.add("failures", 1)})
-        self._store.set("failed", "")
-        while True:  # with its connections open, until the supervisors end all workers at once
-            signal.pause()
+        self._store.set("over", "")
+        _wait_to_be_killed()
 
     def _flush(self) -> None:
         self._progress.close()
         with suppress(OSError, ValueError):  # the script may have closed them
             sys.stdout.flush()
             sys.stderr.flush()
+
+
+def _wait_to_be_killed() -> NoReturn:
+    """Neither unwinds nor hangs up, so that no rank's ``finally`` saves a half-trained model."""
+    while True:
+        signal.pause()
 
 
 def _end_with_supervisor(pipe: int) -> None:
