@@ -27,6 +27,8 @@ Process-wide, from first need on, since they cannot be removed safely. They pass
 - ``before_barriers``: c10d's barrier, from the first asynchronous call, which it must wait for.
 - ``_guard_data_assignment``: the check in ``tensor.data = other``, from the first
   ``Float8CommTensor``. PyTorch would give a plain tensor a null pointer.
+- ``_dequantize_before_dropout``: the dropout operators, from then too. They return an empty tensor
+  before any subclass sees the call.
 - ``run_between_cuda_graphs``: Inductor's test for operators that a CUDA graph cannot hold, from our
   import on. It does not read their tag through ``with_effects``.
 - ``run_collectives_between_cuda_graphs``: Inductor's cache key, from the first interception on a

@@ -37,13 +37,14 @@ _UPDATE_STATISTICS = {
     "aten::batch_norm_gather_stats",
     "aten::batch_norm_gather_stats_with_counts",
 }
-_data_guards: dict[type, torch.library.Library] = {}
+_SUBCLASS_KEY = "PythonTLSSnapshot"  # only a call with a Python subclass or mode reaches it
+_overrides: dict[type, tuple[torch.library.Library, ...]] = {}
 
 
 def _guard_data_assignment(cls: type) -> torch.library.Library:
     """Makes ``plain.data = wrapper`` raise, where it would give ``plain`` a null pointer.
 
-    Only a call with a Python subclass or mode reaches this key. See [Note: overrides that stay].
+    See [Note: overrides that stay].
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -51,14 +52,32 @@ def _guard_data_assignment(cls: type) -> torch.library.Library:
         return (isinstance(tensor, cls) or not isinstance(new, cls)) and op.decompose(tensor, new)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(op, is_compatible, "PythonTLSSnapshot")
+    library.impl(op, is_compatible, _SUBCLASS_KEY)
+    return library
+
+
+def _dequantize_before_dropout(cls: type) -> torch.library.Library:
+    """Makes dropout's result plain even for an empty tensor, which PyTorch would hand back as is.
+
+    That rank alone would then send FP8. See [Note: overrides that stay].
+    """
+
+    def dropout(stock: Any, keys: Any, x: Any, p: float, train: bool) -> Tensor:
+        is_dropped = isinstance(x, cls) and p and train
+        return stock.call_boxed(keys, x.dequantize() if is_dropped else x, p, train)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in "dropout", "alpha_dropout", "feature_dropout", "feature_alpha_dropout":
+        op = getattr(torch.ops.aten, name).default
+        stock = torch.library.get_kernel(op, _SUBCLASS_KEY)
+        library.impl(op, partial(dropout, stock), _SUBCLASS_KEY, with_keyset=True)
     return library
 
 
 def make_wrapper(cls: type[Any], like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
     """Returns an instance of a wrapper subclass, with the shape and strides of ``like``."""
-    if cls not in _data_guards:
-        _data_guards[cls] = _guard_data_assignment(cls)
+    if cls not in _overrides:
+        _overrides[cls] = _guard_data_assignment(cls), _dequantize_before_dropout(cls)
     return Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
     )

@@ -264,7 +264,7 @@ class Blocks(NamedTuple):
         first, last, fine = dims.start, dims.stop - 1, self
         # A run takes in the dimensions that one scale covers, and then one block of the next.
         run, dim = 1, last
-        while dim > first and not 0 < self.extent(dim) < self.qdata.size(dim):
+        while dim > first and not 0 < self.extent(dim) < (self.qdata.size(dim) or math.inf):
             run, dim = run * int(self.qdata.size(dim)), dim - 1
         size = self.extent(dim)
         if dim > first:

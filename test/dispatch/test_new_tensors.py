@@ -51,6 +51,14 @@ def test_random_functions_give_stocks_result(function):
     assert_equal(*results)
 
 
+@parameterized.expand(each(F.dropout, F.alpha_dropout, F.dropout1d, F.feature_alpha_dropout))
+def test_dropout_gives_one_kind_of_tensor_at_any_size(function):
+    for rows in 0, 4:
+        t = from_hp(randn(rows, 64, seed=0))
+        assert type(function(t, training=True)) is torch.Tensor
+        assert type(function(t, training=False)) is type(t)
+
+
 @on_ranks(2)
 def test_gathering_objects():
     every, found = [from_hp(randn(rank + 1, 64, seed=rank)) for rank in range(2)], [None, None]

@@ -72,6 +72,23 @@ def test_a_broadcast_gives_the_values_of_its_root():
             assert_equal(result.dequantize(), made(layouts[1], shape, 1).dequantize())
 
 
+@on_ranks(2, gloo_only="a GPU's root hears from nobody")
+def test_a_compiled_broadcast_raises_on_its_root_too():
+    for other in "columns", "e5m2":
+        torch.compiler.reset()
+        own, group = made(["rows", other][dist.get_rank()], (128, 256), 0), dist.new_group()
+        spread = torch.compile(lambda x, to: funcol.broadcast(x, 1, to), backend="aot_eager")
+        with pytest.raises(ValueError, match="ranks disagree"):
+            spread(own, group).dequantize()
+
+
+@on_ranks(2)
+def test_an_empty_shard_of_blocks_is_as_writable_as_a_short_one():
+    shard = made("blocks", (2 * dist.get_rank(), 96), 0)
+    shard.unsqueeze(0).flatten(0, 1).zero_()
+    assert not shard.dequantize().any()
+
+
 @on_a_cpu
 @on_ranks(2)
 def test_other_collectives_share_a_grid_or_raise_on_every_rank():

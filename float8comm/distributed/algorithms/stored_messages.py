@@ -91,6 +91,7 @@ class _Route(NamedTuple):
     shape: Shape  # as in _Layout
     sent: list[Shape]  # of each stack
     received: list[Shape]
+    fixed_layout: int  # a checksum for gloo to compare, where a rank cannot take on the root's
 
     def move(self, sizes: _Sizes, fields: list[list[Tensor]], itemsize: int) -> list[list[Tensor]]:
         """Sends each of the ``fields`` of each stack, and returns the bytes of those that arrive.
@@ -98,7 +99,7 @@ class _Route(NamedTuple):
         ``sizes`` gives their bytes in a message of some shape, to which they are padded.
         ``itemsize`` is what ``track()`` counts as uncompressed for each element.
         """
-        call, name, root, shape, sent, received = self
+        call, name, root, shape, sent, received, fixed_layout = self
         transport, meter, rank = call.transport, call.meter, call.rank
         out_bytes, in_bytes = (
             [count * sum(map(aligned, sizes(shape))) for count, *shape in side]
@@ -134,7 +135,7 @@ class _Route(NamedTuple):
                 yield everyone.all_to_all(rows, own_rows, meter, ratio)
 
         sends, receives = (np.array([math.prod(s[1:]) for s in side]) for side in (sent, received))
-        checksum = zlib.crc32(repr((shape, root)).encode())
+        checksum = zlib.crc32(repr((shape, root, fixed_layout)).encode())
         signature = Signature(f"a Float8CommTensor's {name}", sends, receives, checksum)
         transport.run(signature, [steps()])
         return _slots(inbox, in_bytes, received, sizes)
@@ -186,7 +187,10 @@ class Peers(NamedTuple):
             header = torch.tensor([own.header()], device=device)
         else:  # only the checksum, which takes no upload
             header = torch.full((1, 2 + len(own.block)), own.header()[0], device=device)
-        route = _Route(self.call, name, root, own.shape, [s.qdata.shape for s in stacks], shapes)
+        sent, fixed_layout = [s.qdata.shape for s in stacks], self.is_compiled and root is not None
+        route = _Route(
+            self.call, name, root, own.shape, sent, shapes, fixed_layout * own.header()[0]
+        )
 
         scales = [_scale_bytes(stack) for stack in stacks]
         fitting = [x[:, : _room(shape[1:])] for x, shape in zip(scales, route.sent, strict=True)]
