@@ -97,8 +97,7 @@ def quantize_(
             stacklevel=2,
         )
     attachment = Attachment()
-    attachment.add(root := module_formats.unwrapped(model))
-    attachment.audit_first_step(root)
+    attachment.add(module_formats.unwrapped(model))
     for module in configs if gradients is not None else ():
         attachment.configure(module, configs[module], forgets_weights=replaces_earlier)
     for choice in named.values():
@@ -160,8 +159,6 @@ def _handle(
     checks.check_gradients(module, config)
     for choice in choices:
         checks.check_weight(choice, f"{type(choice.module).__name__}.{choice.name}")
-    if not attachment.modules:
-        attachment.audit_first_step(module)
     for choice in choices:
         _apply(attachment, choice)
     if parameter_name is None:

@@ -35,7 +35,6 @@ def _rebuild(make: Any, args: Any, owner: Any, configs: Any, role: Any) -> nn.Mo
             owner.configure(module, **configs)
         if owner:
             owner.add(module)
-            owner.audit_first_step(module)
         stored_weights.add_load_hook(module)
         if role:
             activations.restore_role(module, **role)

@@ -83,7 +83,7 @@ def test_parameters_stay_as_they_were():
     for _ in range(2):
         quantize_(model, Float8CommConfig())
     assert all(type(p) is nn.Parameter for p in model.parameters())
-    assert [m for m in model.modules() for _ in m._forward_pre_hooks] == [model]
+    assert max(len(module._forward_pre_hooks) for module in model.modules()) == 1
     assert_equal(model.state_dict(), before)
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert chosen(twin) == chosen(model)

@@ -88,8 +88,8 @@ _METHODS = {
 @lru_cache(maxsize=4096)
 def _roles(filename: str, function: str) -> Caller | None:
     found = Caller.NONE
-    for (place, name), caller in _CALLERS.items():
-        if name in ("", function) and Path(filename).is_relative_to(_TORCH / place):
+    for (path, name), caller in _CALLERS.items():
+        if name in ("", function) and Path(filename).is_relative_to(_TORCH / path):
             found |= caller
     return found or None
 
@@ -224,5 +224,5 @@ def is_dropping_padding() -> bool:
 
 def is_loading_pretrained() -> bool:
     """Returns whether transformers' ``from_pretrained`` is applying a ``TorchAoConfig``."""
-    places = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames())
-    return ("transformers.integrations.torchao", "convert") in places
+    names = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames())
+    return ("transformers.integrations.torchao", "convert") in names

@@ -132,12 +132,9 @@ def _call_between(
 
 
 def add_forward_pre_hook(module: nn.Module, key: str, hook: Callable[..., Any]) -> None:
-    """Adds it by key, since PyTorch's next number may be one that a loaded module has."""
-    _hook_tables(module)[0][key] = hook
-
-
-def has_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
-    return hook in module._forward_pre_hooks.values()
+    """Adds it once, by key: PyTorch's next number may be one that a loaded module has."""
+    if hook not in module._forward_pre_hooks.values():
+        _hook_tables(module)[0][key] = hook
 
 
 def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:

@@ -18,7 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from float8comm import _compat, module_formats, selection, stored_weights, structure
+from float8comm import _compat, module_formats, selection, stored_weights
 from float8comm.attach import activations
 from float8comm.attach.audit import Audit
 from float8comm.config import Float8CommConfig, weight_spec
@@ -64,13 +64,8 @@ class Attachment:
         self.modules.add(module)
         vars(module).update({_OWNER: self, "__prepare_scriptable__": _refuse_script})
         vars(module)[_ON_COPY] = _compat.OnCopy(module, _attach_copy)
-
-    def audit_first_step(self, model: nn.Module) -> None:
-        """Puts the audit's one hook on the model, or if that is a mere container, on a member."""
-        for module in model.modules():
-            _compat.remove_forward_pre_hook(module, _before_forward)
-        self.add(entry := next(structure.called_modules(model), model))
-        _compat.add_forward_pre_hook(entry, _OWNER, _before_forward)
+        # Any module may be the one that a step begins with. The hook removes itself after that.
+        _compat.add_forward_pre_hook(module, _OWNER, _before_forward)
 
     def release(self, module: nn.Module) -> None:
         self.modules.discard(module)
@@ -144,11 +139,6 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
             raise ValueError(fsdp.FIRST_FSDP)
         if not list(parent.children()):  # all ranks are in DDP's constructor
             ddp.connect(parent, new, any(config.grad_format for config in configs))
-    elif _compat.has_forward_pre_hook(new, _before_forward) and _OWNER in vars(new):
-        # PEFT's wrappers call the model's forward and not its hooks, so its first layer gets one.
-        if name not in _compat.WRAPPED_MODULE_NAMES and not structure.is_container(parent):
-            layer = next(filter(module_formats.has_parameters, new.modules()), new)
-            vars(new)[_OWNER].audit_first_step(layer)
     elif (old := _compat.child_named(parent, name)) is not None and _OWNER in vars(old):
         # A layer that takes over another's parameters, as torchao's do, takes its config too.
         own, theirs = module_formats.row_of(old), dict(old.named_parameters(recurse=False))
@@ -158,8 +148,6 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
             if selection.is_fake_quantized(new):
                 weights = {k: selection.without_rounding(c) for k, c in weights.items()}
             vars(old)[_OWNER].configure(new, own.config, weights, own.prefix)
-            if _compat.has_forward_pre_hook(old, _before_forward):
-                vars(old)[_OWNER].audit_first_step(new)
 
 
 def _extra_repr(module: nn.Module | None) -> str:
@@ -191,6 +179,8 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         owner.torchao_call = None
         owner.modules.add(module)  # a class that copies itself is not told of its copies
         owner.audit.before_forward(module)
+        if owner.audit.is_done:
+            _compat.remove_forward_pre_hook(module, _before_forward)
 
 
 @torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph

@@ -64,7 +64,7 @@ class Audit:
     def __init__(self, modules: WeakSet[nn.Module]) -> None:
         self.modules, self.is_done = modules, False
         self._has_run_unsharded = False
-        self._first: Any = None  # the module that begins a step; old pickles have hooks on all
+        self._first: Any = None  # the module whose forward begins a step
         self._handles: list[Any] = []
         self._calls: dict[str, int] = {}
         self._in_context: set[str] = set()  # whose small messages may all have stayed exact
@@ -74,16 +74,16 @@ class Audit:
         """Notes a forward's start. The compiler cannot say which module it is running."""
         if switch.state.is_off:
             return
+        if module is not None and not (self._has_run_unsharded or _is_sharded(module)):
+            self._has_run_unsharded = True
+            _warn_if_policy_is_rounded(module)
+        is_alone = not dist.is_initialized() or dist.get_world_size() == 1
+        if self.is_done or is_alone or not torch.is_grad_enabled():
+            return
         if module is not None:
             self._first = self._first or ref(module)
             if self._first() is not module:
                 return
-            if not (self._has_run_unsharded or _is_sharded(module)):
-                self._has_run_unsharded = True
-                _warn_if_policy_is_rounded(module)
-        is_alone = not dist.is_initialized() or dist.get_world_size() == 1
-        if self.is_done or is_alone or not torch.is_grad_enabled():
-            return
         self._remove_hooks()  # the last forward had no backward
         trained = [p for m in self.modules for p in m.parameters(recurse=False) if p.requires_grad]
         configs = module_formats.configs_in(self._rows())

@@ -120,7 +120,7 @@ def _compare(names: list[str], args: argparse.Namespace, rank: int, size: int) -
 
 
 def _supervise(name: str, store: dist.Store, rank: int, size: int) -> str:
-    """Runs this rank's worker until all have finished or one has failed, and returns its outcome."""
+    """Runs this rank's worker until all finish or one fails, and returns its outcome."""
     (theirs, ours), interrupts = os.pipe(), []
     signals = signal.SIGINT, signal.SIGTERM
     for number in signals:

@@ -139,6 +139,24 @@ def test_transformers_own_tensor_parallelism_warns():
     assert len(found) == 1 and "activation_format" in found[0]
 
 
+@parameterized.expand(each("forward", "slice", "copied part", "second member"))
+@on_ranks(2)
+def test_a_step_may_begin_at_any_module(way):
+    parts = {name: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for name in "ab"}
+    quantize_(model := nn.ModuleDict(parts), Float8CommConfig())
+    call = {
+        "forward": model["a"].forward,
+        "slice": model["a"][1:],
+        "copied part": copy.deepcopy(model["a"]),
+        "second member": model["b"],
+    }[way]
+    with our_warnings() as found:
+        for _ in range(2):
+            call(torch.ones(8)).sum().backward()
+    assert len(found) == 1 and "compressed none of it" in found[0]
+    assert not any(layer._forward_pre_hooks for layer in getattr(call, "__self__", call))
+
+
 @on_ranks(2)
 def test_a_model_that_gets_adapters_later_still_warns():
     import peft

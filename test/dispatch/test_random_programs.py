@@ -15,7 +15,7 @@ def check(first, count, *, compiled):
     outcomes = run_programs(range(start, start + count), compiled=compiled)
     if dist.get_rank() == 0:
         print(f"seeds from {start}: {dict(outcomes)}", flush=True)
-    assert outcomes["the same"] >= count / 2, outcomes
+    assert outcomes["the same"] >= int(0.7 * count), outcomes
 
 
 @expand([(0, 15)], slow=[(first, 300) for first in range(1000, 3100, 300)])

@@ -59,8 +59,8 @@ def enter(
 ) -> None:
     if (outer := _innermost()) and outer.is_excluded:
         rule, is_excluded = None, True
-    place = id(module), _compat.next_node_number(), _compat.is_in_checkpoint()
-    _running.regions.append((Region(rule, is_excluded, block, *place), callers.module_call()))
+    origin = id(module), _compat.next_node_number(), _compat.is_in_checkpoint()
+    _running.regions.append((Region(rule, is_excluded, block, *origin), callers.module_call()))
 
 
 def leave(module: nn.Module, outputs: Any) -> None:
