@@ -34,7 +34,8 @@ _LOCK = ".save_fp8.lock"
 _UNFINISHED = ".save_fp8.unfinished"  # the folder that holds a save until all of it is written
 _BATCH_NUMEL = 1 << 31
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
-_INTERIM_FILE = re.compile(r"save_fp8-[0-9a-f]{8}-model.*\.safetensors(\.index\.json)?")
+_INTERIM_FILE = re.compile(r"(?P<prefix>save_fp8-[0-9a-f]{8}-)model.*\.safetensors(\.index\.json)?")
+_MARK = {"saved_by": "float8comm"}  # in the metadata of an index
 
 
 def save_fp8(
@@ -123,23 +124,33 @@ def _check_is_replaceable(folder: Path) -> None:
             f"{folder} holds an adapter, which from_pretrained would add to the merged weights; "
             "save to another folder"
         )
-    found = [file for file in folder.glob("model*") if _WEIGHT_FILE.fullmatch(file.name)]
-    found += folder.glob("pytorch_model*.bin")  # which would lose their config
-    if found and not _holds_a_save(folder):
+    found = [*folder.glob("model*.safetensors*"), *folder.glob("pytorch_model*.bin")]
+    index = _json_in(folder / SAFE_WEIGHTS_INDEX_NAME)
+    if index.get("metadata", {}).items() >= _MARK.items():
+        own = {SAFE_WEIGHTS_INDEX_NAME, *index["weight_map"].values()}
+        if any(map(_INTERIM_FILE.fullmatch, own)):  # a save stopped as it took the usual names
+            own |= {file.name for file in found if _WEIGHT_FILE.fullmatch(file.name)}
+        found = [file for file in found if file.name not in own]
+    if found:
         raise ValueError(
-            f"{min(found)} was not written by save_fp8, and would be lost; save to another folder"
+            f"{min(found)} does not bear the mark of save_fp8, and would be lost; "
+            "save to another folder, or remove the weights in this one"
         )
 
 
-def _holds_a_save(folder: Path) -> bool:
-    """``save_pretrained`` writes no index for one file, and for several puts more into it."""
+def _json_in(path: Path) -> dict[str, Any]:
     try:
-        config = json.loads((folder / CONFIG_NAME).read_bytes())
-        index = json.loads((folder / SAFE_WEIGHTS_INDEX_NAME).read_bytes())
-        method = config["quantization_config"]["quant_method"]
-        return method == "fp8" and list(index["metadata"]) == ["total_size"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return False
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def _remove_abandoned_files(folder: Path) -> None:
+    """Removes the interim files of killed saves, unless the config or the index names that save."""
+    in_use = str([_json_in(folder / name) for name in (CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME)])
+    for file in list(folder.iterdir()):
+        if (match := _INTERIM_FILE.fullmatch(file.name)) and match["prefix"] not in in_use:
+            file.unlink()
 
 
 def _start(folder: Path, model: Any, config: Any, cleanup: ExitStack) -> None:
@@ -151,6 +162,7 @@ def _start(folder: Path, model: Any, config: Any, cleanup: ExitStack) -> None:
     except Timeout:
         raise BlockingIOError(f"another save_fp8 is writing to {folder}") from None
     shutil.rmtree(unfinished := folder / _UNFINISHED, ignore_errors=True)
+    _remove_abandoned_files(folder)
     cleanup.callback(shutil.rmtree, unfinished, ignore_errors=True)
     unfinished.mkdir()
     if model.is_remote_code():
@@ -180,7 +192,7 @@ class _Writer:
         assert not any(self._missing.values()), self._missing
         for file in list(self._missing):  # of tensors with no elements
             self._save(file)
-        metadata = {"total_size": _nbytes(self._outputs.values())}
+        metadata = {"total_size": _nbytes(self._outputs.values())} | _MARK
         _publish(self._folder, {"metadata": metadata, "weight_map": self._file_of})
 
     def _add(self, piece: Piece) -> None:

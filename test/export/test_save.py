@@ -388,9 +388,31 @@ def test_weights_that_something_else_saved_are_kept(tmp_path, size):
     save_fp8(model := tiny_model("llama", 1), tmp_path)
     model.save_pretrained(tmp_path, max_shard_size=size)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match="safetensors was not written by save_fp8"):
+    with pytest.raises(ValueError, match="safetensors was does not bear the mark of save_fp8"):
         save_fp8(model, tmp_path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("change", ["unmarked", "model.safetensors", "model.bf16.safetensors"])
+def test_weights_that_look_like_a_save_are_kept(tmp_path, change):
+    save_fp8(model := tiny_model("llama"), tmp_path, max_shard_size=200_000)
+    if change == "unmarked":
+        index = json.loads((path := tmp_path / "model.safetensors.index.json").read_text())
+        path.write_text(json.dumps(index | {"metadata": {"total_size": 1}}))
+    else:
+        (tmp_path / change).write_text("the user's")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match="does not bear the mark of save_fp8"):
+        save_fp8(model, tmp_path)
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_killed_saves_weights_go_before_the_next_are_written(tmp_path):
+    save_fp8(model := tiny_model("llama"), tmp_path)
+    (left := tmp_path / "save_fp8-0123abcd-model.safetensors").touch()
+    with mock.patch.object(save, "save_file", side_effect=OSError), pytest.raises(OSError):
+        save_fp8(model, tmp_path)
+    assert not left.exists() and (tmp_path / "model.safetensors").exists()
 
 
 def test_a_value_that_the_dtype_cannot_hold_is_named(tmp_path):
