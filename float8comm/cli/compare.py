@@ -212,6 +212,8 @@ class _Worker:
         self._fail(
             f"the script ended after {len(self._marks)} optimiser steps, and needs "
             f"{self._needed}: {WARM_UP} to warm up, and --steps {self._args.steps}"
+            + "; only the first optimiser's steps count"
+            * (len(self._optimizers) > 1)
         )
 
     @contextmanager
@@ -263,6 +265,7 @@ class _Worker:
             "quartiles": [seconds[steps // 4], seconds[-1 - steps // 4]],
             "bytes_between_nodes": traffic.bytes_between_nodes / steps,
             "uncompressed": traffic.bytes_between_nodes_uncompressed / steps,
+            "is_tracked": traffic.bytes_uncompressed > 0,
             "saves_bytes": traffic.bytes_sent < traffic.bytes_uncompressed,
             "peak_memory": self._peak_memory,
             "learning_rate": max((float(group.get("lr") or 0) for group in groups), default=0.0),
@@ -326,7 +329,7 @@ def _combine(outcomes: list[Row]) -> Row:
     result = dict(max(outcomes, key=lambda outcome: outcome["step_seconds"]))
     for key in "bytes_between_nodes", "uncompressed":
         result[key] = round(statistics.mean(outcome[key] for outcome in outcomes))
-    for key in "peak_memory", "saves_bytes", "learning_rate":
+    for key in "peak_memory", "is_tracked", "saves_bytes", "learning_rate":
         result[key] = max(outcome[key] for outcome in outcomes)
     if not all(outcome["why_exact"] for outcome in outcomes):
         result["why_exact"] = None if result["saves_bytes"] else "it saves no bytes in this job"
@@ -335,10 +338,11 @@ def _combine(outcomes: list[Row]) -> Row:
 
 def _report(results: dict[str, Row], path: Path | None) -> None:
     timed = {name: result for name, result in results.items() if "error" not in result}
-    exact_bytes = max((r["uncompressed"] for n, r in timed.items() if n != STOCK), default=None)
+    tracked = [r["uncompressed"] for name, r in timed.items() if name != STOCK and r["is_tracked"]]
+    exact_bytes = None if timed[STOCK]["saves_bytes"] else max(tracked, default=None)
     for name, result in timed.items():
         result["speedup"] = timed[STOCK]["step_seconds"] / result["step_seconds"]
-        if name == STOCK or not result["uncompressed"]:  # ``track()`` sees none of stock's calls
+        if name == STOCK or not result["is_tracked"]:  # ``track()`` sees none of stock's calls
             result["bytes_between_nodes"] = exact_bytes
     rows = [_row(name, result, timed[STOCK]) for name, result in results.items()]
     print(f"\n{markdown(rows)}\n\n{verdict(timed)}", flush=True)
@@ -353,7 +357,7 @@ def _report(results: dict[str, Row], path: Path | None) -> None:
 def _row(name: str, result: Row, stock: Row) -> Row:
     if "error" in result:
         return {"recipe": name, "note": f"failed: {result['error']}"}
-    notes = []
+    notes = ["the script compresses by itself"] if name == STOCK and result["saves_bytes"] else []
     if name != STOCK and result["why_exact"]:
         notes.append(f"compressed nothing, since {result['why_exact']}")
     elif name != STOCK and RECIPES[name].get("weight_deltas"):
@@ -386,6 +390,10 @@ def verdict(timed: dict[str, Row]) -> str:
         name = next(n for n in names if not any(_is_faster(timed[o], timed[n]) for o in names))
         return f'"{name}", at {timed[name]["speedup"]:.2f} times stock\'s speed'
 
+    if len(timed) == 1:
+        return "Nothing was compared, since every recipe failed."
+    if not working and timed[STOCK]["saves_bytes"]:
+        return "Nothing was compared, since the script compresses by itself in every run."
     if not working:
         return "No recipe pays here, since none compressed anything."
     if not paying:

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from float8comm import _compat, module_formats
 from float8comm.config import RECIPES, Float8CommConfig
 from float8comm.distributed.data_parallel import ddp, fsdp
-from float8comm.distributed.transport.state import state_of
+from float8comm.distributed.transport.state import GroupState, state_of
 from float8comm.distributed.transport.topology import set_topology
 from float8comm.quantize import dequantize_, quantize_
 
@@ -35,6 +35,10 @@ _LAUNCHERS = {
 _OWN_RANKS = (
     "only the processes that a launcher starts get the recipe, and not those of mp.spawn or of the "
     "script's own launcher; use torchrun --nproc-per-node N -m float8comm"
+)
+_NO_TRAFFIC = (
+    "the model sent nothing that this recipe compresses, as under DDP with weight deltas alone, "
+    "DDP's Python reducer, or a data-parallel group of one rank"
 )
 
 
@@ -142,8 +146,10 @@ class Compressor:
     def why_nothing_is_compressed(self) -> str | None:
         if self._size == 0:
             return _OWN_RANKS
+        if self._models_taken and self._size == 1:
+            return "one rank sends nothing"
         if self._models_taken:
-            return "one rank sends nothing" if self._size == 1 else None
+            return None if GroupState.any_was_called else _NO_TRAFFIC
         return self._reason or (
             "no model ran under fully_shard or DistributedDataParallel in this process; DeepSpeed, "
             "Megatron and the first FSDP send their own traffic, and the processes that a script "

@@ -151,6 +151,22 @@ def test_the_verdict(seconds, spread, sentence):
     assert sentence in compare.verdict(timed)
 
 
+@pytest.mark.parametrize(
+    ("stock", "recipe", "words"),
+    [
+        ({}, {"error": "it broke"}, "every recipe failed"),
+        ({}, {"why_exact": "of DDP"}, "none compressed anything"),
+        ({"is_tracked": True, "saves_bytes": True}, {"why_exact": "of its own"}, "by itself"),
+    ],
+)
+def test_what_was_not_measured_is_left_blank(tmp_path, capsys, stock, recipe, words):
+    run = {"step_seconds": 1.0, "quartiles": [1.0, 1.0], "peak_memory": 1, "why_exact": None}
+    run |= {"bytes_between_nodes": 0, "uncompressed": 0, "is_tracked": False, "saves_bytes": False}
+    compare._report({"stock": run | stock, "fp8": run | recipe}, path := tmp_path / "out.json")
+    assert words in capsys.readouterr().out
+    assert json.loads(path.read_text())["stock"]["bytes_between_nodes"] is None
+
+
 def test_the_verdict_knows_every_recipe():
     assert set(RECIPES) <= set(compare._MILDEST_FIRST)
 

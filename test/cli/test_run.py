@@ -71,7 +71,8 @@ def test_a_model_keeps_what_the_script_gave_it(own, words):
 
 @pytest.mark.slow
 def test_lossless_says_that_it_cannot_help_ddp():
-    assert "have nothing to compress" in run(*RUN, "lossless", SCRIPT, "ddp", ranks=2).stderr
+    said = run(*RUN, "lossless", SCRIPT, "ddp", ranks=2).stderr
+    assert "have nothing to compress" in said and '"lossless" compressed nothing, since' in said
 
 
 @pytest.mark.slow

@@ -23,6 +23,8 @@ class TopologyOverride(NamedTuple):
 class GroupState:
     """It goes when the group does, so nothing in here may hold the group, except weakly."""
 
+    any_was_called = False  # whether this process has made a compressed call, on any group
+
     def __init__(self, membership: str | None) -> None:
         self.membership = membership
         self.calls = 0
@@ -53,7 +55,7 @@ class GroupState:
 
         A run repeats after ``torch.manual_seed``.
         """
-        self.calls += 1
+        self.calls, GroupState.any_was_called = self.calls + 1, True
         return torch.default_generator.initial_seed(), self.calls - 1
 
 
