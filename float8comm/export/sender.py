@@ -26,7 +26,7 @@ from float8comm.format import WireFormat, check_model
 # SGLang loads one of these projections only if the same call has the other.
 _LOADED_TOGETHER = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa)(?=\.)")
 
-_Checksums = dict[str, list[Tensor]]  # of each replicated shard, chunk by chunk
+_Checksums = dict[str, Tensor]  # of each replicated shard
 _Description = tuple[list[Source], dict[str, Placement]]
 
 
@@ -364,19 +364,26 @@ def _own_pieces(
     """Yields what this rank writes, and notes the checksums of what it shares with others."""
     for name, box, values in exported:
         if name in plan.replicated:
-            batches = files.in_batches(plan.catalog.pieces(name, box, values))
-            checksums[name] = [deltas.checksum(files.packed(b, values.device)) for b in batches]
+            checksums[name] = _checksum(values)
         if name in plan.owned:
             for piece in plan.catalog.pieces(name, box, values):
                 piece.check_range()
                 yield piece
 
 
+def _checksum(values: Tensor) -> Tensor:
+    """Reads the values where they lie, if they fill whole words there."""
+    flat = values.contiguous().view(-1)
+    if (flat.storage_offset() * flat.itemsize | flat.nbytes) % 4 or flat.stride() != (1,):
+        flat = torch.cat([flat, flat.new_zeros(-len(flat) % 4)])
+    return deltas.checksum(flat)
+
+
 def _replica_digests(plan: _Plan, checksums: _Checksums) -> dict[str, str]:
     """Returns one digest for each set of ranks, so that a step exchanges few bytes."""
     shared = defaultdict[str, list[int]](list)
     for name in sorted(checksums):
-        shared[plan.replicated[name]] += map(int, checksums[name])
+        shared[plan.replicated[name]].append(int(checksums[name]))
     return {ranks: _digest(found) for ranks, found in shared.items()}
 
 
@@ -384,7 +391,7 @@ def _check_replicas(digests: list[dict[str, str]], plan: _Plan, checksums: _Chec
     """Raises on every rank if any two differ, since only the first one's values are written."""
     if not any(_differences(digests)):
         return
-    own = {(name, plan.replicated[name]): [*map(int, found)] for name, found in checksums.items()}
+    own = {(name, plan.replicated[name]): int(found) for name, found in checksums.items()}
     for (name, _), first, other in _differences(on_every_rank(lambda: own)):
         raise ValueError(
             f"ranks {first} and {other} hold different values of {name}, and only one could be "

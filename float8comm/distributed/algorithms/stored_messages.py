@@ -89,7 +89,7 @@ class _Route(NamedTuple):
     name: str
     root: int | None
     shape: Shape  # as in _Layout
-    sent: list[Shape]  # of each stack
+    sent: Sequence[Shape]  # of each stack
     received: list[Shape]
     fixed_layout: int  # a checksum for gloo to compare, where a rank cannot take on the root's
 
@@ -142,7 +142,7 @@ class _Route(NamedTuple):
 
 
 def _slots(
-    box: Tensor, nbytes: list[int], shapes: list[Shape], sizes: _Sizes
+    box: Tensor, nbytes: list[int], shapes: Sequence[Shape], sizes: _Sizes
 ) -> list[list[Tensor]]:
     """Cuts a buffer into each field's slot in each stack, which has a row for each message."""
     stacks = []
