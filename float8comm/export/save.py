@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.dynamic_module_utils import custom_object_save
@@ -35,7 +36,7 @@ _UNFINISHED = ".save_fp8.unfinished"  # the folder that holds a save until all o
 _BATCH_NUMEL = 1 << 31
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
 _INTERIM_FILE = re.compile(r"(?P<prefix>save_fp8-[0-9a-f]{8}-)model.*\.safetensors(\.index\.json)?")
-_MARK = {"saved_by": "float8comm"}  # in the metadata of an index
+_METADATA = {"format": "pt", "saved_by": "float8comm"}  # in the header of each weights file
 
 
 def save_fp8(
@@ -124,18 +125,21 @@ def _check_is_replaceable(folder: Path) -> None:
             f"{folder} holds an adapter, which from_pretrained would add to the merged weights; "
             "save to another folder"
         )
-    found = [*folder.glob("model*.safetensors*"), *folder.glob("pytorch_model*.bin")]
-    index = _json_in(folder / SAFE_WEIGHTS_INDEX_NAME)
-    if index.get("metadata", {}).items() >= _MARK.items():
-        own = {SAFE_WEIGHTS_INDEX_NAME, *index["weight_map"].values()}
-        if any(map(_INTERIM_FILE.fullmatch, own)):  # a save stopped as it took the usual names
-            own |= {file.name for file in found if _WEIGHT_FILE.fullmatch(file.name)}
-        found = [file for file in found if file.name not in own]
+    found = [file for file in folder.glob("model*.safetensors") if not _is_marked(file)]
+    found += folder.glob("pytorch_model*.bin")  # which would lose their config
     if found:
         raise ValueError(
             f"{min(found)} does not bear the mark of save_fp8, and would be lost; "
             "save to another folder, or remove the weights in this one"
         )
+
+
+def _is_marked(file: Path) -> bool:
+    try:
+        with safe_open(file, "pt") as opened:
+            return opened.metadata() == _METADATA
+    except SafetensorError:
+        return False
 
 
 def _json_in(path: Path) -> dict[str, Any]:
@@ -192,7 +196,7 @@ class _Writer:
         assert not any(self._missing.values()), self._missing
         for file in list(self._missing):  # of tensors with no elements
             self._save(file)
-        metadata = {"total_size": _nbytes(self._outputs.values())} | _MARK
+        metadata = {"total_size": _nbytes(self._outputs.values())}
         _publish(self._folder, {"metadata": metadata, "weight_map": self._file_of})
 
     def _add(self, piece: Piece) -> None:
@@ -212,7 +216,7 @@ class _Writer:
     def _save(self, file: str) -> None:
         tensors = {output.name: self._tensor(output.name) for output in self._files[file]}
         with as_os_error(f"write {self._folder / file}"):
-            save_file(tensors, self._folder / _UNFINISHED / file, {"format": "pt"})
+            save_file(tensors, self._folder / _UNFINISHED / file, _METADATA)
         for name in tensors:
             del self._held[name]
         del self._missing[file]

@@ -388,7 +388,7 @@ def test_weights_that_something_else_saved_are_kept(tmp_path, size):
     save_fp8(model := tiny_model("llama", 1), tmp_path)
     model.save_pretrained(tmp_path, max_shard_size=size)
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match="safetensors was does not bear the mark of save_fp8"):
+    with pytest.raises(ValueError, match="safetensors does not bear the mark of save_fp8"):
         save_fp8(model, tmp_path)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
@@ -397,8 +397,10 @@ def test_weights_that_something_else_saved_are_kept(tmp_path, size):
 def test_weights_that_look_like_a_save_are_kept(tmp_path, change):
     save_fp8(model := tiny_model("llama"), tmp_path, max_shard_size=200_000)
     if change == "unmarked":
-        index = json.loads((path := tmp_path / "model.safetensors.index.json").read_text())
-        path.write_text(json.dumps(index | {"metadata": {"total_size": 1}}))
+        shard = min(tmp_path.glob("*.safetensors"))
+        save_file(
+            {name: t.clone() for name, t in load_file(shard).items()}, shard, {"format": "pt"}
+        )
     else:
         (tmp_path / change).write_text("the user's")
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
