@@ -93,11 +93,14 @@ class _Route(NamedTuple):
     received: list[Shape]
     fixed_layout: int  # a checksum for gloo to compare, where a rank cannot take on the root's
 
-    def move(self, sizes: _Sizes, fields: list[list[Tensor]], itemsize: int) -> list[list[Tensor]]:
+    def move(
+        self, sizes: _Sizes, fields: list[list[Tensor]], itemsize: int, header: Tensor | None = None
+    ) -> list[list[Tensor]]:
         """Sends each of the ``fields`` of each stack, and returns the bytes of those that arrive.
 
         ``sizes`` gives their bytes in a message of some shape, to which they are padded.
-        ``itemsize`` is what ``track()`` counts as uncompressed for each element.
+        ``itemsize`` is what ``track()`` counts as uncompressed for each element. A message that
+        never arrives has this ``header``, so that a lost peer does not pass for another layout.
         """
         call, name, root, shape, sent, received, fixed_layout = self
         transport, meter, rank = call.transport, call.meter, call.rank
@@ -106,6 +109,10 @@ class _Route(NamedTuple):
             for side in (sent, received)
         )
         inbox = fields[0][0].new_empty(sum(in_bytes), dtype=torch.uint8)
+        arrived = _slots(inbox, in_bytes, received, sizes)
+        if header is not None and not inbox.is_cpu:  # on a CPU, a lost peer raises at once
+            own = header.view(torch.uint8)
+            _compat.foreach_copy(arrived[0], [own.expand_as(slot) for slot in arrived[0]])
         if name == "all_gather":
             outbox = inbox.view(call.size, -1)[rank]
         else:
@@ -138,7 +145,7 @@ class _Route(NamedTuple):
         checksum = zlib.crc32(repr((shape, root, fixed_layout)).encode())
         signature = Signature(f"a Float8CommTensor's {name}", sends, receives, checksum)
         transport.run(signature, [steps()])
-        return _slots(inbox, in_bytes, received, sizes)
+        return arrived
 
 
 def _slots(
@@ -202,6 +209,7 @@ class Peers(NamedTuple):
                 fitting,
             ],
             self.dtype.itemsize,
+            header,
         )
         table = torch.cat(headers) if len(headers) > 1 else headers[0]
         agreed = self._agree(route, own, table.view(torch.int64), adapts)
