@@ -8,6 +8,8 @@ for a kernel to take one at a time. Any other all-to-all sends each rank one fla
 plan for its splits.
 """
 
+from __future__ import annotations
+
 import sys
 import zlib
 from functools import lru_cache

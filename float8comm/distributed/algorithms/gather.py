@@ -1,5 +1,7 @@
 """All-gather, of messages or of deltas, and broadcast. Every rank ends with the same bits."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple

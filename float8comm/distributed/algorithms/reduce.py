@@ -1,5 +1,7 @@
 """Reduce-scatter and all-reduce. Sums of encoded terms are made in fp32, in rank order."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

@@ -136,7 +136,7 @@ def prepare(request: Request) -> Callable[[Call], None]:
 def _check_tensors(request: Request, is_direct: bool) -> None:
     first = request.outputs[0]
     for tensor in (*request.inputs, *request.outputs):
-        if (tensor.dtype, tensor.device) != (first.dtype, first.device):
+        if tensor is not first and (tensor.dtype, tensor.device) != (first.dtype, first.device):
             raise ValueError(
                 f"{request.kind} needs one dtype and device, but got {tensor.dtype} on "
                 f"{tensor.device} and {first.dtype} on {first.device}"
