@@ -87,7 +87,7 @@ def test_under_torchrun_nothing_is_saved_after_the_last_step(tmp_path, ranks):
     script = SCRIPT, "ddp", "--steps", 7, "--folder", tmp_path
     done = run(*COMPARE, "--recipes", "lossless", "--steps", 2, *script, ranks=ranks)
     assert done.returncode == 0, done.stderr
-    assert ("one rank sends nothing" if ranks == 1 else "it saves no bytes") in done.stdout
+    assert ("one rank sends nothing" if ranks == 1 else "the model sent nothing") in done.stdout
     assert done.stdout.endswith("No recipe pays here, since none compressed anything.\n")
     assert not (tmp_path / "saved").exists() and not processes_left(tmp_path)
 
