@@ -149,8 +149,8 @@ def _json_in(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _remove_abandoned_files(folder: Path) -> None:
-    """Removes the interim files of killed saves, unless the config or the index names that save."""
+def _remove_unused_interim_files(folder: Path) -> None:
+    """Removes the interim files of every save that neither the config nor the index names."""
     in_use = str([_json_in(folder / name) for name in (CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME)])
     for file in list(folder.iterdir()):
         if (match := _INTERIM_FILE.fullmatch(file.name)) and match["prefix"] not in in_use:
@@ -166,7 +166,7 @@ def _start(folder: Path, model: Any, config: Any, cleanup: ExitStack) -> None:
     except Timeout:
         raise BlockingIOError(f"another save_fp8 is writing to {folder}") from None
     shutil.rmtree(unfinished := folder / _UNFINISHED, ignore_errors=True)
-    _remove_abandoned_files(folder)
+    _remove_unused_interim_files(folder)
     cleanup.callback(shutil.rmtree, unfinished, ignore_errors=True)
     unfinished.mkdir()
     if model.is_remote_code():
@@ -243,10 +243,6 @@ def _publish(folder: Path, index: dict[str, Any]) -> None:
         (unfinished / "next").write_text(json.dumps(content, indent=2))
         move_in("next", name)
 
-    def remove_interim_files() -> None:
-        for interim in list(folder.glob(f"{prefix}*")):
-            interim.unlink()
-
     try:
         for file in weights:
             move_in(file, prefix + file)
@@ -255,14 +251,13 @@ def _publish(folder: Path, index: dict[str, Any]) -> None:
         write(prefix + SAFE_WEIGHTS_INDEX_NAME, interim_index)
         write(CONFIG_NAME, config | {"transformers_weights": prefix + SAFE_WEIGHTS_INDEX_NAME})
     except OSError:
-        # Over a network, a rename can take effect and still report an error.
-        if not (folder / CONFIG_NAME).exists() or prefix not in (folder / CONFIG_NAME).read_text():
-            remove_interim_files()
+        # Over a network a rename can take effect and still report an error, so the config decides.
+        _remove_unused_interim_files(folder)
         raise
     write(SAFE_WEIGHTS_INDEX_NAME, interim_index)  # for engines, which know only this name
+    _remove_unused_interim_files(folder)
     for old in list(folder.iterdir()):
-        is_stale = _INTERIM_FILE.fullmatch(old.name) and not old.name.startswith(prefix)
-        if is_stale or _WEIGHT_FILE.fullmatch(old.name):
+        if _WEIGHT_FILE.fullmatch(old.name):
             old.unlink()
     for file in weights:
         try:
@@ -273,4 +268,4 @@ def _publish(folder: Path, index: dict[str, Any]) -> None:
     write(SAFE_WEIGHTS_INDEX_NAME, index)
     for rest in list(unfinished.iterdir()):  # the config among them
         move_in(rest.name, rest.name)
-    remove_interim_files()
+    _remove_unused_interim_files(folder)

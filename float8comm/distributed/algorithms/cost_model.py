@@ -6,8 +6,6 @@ of its slowest resource, plus what the chunks cannot hide of the others.
 
 from typing import NamedTuple
 
-import torch
-
 from float8comm.config import Float8CommConfig
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
@@ -103,7 +101,7 @@ def _seconds_in(
     format: WireFormat | None, cluster: Cluster, collective: str, nbytes: float
 ) -> float:
     """Every format of 8 bits is charged as FP8."""
-    if format is None or format.dtype == torch.bfloat16:
+    if format is None:
         return stock_seconds(cluster, collective, nbytes)
     if format != NVFP4:
         return compressed_seconds(cluster, collective, nbytes)
