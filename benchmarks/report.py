@@ -56,7 +56,7 @@ def _put_in_docs(table: Table) -> None:
         if pattern.search(text := page.read_text()) or f"plots/{table.name}.png" in text
     ]
     if not pages:
-        sys.exit(f"no page in docs/ has a place for the table {table.name}")
+        print(f"(no page of the manual shows the table {table.name})")
     for page in pages:
         text = pattern.sub(lambda m: f"{m[1]}{markdown(table.rows)}\n{m[2]}", page.read_text())
         page.write_text(text)
