@@ -25,11 +25,12 @@ Step = Callable[[], None]
 CPU = torch.device("cpu")
 
 
-def step_of(model: nn.Module, tokens: int) -> Step:
+def step_of(model: nn.Module, tokens: int, *, accumulates: bool = False) -> Step:
     batch = torch.randint(256, (tokens // 32, 32))
 
     def step() -> None:
-        model.zero_grad()
+        if not accumulates:
+            model.zero_grad()
         next_token_loss(model(batch), batch).backward()
 
     return step
@@ -47,14 +48,14 @@ def sharded(side: str) -> nn.Module:
     return model
 
 
-def replicated(side: str, dtype: torch.dtype) -> Step:
+def replicated(side: str, dtype: torch.dtype, *, accumulates: bool = False) -> Step:
     model = DistributedDataParallel(Llama(512, 4).to(dtype), gradient_as_bucket_view=True)
     if side == "float8comm":
         dist8.compress_gradients(model)
     elif dtype == torch.float32:
         # Under its own name, PyTorch refuses this hook without NCCL.
         model.register_comm_hook(None, lambda state, bucket: bf16_compress_hook(state, bucket))
-    return step_of(model, 32)
+    return step_of(model, 32, accumulates=accumulates)
 
 
 def bottlenecks(count: int) -> nn.Sequential:
@@ -137,6 +138,24 @@ def every_kind(gbit: float, repeats: int) -> list[Row]:
     return rows
 
 
+def accumulation(repeats: int) -> list[Row]:
+    """All four take turns, so that the two speed-ups meet the same noise."""
+    loops = {"cleared": False, "accumulated": True}
+    steps = {
+        f"{side}, {loop}": replicated(side, torch.bfloat16, accumulates=accumulates)
+        for loop, accumulates in loops.items()
+        for side in ("PyTorch", "float8comm")
+    }
+    for step in 2 * list(steps.values()):  # DDP rebuilds its buckets, and then a residual starts
+        step()
+    times, rows = alternate(steps, repeats), []
+    for loop in loops:
+        stock, ours = times[f"PyTorch, {loop}"], times[f"float8comm, {loop}"]
+        row = {"gradients": loop, "PyTorch ms": stock * 1e3, "float8comm ms": ours * 1e3}
+        rows.append(row | {"speed-up": stock / ours})
+    return [row | {"share of the first": row["speed-up"] / rows[0]["speed-up"]} for row in rows]
+
+
 def peak_memory(side: str) -> int:
     before = harness.resident_bytes()
     step = step_of(sharded(side), 32)
@@ -152,6 +171,9 @@ def tables(only: list[str], repeats: int) -> Iterator[Table]:
         peaks = {side: harness.on_ranks(peak_memory, side) for side in ("PyTorch", "float8comm")}
         rows = [{"side": s, "MB": n / 1e6, "ratio": n / peaks["PyTorch"]} for s, n in peaks.items()]
         yield Table("fsdp-memory", "Peak memory of that model and its step", rows)
+    if "accumulation" in only:
+        rows = harness.on_ranks(accumulation, 2 * repeats, gbit=0.5)
+        yield Table("accumulation", "DDP in bf16 without no_sync, 2 ranks, 500 Mbit/s", rows)
     if "kinds" in only:
         rows = [r for g in (0.5, 1, 10) for r in harness.on_ranks(every_kind, g, repeats, gbit=g)]
         title = "A communication-bound step beside stock PyTorch in bf16 (2 CPU ranks, gloo)"
@@ -162,5 +184,5 @@ def tables(only: list[str], repeats: int) -> Iterator[Table]:
 
 
 if __name__ == "__main__":
-    args = harness.options(__doc__, "fsdp", "memory", "kinds").parse_args()
+    args = harness.options(__doc__, "fsdp", "memory", "accumulation", "kinds").parse_args()
     report(args, tables(args.only, 2 if args.quick else 9))
