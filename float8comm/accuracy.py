@@ -21,7 +21,7 @@ from float8comm import _compat, codec, selection
 from float8comm.blocks import Blocks, block_of
 from float8comm.codec.layout import Layout
 from float8comm.codec.segment import Segment, ceil_div
-from float8comm.config import Float8CommConfig, config_or_default, gradient_spec, weight_spec
+from float8comm.config import Float8CommConfig, checked_config, gradient_spec, weight_spec
 from float8comm.distributed.collectives.arguments import parameter_rows
 from float8comm.distributed.data_parallel import fp8_weights
 from float8comm.distributed.data_parallel.fsdp_comms import weight_segment
@@ -73,7 +73,7 @@ class AccuracyReport:
 
 
 def check_accuracy(
-    model: nn.Module, run: Callable[[nn.Module], Any], config: Float8CommConfig
+    model: nn.Module, run: Callable[[nn.Module], Any], config: Float8CommConfig | str
 ) -> AccuracyReport:
     """Runs a forward and backward with the config's rounding and without, and compares them.
 
@@ -85,14 +85,14 @@ def check_accuracy(
         model: not sharded.
         run: given the model, returns a loss, or an object with ``loss`` and ``logits``. It is
             called twice, and must use the same batch.
-        config: as for ``quantize_``.
+        config: a ``Float8CommConfig``, or a recipe's name.
 
     Raises:
         TypeError: an argument has the wrong type, or ``run`` returns no loss.
-        ValueError: the model is sharded, or on the meta device.
+        ValueError: the recipe is unknown, or the model is sharded or on the meta device.
     """
-    _check_arguments(model, run, config)
-    return _compare(model, run, Rounder(model, config_or_default(config)))
+    _check_arguments(model, run)
+    return _compare(model, run, Rounder(model, checked_config(config)))
 
 
 def check_bf16(model: nn.Module, run: _Run) -> AccuracyReport:
@@ -135,12 +135,10 @@ def _compare(model: nn.Module, run: _Run, rounder: "Rounder | Bf16Rounder") -> A
     return AccuracyReport(loss, exact_loss, kl, changed, gradient_snr, layers)
 
 
-def _check_arguments(model: nn.Module, run: object, config: object) -> None:
+def _check_arguments(model: nn.Module, run: object) -> None:
     check_model(model)
     if not callable(run):
         raise TypeError(f"run must be a function of the model, got {type(run).__name__}")
-    if config is None:
-        raise TypeError("config=None is not a config; pass Float8CommConfig(...)")
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             raise ValueError(f"{name} is sharded; pass check_accuracy the model before sharding")

@@ -215,13 +215,20 @@ def gradient_spec(config: Float8CommConfig) -> CommSpec:
     return CommSpec(config.grad_format, config.grad_scaling, config.error_feedback, config.seed)
 
 
-def config_or_default(config: object) -> Float8CommConfig:
-    """Returns a checked copy, which later edits of the caller's config do not reach."""
-    if config is None:
-        return Float8CommConfig()
+def checked_config(config: object) -> Float8CommConfig:
+    """Returns a named recipe's config, or a copy that later edits of the caller's do not reach."""
+    if isinstance(config, str):
+        return Float8CommConfig.from_recipe_name(config)
     if not isinstance(config, Float8CommConfig):
-        raise TypeError(f"config={config!r} is not a config; pass Float8CommConfig(...)")
+        raise TypeError(
+            f"config={config!r} is not a config; pass Float8CommConfig(...), or a recipe's name "
+            'such as "fp8"'
+        )
     return replace(config)
+
+
+def config_or_default(config: object) -> Float8CommConfig:
+    return Float8CommConfig() if config is None else checked_config(config)
 
 
 ALLOWED_AO_MODULES.add("float8comm")  # where torchao's config_from_dict looks for classes

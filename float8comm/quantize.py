@@ -16,7 +16,7 @@ from float8comm import _compat, hardware, module_formats, selection, stored_weig
 from float8comm._compat.callers import is_loading_pretrained
 from float8comm.attach import activations
 from float8comm.attach.attachment import Attachment, detach
-from float8comm.config import Float8CommConfig, config_or_default, sends_weights_compressed
+from float8comm.config import Float8CommConfig, checked_config, sends_weights_compressed
 from float8comm.distributed.data_parallel import ddp, fsdp
 from float8comm.format import check_model
 
@@ -45,7 +45,7 @@ def quantize_(
     Args:
         model: changed in place, and left as it was if there is an error.
         config: a ``Float8CommConfig``, a recipe's name such as ``"accurate"``, or torchao's
-            ``FqnToConfig`` of configs.
+            ``FqnToConfig`` of either.
         filter_fn: given a module and its name, whether to take its weights. By default: linear
             layers, convolutions and stacked experts, but not embeddings, weights tied to them,
             a stem or head outside the blocks, routers, LoRA adapters or fake-quantized layers; with
@@ -60,10 +60,6 @@ def quantize_(
             off. If the model is sharded later, its first forward raises this.
     """
     check_model(model)
-    if isinstance(config, str):
-        config = Float8CommConfig.from_recipe_name(config)
-    if config is None:
-        raise TypeError("config=None is not a config; pass Float8CommConfig(...)")
     if isinstance(config, FqnToConfig):
         choices, gradients = _choose_by_name(model, config, filter_fn), None
     else:
@@ -148,7 +144,7 @@ def _handle(
     module: nn.Module, config: Float8CommConfig, *, parameter_name: str | None = None
 ) -> nn.Module:
     attachment, shardings = Attachment.for_torchao(config)
-    checks, config = _Checks(shardings), config_or_default(config)
+    checks, config = _Checks(shardings), checked_config(config)
     if not config.store_frozen and is_loading_pretrained():
         raise ValueError(
             "from_pretrained freezes each layer that it gives a TorchAoConfig, so this model could "
@@ -172,7 +168,7 @@ def _own_config(config: object) -> Float8CommConfig:
             f"{type(config).__name__} is one of torchao's configs; pass it to "
             "torchao.quantization.quantize_, which also takes an FqnToConfig that holds both kinds"
         )
-    return config_or_default(config)
+    return checked_config(config)
 
 
 def _choose(

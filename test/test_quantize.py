@@ -114,6 +114,15 @@ def test_config_serialisation(config):
     assert config_from_dict(json.loads(json.dumps(config_to_dict(config)))) == config
 
 
+def test_names_of_recipes_may_stand_for_an_fqn_to_configs_entries():
+    by_name, by_config = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
+    recipes = {"0": "fp8", "1": "accurate"}
+    quantize_(by_name, FqnToConfig(recipes))
+    configs = {path: Float8CommConfig.from_recipe_name(name) for path, name in recipes.items()}
+    quantize_(by_config, FqnToConfig(configs))
+    assert str(by_name) == str(by_config) and str(by_name[0]) != str(by_name[1])
+
+
 def test_bad_input_leaves_the_model_alone():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     by_name = {"0": Float8CommConfig(), "1": Float8CommConfig(activation_format=WireFormat())}

@@ -15,7 +15,7 @@ from torch import Tensor
 from float8comm.accuracy import AccuracyReport, check_accuracy, check_bf16
 from float8comm.cli.measure import Row, markdown
 from float8comm.codec.segment import ceil_div
-from float8comm.config import RECIPES, Float8CommConfig
+from float8comm.config import RECIPES
 
 BASELINE = "bf16"
 _TOKENS, _CONTEXT = 512, 256
@@ -139,9 +139,7 @@ def reports_for(model: Any, batch: Tensor, recipes: list[str]) -> dict[str, Accu
         return model(batch, labels=batch)
 
     return {
-        name: check_bf16(model, run)
-        if name == BASELINE
-        else check_accuracy(model, run, Float8CommConfig.from_recipe_name(name))
+        name: check_bf16(model, run) if name == BASELINE else check_accuracy(model, run, name)
         for name in recipes
     }
 

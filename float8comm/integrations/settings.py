@@ -30,8 +30,6 @@ class Settings:
     ) -> None:
         if filter_fn is not None and not callable(filter_fn):
             raise TypeError(f"filter_fn={filter_fn!r} must be a function of a module and its name")
-        if isinstance(config, str):
-            config = Float8CommConfig.from_recipe_name(config)
         config = config_or_default(config)
         is_default = activation_format is ACROSS_NODES and not config.activation_format
         if is_default and config.weight_deltas and not rounds_parameters(config):

@@ -110,6 +110,14 @@ def test_rounded_weights_do_not_pile_up(monkeypatch):
     assert len(made) == 2 * 28 and max(most) <= 2
 
 
+def test_it_takes_a_recipes_name():
+    model, reports = Llama(32, 1), []
+    for name in RECIPES:
+        reports.append(str(check_accuracy(model, run, name)))
+        assert reports[-1] == str(check_accuracy(model, run, Float8CommConfig(**RECIPES[name])))
+    assert len(set(reports)) >= 4
+
+
 @on_ranks(1)
 def test_bad_input():
     config = Float8CommConfig()
@@ -117,7 +125,8 @@ def test_bad_input():
         ((shard(Llama(32, 1)), run, config), "embedding.weight is sharded"),
         ((Llama(32, 1).to("meta"), run, config), "meta device"),
         ((Llama(32, 1), lambda model: model(tokens()), config), "must return a loss"),
-        ((Llama(32, 1), run, "fp8"), "not a config"),
+        ((Llama(32, 1), run, None), "not a config"),
+        ((Llama(32, 1), run, "fp7"), "unknown recipe 'fp7'; use one of 'fp8'"),
         ((Llama(32, 1).double(), run, config), "float64"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -44,16 +44,17 @@ class DDPHookState:
 
     Args:
         process_group: the group that DDP was given, which is also the default.
-        config: how gradients travel; ``Float8CommConfig()`` if ``None``.
+        config: how gradients travel, or a recipe's name. ``None`` is ``"fp8"``.
 
     Raises:
-        TypeError: ``config`` is not a ``Float8CommConfig``.
+        TypeError: ``config`` is neither a ``Float8CommConfig`` nor a name.
+        ValueError: the recipe is unknown.
     """
 
     def __init__(
         self,
         process_group: dist.ProcessGroup | None = None,
-        config: Float8CommConfig | None = None,
+        config: Float8CommConfig | str | None = None,
     ) -> None:
         self.process_group = process_group
         self._choose(config_or_default(config))

@@ -11,7 +11,7 @@ from float8comm.scaling.state import CommSpec
 
 def compress_gradients(
     model: nn.Module,
-    config: Float8CommConfig | None = None,
+    config: Float8CommConfig | str | None = None,
     *,
     shard: bool = True,
     replicate: bool = True,
@@ -22,13 +22,14 @@ def compress_gradients(
 
     Args:
         model: a module that is, or contains, one wrapped by either.
-        config: ``Float8CommConfig()`` if ``None``.
+        config: a ``Float8CommConfig``, or a recipe's name. ``None`` is ``"fp8"``.
         shard: compress the reduce-scatter among the ranks that share a copy of the model.
         replicate: compress the all-reduce between copies: HSDP's, or DDP's.
 
     Raises:
         TypeError: an argument has the wrong type.
-        ValueError: the model is under neither wrapper, or has another custom comm or hook.
+        ValueError: the recipe is unknown, or the model is under neither wrapper, or has another
+            custom comm or hook.
     """
     check_model(model)
     check_flags(shard=shard, replicate=replicate)

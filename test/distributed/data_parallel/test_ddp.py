@@ -58,6 +58,25 @@ def test_bytes_and_gradients(way):
     assert_replicas_agree(ours)
 
 
+@on_ranks(2)
+def test_a_recipes_name_stands_for_its_config():
+    def hook(model, config):
+        model.register_comm_hook(DDPHookState(config=config), ddp_hook)
+
+    plain, expected = twins(Llama(128, 1), Float8CommConfig.from_recipe_name("4bit"))
+    step(expected := DDP(expected))
+    for compress in compress_gradients, hook:
+        ours = DDP(copy.deepcopy(plain))
+        with pytest.raises(ValueError, match="unknown recipe '3bit'; use one of 'fp8'"):
+            compress(ours, "3bit")
+        compress(ours, "4bit")
+        with measured() as sent:
+            step(ours)
+        assert_between(sent.wire / sum(p.nbytes for p in plain.parameters()), 0.14, 0.15)
+        for found, wanted in zip(ours.parameters(), expected.parameters(), strict=True):
+            assert_equal(found.grad, wanted.grad)
+
+
 @parameterized.expand(
     each(
         {},
