@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from report import Plot, Table, report
 
-from float8comm import AutoScaling, DelayedScaling, Float8CommConfig, PerTensor, WireFormat, track
+from float8comm import AutoScaling, DelayedScaling, Float8CommConfig, PerTensor, WireFormat
 from float8comm.cli.measure import Row
 
 # isort: split
@@ -53,18 +53,14 @@ def by_format(steps: int) -> list[Row]:
         for seed in range(3):
             torch.manual_seed(seed)
             run = train_fsdp2.build(Llama(64, 2), config, CPU, torch.float32)
-            with track() as traffic:
-                losses.append(trainer.train(run, text(), steps, seed=seed).loss)
+            losses.append(trainer.train(run, text(), steps, seed=seed).loss)
             harness.progress(f"{name}, seed {seed}: {losses[-1]:.4f}")
         plain = plain or losses
-        sent = traffic.operations.get("fsdp reduce_scatter")
         rows.append(
-            {"config": name}
-            | {f"seed {seed}": f"{loss:.4f}" for seed, loss in enumerate(losses)}
-            | {
+            {
+                "config": name,
                 "spread, %": 100 * statistics.stdev(losses) / statistics.mean(losses),
                 "change, %": 100 * (sum(losses) / sum(plain) - 1),
-                "gradient bytes / bf16": sent and 2 * sent.bytes_sent / sent.bytes_uncompressed,
             }
         )
     return rows

@@ -32,7 +32,6 @@ CONFIGS = {
     "PyTorch, not resharding across nodes": None,
     "fp8": Float8CommConfig(),
     "lossless": LOSSLESS,
-    "deltas, FP8 gradients": Float8CommConfig(weight_deltas=True),
     "4bit": FOUR_BITS,
 }
 CHANGES = {"2e-4": 2e-4, "6e-5": 6e-5, "4e-6": 4e-6, "2e-7": 2e-7, "none": 0.0, "unrelated": None}
@@ -74,8 +73,8 @@ def forward_bytes() -> list[Row]:
     return [{"change": name, "bytes": sent("lossless", c) / plain} for name, c in CHANGES.items()]
 
 
-def speed(gbit: float, change: str, sides: list[str], repeats: int) -> list[Row]:
-    runs = {side: moving_step(side, CHANGES[change]) for side in sides}
+def speed(gbit: float, repeats: int) -> list[Row]:
+    runs = {side: moving_step(side, CHANGES["6e-5"]) for side in CONFIGS}
     with track() as traffic:
         runs["4bit"][1]()
     steps = {side: step for side, (_, step) in runs.items()}
@@ -90,7 +89,7 @@ def speed(gbit: float, change: str, sides: list[str], repeats: int) -> list[Row]
         model.set_requires_gradient_sync(not is_exact)
         sent = harness.bytes_out_of(step)
         sent += is_exact * traffic.operations["fsdp reduce_scatter"].bytes_uncompressed
-        row = {"ranks a node": dist.get_world_size() // 2, "Gbit/s": f"{gbit:g}", "change": change}
+        row = {"ranks a node": dist.get_world_size() // 2, "Gbit/s": f"{gbit:g}"}
         row |= {"side": side, "speed-up": times["PyTorch"] / times[side]}
         rows.append(row | {"bytes beside NCCL's": sent / traffic.bytes_uncompressed})
     return [row for row in rows if row["side"] != "PyTorch"]
@@ -199,15 +198,9 @@ def tables(only: list[str], quick: bool) -> Iterator[Table]:
         rows = harness.on_ranks(forward_bytes, gbit=10)
         yield Table("deltas-bytes", "A forward's bytes, beside stock FSDP2's", rows)
     if "speed" in only:
-        rows, every, few = [], [*CONFIGS], ["PyTorch", "lossless", "4bit"]
-        for ranks, gbit, change, sides, repeats in (
-            (2, 0.1, "6e-5", every, 3),
-            (2, 0.1, "4e-6", few, 3),
-            (2, 1, "6e-5", every, 7),
-            (4, 1, "6e-5", every, 3),
-        ):
-            job = speed, gbit, change, sides, 1 if quick else repeats
-            rows += harness.on_ranks(*job, ranks=ranks, gbit=gbit)
+        rows = []
+        for ranks, gbit, repeats in (2, 0.1, 3), (2, 1, 7), (4, 1, 3):
+            rows += harness.on_ranks(speed, gbit, 1 if quick else repeats, ranks=ranks, gbit=gbit)
         yield Table("deltas-speed", "A step of the 13M-parameter Llama on 2 nodes", rows)
     if "adapters" in only:
         # The nodes reach only each other.

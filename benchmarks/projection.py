@@ -41,18 +41,14 @@ def on_paper() -> list[Row]:
     for gbit, nodes in itertools.product((100, 400, 3200), (2, 8, 64, 512)):
         cluster = Cluster(nodes, 8, gbit * 1e9 / 8, local=370e9, codec=1500e9)
         row = {"Gbit/s a node": gbit, "nodes": nodes}
-        row["bf16 all_gather, ms"] = stock_seconds(cluster, "all_gather", nbytes) * 1e3
-        for name in COLLECTIVES[:3]:
+        for name in COLLECTIVES[:2]:
             row[name] = stock_seconds(cluster, name, nbytes) / compressed_seconds(
                 cluster, name, nbytes
             )
         for recipe in "lossless", "4bit":
             ours = step_seconds(cluster, "FSDP2", nbytes, Float8CommConfig.from_recipe_name(recipe))
             row[f"FSDP2 layer, {recipe}"] = step_seconds(cluster, "FSDP2", nbytes) / ours
-        flat = compressed_seconds(cluster, "all_to_all", nbytes)
-        rows.append(
-            row | {"flat exchange": stock_seconds(cluster, "reduce_scatter", nbytes) / flat}
-        )
+        rows.append(row)
     return rows
 
 
