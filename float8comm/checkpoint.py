@@ -39,15 +39,16 @@ class CommState:
     def __init__(self, model: nn.Module) -> None:
         check_model(model)
         self._model = model
-        _compression_states(model)
+        self._compressions()  # so that a wrong model raises here
 
-    @property
     def _compressions(self) -> list[CompressionState]:
-        return _compression_states(self._model)  # a later quantize_ replaces them
+        """Looks them up each time, since a later ``quantize_`` replaces them."""
+        check_is_wrapped(self._model, "CommState")
+        return fsdp.compression_states(self._model) + ddp.compression_states(self._model)
 
     def step(self) -> None:
         """Ends a scaling step where no ``torch.optim.Optimizer`` does. Call it on every rank."""
-        for updater in dict.fromkeys(c.updater for c in self._compressions if c.updater):
+        for updater in dict.fromkeys(c.updater for c in self._compressions() if c.updater):
             updater.step()
 
     def resync(self) -> None:
@@ -70,7 +71,7 @@ class CommState:
         """
         if not 0 < scale < math.inf:
             raise ValueError(f"the loss scale must be positive and finite, got {scale}")
-        for compression in self._compressions:
+        for compression in self._compressions():
             if compression.name != "weights":
                 compression.set_loss_scale(float(scale))
 
@@ -153,7 +154,7 @@ class CommState:
                     )
 
     def _own_residuals(self, state: dict[str, Any]) -> dict[tuple[str, str], Any]:
-        if not any(compression.feedback for compression in self._compressions):
+        if not any(compression.feedback for compression in self._compressions()):
             return {}
         saved, key = state.get("residuals", {}), f"rank{dist.get_rank()}"
         if saved and key not in saved and state["world_size"] == dist.get_world_size():
@@ -183,14 +184,9 @@ class CommState:
 
     def _named_states(self) -> Iterator[tuple[CompressionState, list[str]]]:
         paths = dict(module_formats.prefixes(self._model))
-        for compression in self._compressions:
+        for compression in self._compressions():
             if compression.scales or compression.feedback or compression.is_stochastic:
                 owners = [param.owner for param in compression.params]
                 if any(module not in paths for module, _ in owners):
                     raise ValueError("pass CommState the whole model, not one of its modules")
                 yield compression, [paths[module] + name for module, name in owners]
-
-
-def _compression_states(model: nn.Module) -> list[CompressionState]:
-    check_is_wrapped(model, "CommState")
-    return fsdp.compression_states(model) + ddp.compression_states(model)

@@ -47,7 +47,7 @@ def add_load_hook(module: nn.Module) -> None:
 
 
 def remove_load_hook(module: nn.Module) -> None:
-    _compat.remove_load_hook(module, _round_assigned_weights)
+    _compat.remove_pre_hook(module, _round_assigned_weights)
 
 
 def restore(root: nn.Module) -> None:

@@ -348,11 +348,17 @@ class Float8CommTensor(Tensor):
             self._sharded_as = _compat.parameter_holding(self)
         return gathered.inputs(self._blocks, self._sharded_as, mesh.size())
 
+    @staticmethod
     def fsdp_post_all_gather(
-        self, outputs: Sequence[Tensor], metadata: Any, dtype: torch.dtype, *, out: Any = None
+        outputs: Sequence[Tensor],
+        metadata: Any,
+        dtype: torch.dtype,
+        *,
+        out: Any = None,
+        mode: MatmulMode = MatmulMode.DEQUANTIZED,
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
         blocks = gathered.assemble(outputs, metadata, out)
-        return None if blocks is None else (Float8CommTensor(blocks, dtype), ())
+        return None if blocks is None else (Float8CommTensor(blocks, dtype, _matmul_mode=mode), ())
 
 
 @torch.compiler.allow_in_graph

@@ -83,7 +83,7 @@ def profiled(name: str) -> Callable[[_Function], _Function]:
 def nodes_made_since(first: int, outputs: Any) -> Iterator[Node]:
     """Yields the nodes behind ``outputs`` that this thread has made since number ``first``."""
     numbers, seen = range(first, next_node_number()), set()
-    waiting = [tensor.grad_fn for tensor in _tensors_in(outputs)]
+    waiting = [tensor.grad_fn for tensor in tensors_in(outputs)]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen and node._sequence_nr() in numbers:
@@ -92,12 +92,12 @@ def nodes_made_since(first: int, outputs: Any) -> Iterator[Node]:
             yield node
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     for leaf in tree_leaves(value):
         if isinstance(leaf, Tensor):
             yield leaf
         elif dataclasses.is_dataclass(leaf):
-            yield from _tensors_in([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])
+            yield from tensors_in([getattr(leaf, f.name, None) for f in dataclasses.fields(leaf)])
 
 
 def is_in_checkpoint() -> bool:

@@ -31,9 +31,9 @@ class Caller(Flag):
     PERMUTATION = auto()  # one hop around a ring
     CUDA_GRAPH_TREES = auto()
     # PyTorch makes a shard by the calls that make any new tensor, and has no hook for a subclass.
-    SHARD_MAKER = auto()
+    SHARD_MAKER = auto()  # FSDP2, DTensor, a checkpoint or ``to_empty``
     FULLY_SHARD = auto()  # as it cuts a parameter into shards
-    PADDING_DROPPER = auto()
+    PADDING_DROPPER = auto()  # FSDP2 or DTensor, as it slices off padding that nobody will read
     COMPILER = auto()  # its wrappers around a function that it must not trace
     FORWARD = auto()  # a module's or a checkpoint's
     RECOMPUTER = auto()  # PyTorch's checkpointing, reentrant or not, as it runs a forward again
@@ -208,18 +208,9 @@ def after_recomputing(node: Any, callback: Callable[[int, Any], None]) -> None:
     node.run_function = run_function
 
 
-def is_making_shards() -> bool:
-    """Returns whether FSDP2, DTensor, a checkpoint or ``to_empty`` has called the operator."""
-    return Caller.SHARD_MAKER in callers(until=Caller.MODULE_CALL)
-
-
-def is_sharding_a_parameter() -> bool:
-    return Caller.FULLY_SHARD in callers(until=Caller.MODULE_CALL)
-
-
-def is_dropping_padding() -> bool:
-    """Returns whether FSDP2 or DTensor is slicing off padding, which nobody will read."""
-    return Caller.PADDING_DROPPER in callers(until=Caller.MODULE_CALL)
+def is_called_by(caller: Caller) -> bool:
+    """Returns whether it is on the stack, inside the innermost call of a module."""
+    return caller in callers(until=Caller.MODULE_CALL)
 
 
 def is_loading_pretrained() -> bool:

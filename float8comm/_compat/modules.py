@@ -59,12 +59,6 @@ def add_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
         hooks[hook.__name__] = nn.modules.module._WrappedHook(hook, module)
 
 
-def remove_load_hook(module: nn.Module, hook: Callable[..., None]) -> None:
-    hooks = module._load_state_dict_pre_hooks
-    for key in [key for key, wrapped in hooks.items() if getattr(wrapped, "hook", None) is hook]:
-        del hooks[key]
-
-
 def add_outer_hooks(
     module: nn.Module, key: str, before: Callable[..., None], after: Callable[..., None]
 ) -> None:
@@ -137,9 +131,11 @@ def add_forward_pre_hook(module: nn.Module, key: str, hook: Callable[..., Any]) 
         _hook_tables(module)[0][key] = hook
 
 
-def remove_forward_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
-    for key in [key for key, other in module._forward_pre_hooks.items() if other is hook]:
-        del module._forward_pre_hooks[key]
+def remove_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Removes it from before the forward or a load, whatever key a pickle has given it."""
+    for hooks in module._forward_pre_hooks, module._load_state_dict_pre_hooks:
+        for key in [key for key, other in hooks.items() if getattr(other, "hook", other) is hook]:
+            del hooks[key]
 
 
 def child_named(module: nn.Module, name: str) -> nn.Module | None:

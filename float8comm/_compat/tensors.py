@@ -97,20 +97,12 @@ def is_in_use(tensor: Tensor) -> bool:
     return tensor._use_count() > 1 or bool(weakref.getweakrefs(tensor))
 
 
-def has_views(tensor: Tensor) -> bool:
-    """Returns whether any other tensor holds its memory.
-
-    Its own storage object counts as a second user.
-    """
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
-
-
 def has_other_users(tensors: list[Tensor]) -> bool:
     """Returns whether the first one's memory is held by any but these tensors and their bases."""
     storage = tensors[0].untyped_storage()
     known = {id(t) for view in tensors for t in (view, view._base) if t is not None}
     sharers = len(known) if tensors[0]._is_view() else 1
-    return torch._C._storage_Use_Count(storage._cdata) > sharers + 1
+    return torch._C._storage_Use_Count(storage._cdata) > sharers + 1  # the storage object is one
 
 
 def is_being_traced(tensor: Tensor) -> bool:

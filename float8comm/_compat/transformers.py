@@ -20,6 +20,8 @@ from transformers.core_model_loading import (
 )
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
+# Gives a model's tensors under the names, and in the shapes, of its own checkpoints.
+as_saved = revert_weight_conversion
 # Gives the model's tensor that a checkpoint's name is loaded into, or None.
 Target = Callable[[str], str | None]
 
@@ -45,11 +47,6 @@ def saved_dtypes(skeleton: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
         for name, tensor in skeleton.state_dict().items()
         if name not in ignored
     }
-
-
-def as_saved(skeleton: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Returns tensors under the names, and in the shapes, of the model's own checkpoints."""
-    return revert_weight_conversion(skeleton, state)
 
 
 def loaded(skeleton: Any, config: FineGrainedFP8Config) -> tuple[dict[str, Tensor], Target]:

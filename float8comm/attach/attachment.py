@@ -103,7 +103,7 @@ def detach(model: nn.Module) -> None:
         if isinstance(vars(module).get("extra_repr"), _compat.WeakMethod):
             del vars(module)["extra_repr"]
         activations.unmark(module)
-        _compat.remove_forward_pre_hook(module, _before_forward)
+        _compat.remove_pre_hook(module, _before_forward)
         stored_weights.remove_load_hook(module)
     module_formats.set_dequantized(model.modules())
     activations.keep_exact(model)
@@ -180,7 +180,7 @@ def _before_forward(module: nn.Module, args: Any) -> None:
         owner.modules.add(module)  # a class that copies itself is not told of its copies
         owner.audit.before_forward(module)
         if owner.audit.is_done:
-            _compat.remove_forward_pre_hook(module, _before_forward)
+            _compat.remove_pre_hook(module, _before_forward)
 
 
 @torch.compiler.assume_constant_result  # so the compiler runs it once, and breaks no graph

@@ -110,10 +110,10 @@ class Blocks(NamedTuple):
         new = math.gcd(old, size)
         scale, count = self.scale, ceil_div(self.qdata.size(dim), new) if new else 1
         if not old:
-            scale = scale.expand(_replaced(scale.shape, dim, count))
+            scale = scale.expand(with_size(scale.shape, dim, count))
         elif new != old:
             scale = scale.repeat_interleave(old // new, dim).narrow(dim, 0, count)
-        return self._replace(scale=scale, block=_replaced(self.block, dim, new))
+        return self._replace(scale=scale, block=with_size(self.block, dim, new))
 
     def refined_to(self, block: Sequence[int]) -> "Blocks":
         for dim, size in enumerate(block):
@@ -200,7 +200,7 @@ class Blocks(NamedTuple):
         else:
             starts = start + _multiples(step * new, ceil_div(stop - start, step * new), qdata)
             scale = self.scale.index_select(dim, starts // old)
-        return Blocks(qdata, scale, _replaced(self.block, dim, new), block_size_may_differ=True)
+        return Blocks(qdata, scale, with_size(self.block, dim, new), block_size_may_differ=True)
 
     def is_cut_between_blocks(self, dim: int, start: int, stop: int, step: int = 1) -> bool:
         """Returns whether that slice shares no scale with the rest."""
@@ -343,5 +343,5 @@ def _multiples(step: int, count: int, like: Tensor) -> Tensor:
     return like.new_full((count,), step, dtype=torch.int64).cumsum(0) - step
 
 
-def _replaced(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
-    return (*values[:dim], value, *values[dim + 1 :])
+def with_size(shape: Sequence[int], dim: int, size: int) -> tuple[int, ...]:
+    return (*shape[:dim], size, *shape[dim + 1 :])

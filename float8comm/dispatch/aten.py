@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from float8comm import _compat, hardware
-from float8comm._compat.callers import is_making_shards, is_sharding_a_parameter
+from float8comm._compat.callers import Caller, is_called_by
 from float8comm.blocks import INFER_BLOCK_SIZE, Blocks, concatenated, deferred, grids
 from float8comm.dispatch.views import unsqueeze
 from float8comm.format import HIGH_PRECISION_DTYPES
@@ -58,11 +58,12 @@ def _record_stream(x: Float8CommTensor, stream: torch.Stream) -> None:
 @handles("aten::new_zeros", "aten::new_empty")
 def _new_shard(x: Float8CommTensor, shape: Sequence[int], **options: Any) -> Tensor:
     dtype, device = options.get("dtype") or x.dtype, options.get("device") or x.device
-    if dtype not in HIGH_PRECISION_DTYPES or len(shape) != x.ndim or not is_making_shards():
+    can_be_shard = dtype in HIGH_PRECISION_DTYPES and len(shape) == x.ndim
+    if not (can_be_shard and is_called_by(Caller.SHARD_MAKER)):
         return torch.ops.aten.zeros(shape, **options | {"dtype": dtype, "device": device})
     like = x._blocks
     block = like.extents()
-    if is_sharding_a_parameter():  # whose shards may end at any row
+    if is_called_by(Caller.FULLY_SHARD):  # whose shards may end at any row
         block = (1, *block[1:])
     qdata = like.qdata.new_zeros(shape, device=device)
     scale = like.scale.new_ones(grids.grid_shape(shape, block), device=device)
@@ -71,7 +72,7 @@ def _new_shard(x: Float8CommTensor, shape: Sequence[int], **options: Any) -> Ten
 
 @handles("aten::empty_like")
 def _empty_like(x: Float8CommTensor, memory_format: Any = None, **options: Any) -> Tensor:
-    if is_making_shards():
+    if is_called_by(Caller.SHARD_MAKER):
         return _new_shard(x, x.shape, **options)
     options["dtype"] = options.get("dtype") or x.dtype
     return torch.ops.aten.empty_like(x._blocks.qdata, memory_format=memory_format, **options)
@@ -80,7 +81,7 @@ def _empty_like(x: Float8CommTensor, memory_format: Any = None, **options: Any) 
 @handles("aten::div.Tensor", "aten::div.Scalar")
 def _div(x: Float8CommTensor, divisor: Any) -> Tensor:
     # DTensor divides by the number of ranks to turn Replicate into Partial.
-    if type(divisor) is not int or not is_making_shards():
+    if type(divisor) is not int or not is_called_by(Caller.SHARD_MAKER):
         return NotImplemented
     if divisor == 1:
         return _clone(x)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from float8comm._compat.callers import is_dropping_padding
+from float8comm._compat.callers import Caller, is_called_by
 from float8comm.blocks import Blocks, deferred
 from float8comm.tensor import Float8CommTensor, handles
 
@@ -107,7 +107,7 @@ def _slice(
         return _alias(x)
     # Only some ranks have padding to drop, and their shards must be as writable as the others.
     is_by_rows = isinstance(x._state, Blocks) and x._state.block[dim] == 1
-    is_whole_shard = first == 0 and not is_by_rows and is_dropping_padding()
+    is_whole_shard = first == 0 and not is_by_rows and is_called_by(Caller.PADDING_DROPPER)
     return _view(
         x,
         lambda blocks: blocks.sliced(dim, first, last, step),

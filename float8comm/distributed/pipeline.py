@@ -119,11 +119,7 @@ class Float8CommPipelineStage(_CompressedStage, PipelineStage):
         stage_index: int,
         device: torch.device,
         group: dist.ProcessGroup | None = None,
-        *,
-        format: WireFormat | None = DEFAULT_FORMAT,
-        grad_format: WireFormat | None = DEFAULT_FORMAT,
-        inputs: _Positions = None,
-        outputs: _Positions = None,
+        **options: Any,
     ) -> Any:
         """Does what ``pipe.build_stage`` does, for a model that ``pipeline()`` has split.
 
@@ -132,16 +128,10 @@ class Float8CommPipelineStage(_CompressedStage, PipelineStage):
             stage_index: the stage to build.
             device: where it runs.
             group: the default group if ``None``.
-            format, grad_format, inputs, outputs: as for the class, which also says what is raised.
+            options: the class's four keywords. It also says what is raised.
         """
         module = pipe.build_stage(stage_index, device, group).submod
-        return _TracedStage(
-            *(module, stage_index, pipe.info(), device, group),
-            format=format,
-            grad_format=grad_format,
-            inputs=inputs,
-            outputs=outputs,
-        )
+        return _TracedStage(module, stage_index, pipe.info(), device, group, **options)
 
 
 class _TracedStage(_CompressedStage, _compat.TracedPipelineStage):

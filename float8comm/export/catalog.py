@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from float8comm import _compat
 from float8comm.codec.segment import ceil_div
 from float8comm.export.shards import SCALE_SUFFIX, Box, Source
 
@@ -174,8 +175,8 @@ class _Recorder(TorchFunctionMode):
         if func is Tensor.contiguous:
             return args[0]
         result = func(*args, **(kwargs or {}))
-        used = [self.origins.get(tensor, ()) for arg in args for tensor in _tensors_in(arg)]
-        for tensor in _tensors_in(result):
+        used = [self.origins.get(tensor, ()) for tensor in _compat.tensors_in(args)]
+        for tensor in _compat.tensors_in(result):
             self.origins.setdefault(tensor, frozenset().union(*used))
         if func is torch.cat:
             dim = args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
@@ -196,11 +197,6 @@ class _Recorder(TorchFunctionMode):
                 tiles.append(tile._replace(at=tuple(at)))
             offset += part.size(dim)
         return tiles
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    values = value if isinstance(value, list | tuple) else [value]
-    return [item for item in values if isinstance(item, Tensor)]
 
 
 def _tile_of_view(view: Tensor, name: str, base: Tensor) -> Tile | None:

@@ -22,7 +22,6 @@ removes all drafts before it looks at the versions, so none can appear behind it
 
 import json
 import math
-import os
 import re
 import secrets
 import struct
@@ -124,21 +123,13 @@ class Listing(NamedTuple):
         return {*self.manifests.values()} & {*self.folders.values()}
 
 
-class Directory:
+class Directory(Storage):
     """A local or remote folder of versions. Files that no sender wrote are never touched."""
 
-    def __init__(self, location: str | os.PathLike[str]) -> None:
-        self._storage = Storage(location)
-        self._claim: str | None = None
-
-    def path(self, name: str) -> str:
-        return self._storage.path(name)
-
-    def has(self, name: str) -> bool:
-        return self._storage.has(name)
+    _claim: str | None = None
 
     def listing(self) -> Listing:
-        names = self._storage.names()
+        names = self.names()
         kinds = (map(kind.fullmatch, names) for kind in (_MANIFEST, _FOLDER, _DRAFT, _CLAIM))
         return Listing(*({match[0]: int(match[1]) for match in kind if match} for kind in kinds))
 
@@ -158,7 +149,7 @@ class Directory:
 
     def claim(self, listing: Listing) -> None:
         claim = f"sender-{max(listing.claims.values(), default=0) + 1:09}-{new_id()}"
-        self._storage.write(claim, b"")
+        self.write(claim, b"")
         self._claim = claim
 
     def remove_unpublished(self) -> Listing:
@@ -166,20 +157,20 @@ class Directory:
         listing = self._listing_as_owner()
         for name in (*listing.drafts, *listing.claims.keys() - {self._claim}):
             with suppress(FileNotFoundError, PermissionError):
-                self._storage.remove([name])
+                self.remove([name])
         versions = (listing := self._listing_as_owner()).versions
         folders = {name for name, number in listing.folders.items() if number not in versions}
         with suppress(PermissionError):  # a key that may not delete can still send
-            self._storage.remove_folders(folders, _DATA_FILE)
+            self.remove_folders(folders, _DATA_FILE)
         return listing
 
     def remove_up_to(self, version: int) -> None:
         """Removes manifests before their data, so that every version that is listed is whole."""
         listing = self._listing_as_owner()
         old = sorted((number for number in listing.versions if number <= version), reverse=True)
-        self._storage.remove([*map(manifest_name, old), *listing.drafts])
+        self.remove([*map(manifest_name, old), *listing.drafts])
         folders = {name for name, number in listing.folders.items() if number <= version}
-        self._storage.remove_folders(folders, _DATA_FILE)
+        self.remove_folders(folders, _DATA_FILE)
 
     def publish(self, manifest: Manifest) -> None:
         """See [Note: one sender at a time]. An ``OSError`` means that nothing was published."""
@@ -190,11 +181,11 @@ class Directory:
         if not _MANIFEST.fullmatch(name):
             raise FileExistsError(f"no version can follow {self.path('999999999.json')}; move it")
         draft = f"{folder_name(manifest.version, manifest.id)}.json.new"
-        self._storage.write(draft, text.encode())
+        self.write(draft, text.encode())
         if name in self._listing_as_owner().manifests:
             raise FileExistsError(f"something else has written {self.path(name)}")
         try:
-            self._storage.rename(draft, name)
+            self.rename(draft, name)
         except OSError as error:  # perhaps only the reply was lost
             try:
                 is_published = self._withdraw(manifest.version, manifest.id)
@@ -210,7 +201,7 @@ class Directory:
         if self._is_published(version, id_):
             return True
         with suppress(FileNotFoundError):
-            self._storage.remove([f"{folder_name(version, id_)}.json.new"])
+            self.remove([f"{folder_name(version, id_)}.json.new"])
         return self._is_published(version, id_)
 
     def _is_published(self, version: int, id_: str) -> bool:
@@ -221,7 +212,7 @@ class Directory:
     def discard(self, version: int, id_: str) -> None:
         """Removes the files of a send that failed, unless it was published."""
         if not self._withdraw(version, id_):
-            self._storage.remove_folders({folder_name(version, id_)}, _DATA_FILE)
+            self.remove_folders({folder_name(version, id_)}, _DATA_FILE)
 
     def last_tensors(self, listing: Listing) -> list[list[Any]] | None:
         """Returns the tensors of the last complete version whose manifest is sound."""
@@ -232,7 +223,7 @@ class Directory:
         return None
 
     def manifest(self, version: int) -> Manifest:
-        with self._reading(manifest_name(version)) as (file, size):
+        with self._parsing(manifest_name(version)) as (file, size):
             stored = _parsed(_json_text(file, size))
             if stored["format"] != FORMAT:
                 raise ValueError(
@@ -247,7 +238,7 @@ class Directory:
 
     def records(self, data: DataFile) -> Iterator[tuple[dict[str, Any], Tensor]]:
         """Yields each record's header and payload, once its checksum has proved right."""
-        with self._reading(data.name) as (file, left):
+        with self._parsing(data.name) as (file, left):
             for index in range(data.records):
                 *sizes, crc = _SIZES.unpack(_filled(file, bytearray(_SIZES.size)))
                 if (left := left - _SIZES.size - sum(sizes)) < 0:
@@ -259,9 +250,9 @@ class Directory:
                 yield _parsed(header), payload
 
     @contextmanager
-    def _reading(self, name: str) -> Iterator[tuple[Any, int]]:
+    def _parsing(self, name: str) -> Iterator[tuple[Any, int]]:
         try:
-            with self._storage.reading(name) as opened, self.checking(name):
+            with self.reading(name) as opened, self.checking(name):
                 yield opened
         except UnreadableError:
             raise
@@ -281,8 +272,8 @@ class Directory:
             raise UnreadableError(f"cannot read {self.path(name)}: {error}") from error
 
     @contextmanager
-    def writing(self, name: str) -> Iterator["RecordWriter"]:
-        with self._storage.writing(name) as write:
+    def writing_records(self, name: str) -> Iterator["RecordWriter"]:
+        with self.writing(name) as write:
             yield RecordWriter(name, write)
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchao.quantization import PerBlock
 
+from float8comm.blocks import with_size
 from float8comm.codec.segment import ALIGNMENT, ceil_div
 from float8comm.distributed.algorithms.gather import gather_bytes
 from float8comm.distributed.transport.launch import launch, meter_for
@@ -129,13 +131,13 @@ def _start_joining(
 
     ``root`` is a rank of the group. ``itemsize`` is that of the first part before it was rounded.
     """
-    shapes = [_resized(piece.shape, cut.dim, cut.full) for piece, cut in parts]
+    shapes = [with_size(piece.shape, cut.dim, cut.full) for piece, cut in parts]
     dtypes, cuts = [piece.dtype for piece, _ in parts], [cut for _, cut in parts]
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
     rooms = [ceil_div(size, ALIGNMENT) * ALIGNMENT for size in sizes]
     is_receiver = root in (None, group.rank())
     if not any(sizes):
-        empty = [piece.new_empty(_resized(piece.shape, c.dim, c.length)) for piece, c in parts]
+        empty = [piece.new_empty(with_size(piece.shape, c.dim, c.length)) for piece, c in parts]
         return lambda: empty if is_receiver else []
 
     rows, row = (group.size(), group.rank()) if is_receiver else (1, 0)
@@ -159,22 +161,12 @@ def _start_joining(
     return finish
 
 
-def _resized(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
-    return (*shape[:dim], length, *shape[dim + 1 :])
-
-
 def _exchange(
     messages: Tensor, own: Tensor, group: dist.ProcessGroup, root: int | None, ratio: float
 ) -> dist.Work:
     if root is None:
-        work = launch(
-            "gather_weights",
-            group,
-            lambda call: gather_bytes(call, messages, ratio),
-            [],
-            [messages],
-            async_op=True,
-        )
+        gather = partial(gather_bytes, messages=messages, ratio=ratio)
+        work = launch("gather_weights", group, gather, [], [messages], async_op=True)
     else:
         is_root = group.rank() == root
         meter_for("gather_weights", group, own.device).add(0 if is_root else len(own), ratio, root)
@@ -187,7 +179,7 @@ def _exchange(
 def _joined(pieces: Tensor, cut: Cut) -> Tensor:
     """Joins the pieces into memory of its own, in two copies however many ranks there are."""
     dim, length, full = cut.dim, cut.length, cut.full
-    out, count = pieces.new_empty(_resized(pieces.shape[1:], dim, length)), length // full
+    out, count = pieces.new_empty(with_size(pieces.shape[1:], dim, length)), length // full
     whole, rest = out.split([count * full, length - count * full], dim)
     whole.unflatten(dim, (count, full)).copy_(pieces[:count].movedim(0, dim))
     if rest.size(dim):

@@ -197,7 +197,7 @@ class WeightSender:
     ) -> _Written:
         with drained(_exported_shards(sources)) as exported, ExitStack() as stack:
             writers = {
-                kind: stack.enter_context(self._directory.writing(f"{stem}.{kind}"))
+                kind: stack.enter_context(self._directory.writing_records(f"{stem}.{kind}"))
                 for kind in (kinds if plan.owned else ())
             }
             largest = max(sources, key=lambda source: math.prod(source.shape), default=None)

@@ -466,7 +466,7 @@ def test_a_manifest_that_does_not_describe_its_files(run, entry):
 def test_pieces_must_fill_their_tensor(tmp_path, boxes, fills):
     WeightSender(nn.Linear(4, 4, bias=False), tmp_path).send()
     directory = files.Directory(tmp_path)
-    with directory.writing(directory.manifest(1).wholes[0].name) as writer:
+    with directory.writing_records(directory.manifest(1).wholes[0].name) as writer:
         header = {"dtype": "bfloat16", "pieces": [("weight", *box) for box in boxes]}
         writer.add(header, torch.ones(24, dtype=torch.bfloat16))
     if fills:
@@ -480,7 +480,7 @@ def test_pieces_must_fill_their_tensor(tmp_path, boxes, fills):
 @pytest.mark.parametrize("pattern", ["000000001-*/*", "000000002-*/*"])
 def test_a_record_of_nonsense_with_a_right_checksum(run, pattern, header):
     sound = (file := run.step(2).file(pattern)).read_bytes()
-    with files.Directory(run.folder).writing(f"{file.parent.name}/{file.name}") as writer:
+    with files.Directory(run.folder).writing_records(f"{file.parent.name}/{file.name}") as writer:
         for _ in range(20):
             writer.add(header, torch.full([64], 255, dtype=torch.uint8))
     with pytest.raises(OSError, match=str(file)):

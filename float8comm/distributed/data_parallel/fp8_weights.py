@@ -1,6 +1,5 @@
 """Weights that stay in FP8 once FSDP2 has gathered them: stored ones, and ``fp8_matmul``'s."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -30,7 +29,7 @@ def hooks_for(
     else:
         return None
     before = partial(_before_all_gather, parameter=parameter, format=config.weight_format)
-    return before, partial(_after_all_gather, mode=mode)
+    return before, partial(Float8CommTensor.fsdp_post_all_gather, mode=mode)
 
 
 def is_stored(parameter: _compat.ShardedParameter) -> bool:
@@ -70,15 +69,3 @@ def _before_all_gather(
     else:
         blocks = Blocks.quantize(shard, block_of(format.granularity, shard.ndim), dtype)
     return gathered.inputs(blocks, parameter, mesh.size())
-
-
-def _after_all_gather(
-    outputs: Sequence[Tensor],
-    metadata: Any,
-    dtype: torch.dtype,
-    *,
-    mode: MatmulMode,
-    out: Any = None,
-) -> Any:
-    blocks = gathered.assemble(outputs, metadata, out)
-    return None if blocks is None else (Float8CommTensor(blocks, dtype, _matmul_mode=mode), ())

@@ -258,7 +258,7 @@ class GlooTransport(Transport):
         """Returns messages from a pool, since fresh memory's page faults can outlast encoding."""
         if (size := count * nbytes) not in _POOLED:
             return super().new_messages(like, count, nbytes)
-        free = [slab for slab in self._pool if not _compat.has_views(slab)]
+        free = [slab for slab in self._pool if not _compat.has_other_users([slab])]
         slab = min((slab for slab in free if slab.nbytes >= size), key=len, default=None)
         if slab is None:
             with torch.inference_mode(False):
