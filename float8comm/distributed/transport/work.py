@@ -32,6 +32,7 @@ class ThreadWork(dist.Work):
         self._outputs = list(outputs)
         self._inference_mode = torch.is_inference_mode_enabled()
         self._error: Exception | None = None
+        self._runner: threading.Thread | None = None
         self._done = threading.Event()
         self._future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
 
@@ -42,22 +43,23 @@ class ThreadWork(dist.Work):
                 self._job()
         except Exception as error:
             self._error = error
-        self._job = None
-        self._done.set()
+        self._job, self._runner = None, threading.current_thread()
         if self._error is None:
             self._future.set_result(self._outputs)
         else:
             self._future.set_exception(self._error)  # type: ignore[arg-type]
+        self._done.set()  # last, as on gloo: after `wait`, every future and callback has finished
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if not self._done.wait(timeout.total_seconds() if timeout else None):
+        is_callback = self._runner is threading.current_thread()
+        if not (is_callback or self._done.wait(timeout.total_seconds() if timeout else None)):
             raise RuntimeError(f"float8comm operation timed out after {timeout}")
         if self._error is not None:
             raise self._error
         return True
 
     def is_completed(self) -> bool:
-        return self._done.is_set()
+        return self._future.done()
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
         # `set_exception` stores the error as a value, which C++ would read as tensors and crash.

@@ -274,6 +274,15 @@ def test_an_asynchronous_call_returns_before_its_peer_joins():
     assert_equal(x, torch.full((10,), 2.0))
 
 
+@on_ranks(2, gloo_only="on NCCL a future is done at once")
+def test_a_work_that_was_waited_for_has_finished_its_futures():
+    for _ in range(200):
+        work = dist8.all_reduce(torch.ones(10), async_op=True)
+        earlier = work.get_future().then(lambda _, work=work: work.wait())
+        work.wait()
+        assert earlier.done() and work.get_future().done()
+
+
 @on_ranks(4)
 def test_subgroups():
     every, own = inputs(500)
