@@ -13,6 +13,7 @@ from float8comm._compat.model_parallel import *  # noqa: F403
 from float8comm._compat.modules import *  # noqa: F403
 from float8comm._compat.patches import *  # noqa: F403
 from float8comm._compat.tensors import *  # noqa: F403
+from float8comm._compat.torchft import *  # noqa: F403
 
 NEWEST_TESTED = 2, 16  # as in requirements/newest.txt
 

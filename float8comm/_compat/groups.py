@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from float8comm._compat.torchft import is_torchft
+
 functional_ops = torch.ops._c10d_functional
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -37,6 +39,10 @@ def is_listed(group: dist.ProcessGroup) -> bool:
     return group in c10d._world.pg_map
 
 
+def is_fake(group: dist.ProcessGroup) -> bool:
+    return is_listed(group) and dist.get_backend(group) == "fake"
+
+
 def has_backend(group: dist.ProcessGroup, device: torch.device) -> bool:
     return any(device.type == served.type for served in group._device_types)
 
@@ -45,7 +51,11 @@ def backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
     try:
         return group._get_backend(device)
     except RuntimeError as error:
-        raise ValueError(f"this process group has no backend for {device.type} tensors") from error
+        advice = "; torchft's groups work only in eager drop-in calls and compress_collectives"
+        raise ValueError(
+            f"this process group has no backend for {device.type} tensors"
+            + advice * is_torchft(group)
+        ) from error
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -71,6 +81,11 @@ def timeout_reader(group: dist.ProcessGroup, device: torch.device) -> Callable[[
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return max(timeout_reader(group, device)() for device in group._device_types)
+
+
+def store_timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """Returns how long to wait for a peer's key. torchft gives NCCL no time-out, only the store."""
+    return timeout_of(group) if is_listed(group) else group.get_group_store().timeout
 
 
 @cache

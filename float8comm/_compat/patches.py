@@ -62,6 +62,8 @@ Of other libraries:
   given to ``enable``. Its callbacks cannot surround a step, add to a log, or find a checkpoint.
 - ``replace_weight_transfer``: the transfer engine of a TRL trainer that was given to
   ``sync_to_vllm``. TRL has no option for it.
+- ``before_local_sgd``: torchft's ``LocalSGD.sync``, once ``compress_collectives`` has named one of
+  its groups. Its manager would swallow an error from the collective itself, and train on unsynced.
 
 Only in a process that ``python -m float8comm run`` or ``compare`` has started, and until it ends:
 

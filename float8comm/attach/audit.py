@@ -119,7 +119,7 @@ class Audit:
         used = {name for name, n in _calls_by_group().items() if n != self._calls.get(name, 0)}
         if any(c.activation_format for c in module_formats.configs_in(self._rows())):
             ruled = (g for g, state in list(states.items()) if isinstance(state.last_rule, Rule))
-            self._in_context |= {group.group_name for group in ruled}
+            self._in_context |= {group.group_name for group in ruled if _compat.is_listed(group)}
             used |= self._in_context
         # torchtitan keeps weights on one mesh, and sends activations over another's like group.
         reached = {_ranks_of(name) for name in used & self._in_context}

@@ -5,6 +5,7 @@ A ``format`` of ``None`` calls PyTorch's own function.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -260,6 +261,10 @@ def run(request: Request) -> dist.Work | None:
             return _run_outside_graph(request)
         _trace(request)
         return None
+    if _compat.is_torchft(wrapper := request.group):
+        return _compat.call_inner_group(
+            wrapper, lambda inner: run(replace(request, group=inner)), request.async_op
+        )
     if (group := member_group(request.group)) is None:
         return None
     request.group = group

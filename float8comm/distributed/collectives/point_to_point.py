@@ -92,12 +92,17 @@ def recv(
     check_format("format", format)
     if (group := member_group(group)) is None:
         return -1
-    if format is None or switch.state.is_off:
+    is_wrapped = _compat.is_torchft(group)
+    if is_wrapped and group_src is None:
+        raise ValueError("torchft's groups have no global ranks; pass the sender as group_src")
+    if (format is None or switch.state.is_off) and not is_wrapped:
         _make_known_to_sender(group, tensor)
         return dist.recv(tensor, src, group, tag, group_src)
     work = irecv(tensor, src, group, tag, group_src, format=format)
     assert work is not None
     work.wait()
+    if is_wrapped and group_src is not None:
+        return group_src
     return dist.get_global_rank(group, _compat.source_rank(work))
 
 
@@ -128,6 +133,9 @@ def isend(
     check_format("format", format)
     if (group := member_group(group)) is None:
         return None
+    if _compat.is_torchft(group):
+        start = partial(isend, tensor, dst, tag=tag, group_dst=group_dst, format=format)
+        return _compat.call_inner_group(group, start, async_op=True)
     peer = _peer("dst", group, dst, group_dst)
     if format is None or switch.state.is_off:
         meter_for("send", group, tensor.device).add(tensor.nbytes, 1.0, peer)
@@ -162,6 +170,9 @@ def irecv(
     check_format("format", format)
     if (group := member_group(group)) is None:
         return None
+    if _compat.is_torchft(group):
+        start = partial(irecv, tensor, src, tag=tag, group_src=group_src, format=format)
+        return _compat.call_inner_group(group, start, async_op=True)
     if format is None or switch.state.is_off:
         _make_known_to_sender(group, tensor)
         return dist.irecv(tensor, src, group, tag, group_src)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from float8comm import _compat, hardware
+from float8comm import _compat, hardware, switch
 from float8comm._compat import c10d_operators, callers
 from float8comm.config import MIN_BYTES, check_min_bytes
 from float8comm.distributed.collectives import drop_in
@@ -55,7 +55,8 @@ def compress_collectives(
     These stay exact, and ``track()`` lists them so: other groups, tensors that are not fp32, bf16
     or fp16, rows of fewer than 64 elements, reductions other than SUM and AVG, and broadcasts.
     So do ``full_tensor()``, checkpoints, and FSDP's and DDP's own traffic. Sends, receives and
-    float8comm's own calls are left alone.
+    float8comm's own calls are left alone. A group of torchft's stays compressed through changes of
+    members, gradient buckets included.
 
     Args:
         group: a process group, a mesh for all its groups, or a list of those. ``None`` is the
@@ -69,7 +70,8 @@ def compress_collectives(
 
     Raises:
         TypeError: an argument has the wrong type.
-        ValueError: there is no group, ``min_bytes`` is negative, or the format is ``PerBlock``.
+        ValueError: there is no group, ``min_bytes`` is negative, or the format is ``PerBlock``; or
+            a group of torchft's, such as a "Baby" one, has no backend in this process.
 
     Example::
 
@@ -79,7 +81,19 @@ def compress_collectives(
     check_format("format", format)
     check_min_bytes("min_bytes", min_bytes)
     rule = None if format is None else Rule(format, min_bytes)
-    return _Context(dict.fromkeys(_groups_in(group), rule), _modules_in(exclude))
+    named: _Rules = dict.fromkeys(_groups_in(group), rule)
+    for wrapper in filter(_compat.is_torchft, named):
+        named[wrapper] = rule and rule._replace(takes_buckets=True)
+        _compat.before_local_sgd(_refuse_to_round_weights)
+    return _Context(named, _modules_in(exclude))
+
+
+def _refuse_to_round_weights(group: dist.ProcessGroup) -> None:
+    if _rules and _rules.get(_compat.innermost_wrapper(group)) and not switch.state.is_off:
+        raise ValueError(
+            "torchft's LocalSGD averages the weights, so compress_collectives would round them; "
+            "use its DiLoCo with an outer SGD(lr=1), which averages the changes to the same effect"
+        )
 
 
 def _groups_in(given: object) -> list[dist.ProcessGroup]:
@@ -90,9 +104,10 @@ def _groups_in(given: object) -> list[dist.ProcessGroup]:
     if given is None:
         return [_compat.default_group()]
     if isinstance(given, DeviceMesh):
-        return [] if given.get_coordinate() is None else given.get_all_groups()
+        groups = [] if given.get_coordinate() is None else given.get_all_groups()
+        return [group for entry in groups for group in _groups_in(entry)]
     if isinstance(given, dist.ProcessGroup):
-        return [given]
+        return [_compat.innermost_wrapper(given) if _compat.is_torchft(given) else given]
     if isinstance(given, int) and given == dist.GroupMember.NON_GROUP_MEMBER:
         return []
     raise TypeError(
@@ -126,7 +141,8 @@ class _Context(ContextDecorator):
             for group, rule in self._rules.items():
                 text = _described(rule, hardware.likely_device())
                 facts: dict[str, object] = {"format and min_bytes": text, "exclude": kinds}
-                check_same(group, "compress_collectives", facts)
+                if not _compat.is_torchft(group):  # whose members enter at different times
+                    check_same(group, "compress_collectives", facts)
         install()
         self._entries.append(entry := ExitStack())
         entry.enter_context(regions.excluding(self._excluded))
@@ -151,7 +167,7 @@ def _set_rules(entry: object, added: _Rules | None) -> None:
 
 def compressed_group_names() -> set[str]:
     """Returns the names of the groups to which an open ``compress_collectives`` gives a format."""
-    return {group.group_name for group, rule in _rules.items() if rule is not None}
+    return {group.group_name for group, rule in _rules.items() if rule and _compat.is_listed(group)}
 
 
 def install() -> None:
@@ -195,8 +211,11 @@ def _kernel(
     returns_to_python = async_op and c10d_operators.returns_to_python(caller)
 
     rule, block = (region.rule, region.block) if region else (None, None)
-    if is_named := group in (named := _rules):
-        rule, block = named[group], None
+    named, key = _rules, group
+    if group not in named:  # see [Note: torchft's groups]
+        key = next((wrapper for wrapper in named if _compat.wraps_group(wrapper, group)), group)
+    if is_named := key in named:
+        rule, block = named[key], None
     if rule or is_named:
         _announce(group, requests, rule)
     # A call that is not coalesced takes several tensors for the terms or shards of further ranks.

@@ -35,6 +35,7 @@ class Rule(NamedTuple):
     format: WireFormat
     min_bytes: int
     spares_fast_links: bool = False  # whether groups of GPUs inside one node stay exact
+    takes_buckets: bool = False  # on torchft's groups, whose gradients `quantize_` cannot reach
 
 
 def compressed(
@@ -133,7 +134,8 @@ def _may_round(request: Request, rule: Rule, block: BlockCall | None, found: Cal
     if found & (Caller.STATE | Caller.STATISTICS):
         return False
     is_bucket = is_flat and request.kind == "all_reduce" and callers.is_in_gradient_hook()
-    if (is_bucket and not found & Caller.PYTHON_REDUCER) or found & Caller.DATA_PARALLEL:
+    is_parallel = (is_bucket and not found & Caller.PYTHON_REDUCER) or found & Caller.DATA_PARALLEL
+    if is_parallel and not rule.takes_buckets:
         if block is None:
             _warn_of_data_parallelism()
         return False

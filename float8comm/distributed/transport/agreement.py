@@ -36,7 +36,7 @@ def read(
     """Waits for the values of these keys. After the group's time-out it raises the complaint."""
     client, keys = client or _client(group), [f"float8comm/{key}" for key in keys]
     try:
-        client.wait(keys, _compat.timeout_of(group))
+        client.wait(keys, _compat.store_timeout_of(group))
     except dist.DistStoreError as error:
         raise RuntimeError(complaint) from error
     return [json.loads(text) for text in client.multi_get(keys)]
@@ -56,7 +56,9 @@ def _client(group: dist.ProcessGroup) -> dist.Store:
 
 
 def has_shared_store(group: dist.ProcessGroup) -> bool:
-    is_real = group.size() > 1 and _compat.is_listed(group) and dist.get_backend(group) != "fake"
+    is_real = (
+        group.size() > 1 and group.get_group_store() is not None and not _compat.is_fake(group)
+    )
     return is_real and not _compat.is_reconfigurable(group)
 
 
@@ -72,7 +74,7 @@ def agree_via_store(
     The first rank alone reads the values and decides, so the store sees two reads for each rank.
     """
     rank, size, complaint = group.rank(), group.size(), _SILENCE.format(topic)
-    if size == 1 or dist.get_backend(group) == "fake":
+    if size == 1 or _compat.is_fake(group):
         return decide([value] * size)
     call = next(state_of(group).store_calls[topic])
     publish(group, f"{topic}/{call}/{rank}", value)
@@ -120,7 +122,7 @@ def check_same(
     digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()
     if agree_via_store(group, topic, digest, lambda digests: len(set(digests)) == 1):
         return
-    ranks = dist.get_process_group_ranks(group)
+    ranks = dist.get_process_group_ranks(group) if _compat.is_listed(group) else range(group.size())
 
     def difference(every: list[dict[str, str]]) -> str | None:
         for rank, other in zip(ranks, every, strict=True):

@@ -86,8 +86,11 @@ def set_topology(
     group = _compat.default_group() if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         return  # this rank is not in the group
-    if nodes is not None and _compat.is_reconfigurable(group):
-        raise ValueError("a group made with enable_reconfigure cannot be divided into nodes")
+    if nodes is not None and (_compat.is_torchft(group) or _compat.is_reconfigurable(group)):
+        raise ValueError(
+            "a group of torchft's, or one made with enable_reconfigure, cannot be divided into "
+            "nodes, since its members may change"
+        )
     if nodes is not None and (
         not isinstance(nodes, Sequence)
         or len(nodes) != group.size()
@@ -132,8 +135,8 @@ def placement_of(group: dist.ProcessGroup, device: torch.device) -> Placement:
 
 def _neighbour_finder(group: dist.ProcessGroup, device: torch.device, backend: str) -> LookUp:
     state, rank = state_of(group), group.rank()
-    follows_world = _compat.is_listed(group) and not _compat.is_reconfigurable(group)
-    labels = _override_for(group)[1] if state.override or follows_world else None
+    is_fixed = state.override or not _compat.is_reconfigurable(group)
+    labels = _override_for(group)[1] if is_fixed else None
     if labels is None and backend and has_shared_store(group):
         if device.type not in state.roll_calls:
             topic, label = f"nodes of {device.type}", node_label(backend, device)
@@ -169,6 +172,8 @@ def has_only_fast_links(group: dist.ProcessGroup, device: torch.device) -> bool:
 
 def _override_for(group: dist.ProcessGroup) -> tuple[TopologyOverride, Sequence[Hashable] | None]:
     """Returns what ``set_topology`` has said of this group, and its label for each rank."""
+    if not (state_of(group).override or _compat.is_listed(group)):
+        return TopologyOverride(), range(group.size())  # such as torchft's replicas, at their sites
     owner = group if state_of(group).override else _compat.default_group()
     override = state_of(owner).override or TopologyOverride()
     if override.labels is None or owner is group:
