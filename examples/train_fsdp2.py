@@ -56,7 +56,7 @@ def from_hugging_face(name: str, text: str) -> tuple[Callable[[], nn.Module], Te
 def main() -> None:
     parser = trainer.options(__doc__, steps=0)
     parser.add_argument("--model", help="a Hugging Face causal language model to fine-tune")
-    parser.add_argument("--recipe", default="fp8", help="fp8, accurate, 4bit or lossless")
+    parser.add_argument("--recipe", default="fp8", help="fp8, accurate, 4bit, 16bit or lossless")
     args = parser.parse_args()
     try:
         config = Float8CommConfig.from_recipe_name(args.recipe)

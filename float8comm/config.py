@@ -16,6 +16,7 @@ from float8comm.format import (
     check_format,
     is_storable,
     largest_code,
+    narrows,
 )
 from float8comm.scaling.policies import AutoScaling, DelayedScaling
 from float8comm.scaling.state import CommSpec
@@ -25,10 +26,12 @@ MIN_BYTES = 1 << 20
 _DEFAULT_WEIGHT_FORMAT = WireFormat(granularity=PerRow())
 _DEFAULT_GRAD_FORMAT = WireFormat()
 _ROTATED_INT8 = WireFormat(torch.int8, rotate=True)
+_BF16 = WireFormat(torch.bfloat16)
 RECIPES: dict[str, dict[str, Any]] = {
     "fp8": {},
     "accurate": {"weight_format": _ROTATED_INT8},
     "4bit": {"weight_deltas": True, "weight_format": None, "grad_format": NVFP4},
+    "16bit": {"weight_deltas": True, "weight_format": None, "grad_format": _BF16},
     "lossless": {"weight_deltas": True, "weight_format": None, "grad_format": None},
 }
 _FLAGS = "emulate", "store_frozen", "fp8_matmul", "weight_deltas"
@@ -95,8 +98,8 @@ class Float8CommConfig(AOBaseConfig):
 
         Args:
             name: ``"fp8"`` for the defaults, ``"accurate"`` for weights in rotated INT8,
-                ``"lossless"`` for weight deltas alone, or ``"4bit"`` for weight deltas and
-                gradients in NVFP4.
+                ``"lossless"`` for weight deltas alone, ``"16bit"`` for weight deltas and fp32
+                gradients in bf16, or ``"4bit"`` for weight deltas and gradients in NVFP4.
 
         Raises:
             ValueError: the name is unknown.
@@ -202,9 +205,9 @@ def weight_spec(config: Float8CommConfig) -> CommSpec:
     return CommSpec(config.weight_format, config.weight_scaling, False, config.seed)
 
 
-def rounds_parameters(config: Float8CommConfig) -> bool:
-    """Returns whether the config rounds weights or gradients."""
-    return bool(weight_spec(config).format or config.grad_format)
+def rounds_parameters(config: Float8CommConfig, dtype: torch.dtype) -> bool:
+    """Returns whether the config rounds weights or gradients of this dtype."""
+    return narrows(weight_spec(config).format, dtype) or narrows(config.grad_format, dtype)
 
 
 def sends_weights_compressed(config: Float8CommConfig) -> bool:

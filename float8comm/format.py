@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cache
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import torch
 from torchao.quantization import PerBlock, PerGroup, PerRow, PerTensor
@@ -20,6 +20,7 @@ INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 E2M1, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
 _LARGEST_CODES = {torch.int8: 127.0, INT4: 7.0, E2M1: 6.0, E8M0: 448.0}
 WIRE_DTYPES = (*FP8_DTYPES, torch.int8, INT4)  # those that have fp32 scales
+_NAMED_DTYPES = {str(dtype): dtype for dtype in (*WIRE_DTYPES, torch.bfloat16)}
 # The kernels know MXFP8 by its scales' dtype and NVFP4 by its codes'. Here are their groups.
 MICRO_GROUPS = {E8M0: 32, E2M1: 16}
 HIGH_PRECISION_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -34,7 +35,8 @@ class WireFormat:
     Args:
         dtype: one of the four FP8 types, ``torch.int8`` or ``torch.int4``. ``None`` is the device's
             own e4m3: ``float8_e4m3fnuz`` on MI300 and ``float8_e4m3fn`` elsewhere. NVFP4 has
-            ``float4_e2m1fn_x2``.
+            ``float4_e2m1fn_x2``. ``torch.bfloat16`` has no scales and takes no other option. It
+            halves fp32 values, and leaves 16-bit ones to the backend's own collective.
         granularity: ``PerTensor()``, ``PerRow()``, ``PerGroup(size)`` or, for weights,
             ``PerBlock([rows, columns])``. A row runs along the last dimension. A group is ``size``
             neighbours in a row, and a block is a tile of the last two dimensions. Those at the
@@ -62,10 +64,12 @@ class WireFormat:
     def __post_init__(self) -> None:
         if self.scale_dtype != torch.float32 or self.dtype == E2M1:
             return _check_microscaled(self)
+        if self.dtype == torch.bfloat16:
+            return _check_unscaled(self)
         if self.dtype is not None and self.dtype not in WIRE_DTYPES:
             raise ValueError(
                 f"dtype={self.dtype!r} is not a wire type; use one of "
-                f"{', '.join(map(str, WIRE_DTYPES))}, or None for the device's own e4m3"
+                f"{', '.join(_NAMED_DTYPES)}, or None for the device's own e4m3"
             )
         _check_granularity(self.granularity)
         if isinstance(self.granularity, PerBlock):
@@ -86,6 +90,14 @@ class WireFormat:
 
     def __hash__(self) -> int:
         return hash((self.dtype, type(self.granularity), self.rounding, self.rotate))
+
+
+def _check_unscaled(format: WireFormat) -> None:
+    if (format.granularity, format.rounding, format.rotate) != (PerGroup(128), "nearest", False):
+        raise ValueError(
+            "torch.bfloat16 has no scales, so it takes no granularity or scaling policy, and it is "
+            "neither rotated nor rounded stochastically; use WireFormat(torch.bfloat16) as it is"
+        )
 
 
 def _check_microscaled(format: WireFormat) -> None:
@@ -122,10 +134,17 @@ class TokenFormat(WireFormat):
 
 @cache
 def for_tokens(format: WireFormat, flat_width: int = 0) -> WireFormat:
-    """Returns the format's ``TokenFormat``, unless it asks for one scale for the whole tensor."""
-    if isinstance(format.granularity, PerTensor):
+    """Returns the format's ``TokenFormat``, unless it has no scales, or asks for only one."""
+    if format.dtype == torch.bfloat16 or isinstance(format.granularity, PerTensor):
         return format
     return TokenFormat(**vars(format), flat_width=flat_width)
+
+
+def narrows(format: WireFormat | None, dtype: torch.dtype | None) -> TypeGuard[WireFormat]:
+    """Returns whether there is a format, and values of this dtype are not as narrow already."""
+    return format is not None and not (
+        format.dtype is torch.bfloat16 and dtype in (torch.bfloat16, torch.float16)
+    )
 
 
 def check_model(model: object, name: str = "model") -> None:
@@ -191,6 +210,8 @@ def describe(format: WireFormat | None) -> str:
     """Returns a format's name for people, such as ``float8_e4m3 per row``."""
     if format is None:
         return "exact"
+    if format.dtype == torch.bfloat16:
+        return "bfloat16"
     if format.scale_dtype != torch.float32:
         return name_of(format)
     granularity = format.granularity
@@ -228,8 +249,8 @@ def format_named(name: str) -> WireFormat | None:
         return _MICROSCALED.get(name)
     dtype, per, rounding, rotate = name.split()
     granularity = PerGroup(int(per)) if per.isdigit() else PerRow() if per == "row" else PerTensor()
-    dtypes = {str(known): known for known in WIRE_DTYPES}
-    return WireFormat(dtypes.get(dtype), granularity, rounding=rounding, rotate=rotate == "True")
+    known = _NAMED_DTYPES.get(dtype)
+    return WireFormat(known, granularity, rounding=rounding, rotate=rotate == "True")
 
 
 def check_format(name: str, format: object, *, is_for_weights: bool = False) -> None:

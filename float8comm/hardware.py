@@ -108,7 +108,7 @@ def can_multiply(shape: Sequence[int]) -> bool:
 
 def check_weight_format(format: WireFormat, device: torch.device) -> None:
     """Refuses FP8 and FP4 weights on a device that has no hardware for them."""
-    if device.type in ("cpu", "meta") or format.dtype in (torch.int8, INT4):
+    if device.type in ("cpu", "meta") or format.dtype in (torch.int8, INT4, torch.bfloat16):
         return
     gpu = _describe(device)
     if format in gpu.microscaled:

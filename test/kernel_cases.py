@@ -8,7 +8,7 @@ from support import FLOATS, FP8, assert_equal
 from float8comm.codec import reference
 from float8comm.codec.layout import SKIP, Layout
 from float8comm.codec.rounding import AmaxState, Rounding
-from float8comm.codec.segment import Segment, codes_in_byte
+from float8comm.codec.segment import Segment, code_bytes_of
 from float8comm.format import MXFP8, NVFP4, for_tokens
 
 CODE_TYPES = [*FP8, torch.int8, torch.int4]
@@ -19,8 +19,10 @@ ODDITIES = [0.0, -0.0, 1e-38, 1e-41, 6e4, 3e38, 3.4028234e38, torch.inf, -torch.
 @st.composite
 def segments(draw, dtype):
     rows, row = draw(st.integers(0, 3)), draw(st.integers(1, 300) | st.sampled_from([256, 1024]))
-    if draw(st.integers(0, 7)) == 7:
+    if (kind := draw(st.integers(0, 8))) == 7:
         return Segment.uncompressed(rows * row, dtype)
+    if kind == 8:
+        return Segment.compressed(rows * row, row, 128, torch.bfloat16)
     rotate = draw(st.integers(0, 2)) == 2
     groups = [128, 1, 2, 8, 32, 512] if rotate else [128, 1, 3, 16, 33, 64, 2000]
     segment = Segment.compressed(
@@ -139,6 +141,24 @@ def check_other_types_bytes(kernels, device="cpu"):
             assert torch.equal(out[0].view(torch.int16), values[0].view(torch.int16))
 
 
+def check_narrowing(kernels, device="cpu"):
+    """Ties, their neighbours, and the fp32 values that a plain cast would make Inf."""
+    high = torch.tensor([0, 1, 0x7F, 0x3F80, 0x3F81, 0x7F7E, 0x7F7F, 0x7F80, 0x7FFF]) << 16
+    low = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    flat = (high[:, None] | low).int().view(torch.float32).flatten()
+    flat = torch.cat([flat, -flat, flat[:7]])
+    layout = Layout.packed([Segment.compressed(len(flat), len(flat), 128, torch.bfloat16)])
+    assert layout.nbytes == 240
+    check(kernels, layout, torch.stack([flat, flat.flip(0), flat]), device=device)
+    x, most = flat[None].to(device), torch.finfo(torch.bfloat16).max
+    expected = torch.where(flat.isfinite(), flat.bfloat16().clamp(-most, most), flat.bfloat16())
+    encoded, summed = x.new_zeros((2, 1, layout.nbytes), dtype=torch.uint8)
+    kernels.encode(layout, x, encoded, encoded, Rounding())
+    kernels.decode_sum_encode(layout, encoded[None], x, 0, 1.0, summed, Rounding())
+    for message in encoded, summed:
+        same_bits(message.view(torch.bfloat16)[0, : len(flat)], expected)
+
+
 def same_bits(actual, expected):
     actual = actual.cpu()
     assert_equal(actual, expected)
@@ -198,10 +218,10 @@ def _results(kernels, layout, values, own_at, seed, limit):
 
 
 def _with_one_nan(layout, messages):
-    """Uncompressed segments may hold any NaN."""
+    """Segments with no scales may hold any NaN."""
     messages = messages.cpu().clone()
     for segment, _, at, *_ in layout.slots:
-        if not segment.group:
+        if not segment.has_scales:
             plain = messages[:, at : at + segment.code_bytes].view(segment.dtype)
             plain[plain.isnan()] = torch.nan
     return messages
@@ -224,7 +244,7 @@ def check_every_value_and_code(kernels, code_type, device="cpu", stride=1):
     elif code_type == MICRO_TYPES[1]:
         scales = torch.cat([scales[:4], codes[:128], scales[:4], codes[128:], codes[:8]])
         codes = codes.repeat(8)
-    count = len(codes) * codes_in_byte(code_type)
+    count = len(codes) * 2 // code_bytes_of(code_type, 2)
     layout = Layout.packed([Segment.compressed(count, count, count, code_type)])
     message = torch.cat([codes, scales])[None]
     for dtype in FLOATS:

@@ -105,6 +105,13 @@ class ParameterGroup:
         return [fsdp_param._spmd_mesh for fsdp_param in self.stock.fsdp_params]
 
     @property
+    def reduce_dtypes(self) -> set[torch.dtype]:
+        """What its gradients are reduced in, which FSDP2 decides in its first forward."""
+        return {
+            getattr(p, "reduce_dtype", None) or describe(p).dtype for p in self.stock.fsdp_params
+        }
+
+    @property
     def reshards_to_fewer_ranks(self) -> bool:
         return self.stock._use_post_forward_mesh
 

@@ -28,8 +28,8 @@ _NOTHING_COMPRESSED = (
 )
 _DELTAS_ALONE = (
     "this model is training in a distributed job without fully_shard, so weight deltas have "
-    "nothing to compress; wrap it in fully_shard, or choose a recipe that compresses gradients, "
-    'such as "fp8"'
+    "nothing to compress; wrap it in fully_shard, or choose a recipe that compresses its "
+    'gradients, such as "fp8"'
 )
 _LEFT_EXACT = (
     "{} is a DTensor, as under tensor or expert parallelism or SimpleFSDP, and that traffic is "
@@ -87,12 +87,14 @@ class Audit:
         self._remove_hooks()  # the last forward had no backward
         trained = [p for m in self.modules for p in m.parameters(recurse=False) if p.requires_grad]
         configs = module_formats.configs_in(self._rows())
+        is_sharded = any(map(_compat.is_managed_by_fsdp, self.modules))
+        # FSDP2 may reduce in a wider type than its parameters have.
+        dtypes = {torch.float32} if is_sharded or not trained else {p.dtype for p in trained}
         if problem := _traffic_out_of_reach(self.modules):
             self.finish(problem)
-        elif not any(map(rounds_parameters, configs)):
+        elif not any(rounds_parameters(config, dtype) for config in configs for dtype in dtypes):
             has_deltas = any(config.weight_deltas for config in configs)
-            is_wasted = has_deltas and not any(map(_compat.is_managed_by_fsdp, self.modules))
-            self.finish(_DELTAS_ALONE if is_wasted else None)
+            self.finish(_DELTAS_ALONE if has_deltas and not is_sharded else None)
         elif any(map(_compat.has_python_reducer, trained)):
             problem = f"quantize_ cannot compress this model's gradients: {PYTHON_REDUCER}"
             self.finish(None if compressed_group_names() else problem)

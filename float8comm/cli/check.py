@@ -133,7 +133,8 @@ def self_test(device: torch.device) -> list[str]:
     values[0, :128], values[1, 300] = 0, torch.inf
     formats = [*map(WireFormat, WIRE_DTYPES), WireFormat(torch.int8, rotate=True), MXFP8, NVFP4]
     failed = []
-    for format in formats:
+    for format in *formats, WireFormat(torch.bfloat16):
+        values = values.float() * 1.1 if format.dtype == torch.bfloat16 else values
         layout = Layout.packed([Segment.of(values.shape[1:], format, values.dtype, values.device)])
         results: list[torch.Tensor] = []
         for x in values.to(device), values:
@@ -286,14 +287,16 @@ def _project(cluster: Cluster, parameters: float, layers: int) -> None:
     rows = []
     for wrapper in "FSDP2", "DDP":
         layer = partial(step_seconds, cluster, wrapper, 2 * parameters / layers)
-        stock = layers * layer()
         for recipe in RECIPES:
-            ours = layers * layer(Float8CommConfig.from_recipe_name(recipe))
-            row: Row = {"step": wrapper, "recipe": recipe, "bf16 ms": stock * 1e3, "ms": ours * 1e3}
+            dtype = torch.float32 if recipe == "16bit" else torch.bfloat16
+            stock = layers * layer(None, dtype) * 1e3
+            ours = layers * layer(Float8CommConfig.from_recipe_name(recipe), dtype) * 1e3
+            row: Row = {"step": wrapper, "recipe": recipe, "stock ms": stock, "ms": ours}
             pays = "yes, if communication is exposed" if stock / ours >= _WIN else "no"
             rows.append(row | {"speed-up": stock / ours, "pays": pays})
     _say(
         f"\nProjection, not a measurement: the communication of one step, beside a bf16 ring.\n"
+        'The rows of "16bit" reduce fp32 gradients, and so does their stock.\n'
         f"{parameters:.3g} parameters in {layers} layers; "
         f"{cluster.nodes} nodes of {cluster.ranks_per_node} ranks; "
         f"network {cluster.network * 8 / 1e9:.4g} Gbit/s a node; {cluster.local / 1e9:.4g} GB/s "

@@ -37,8 +37,8 @@ _OWN_RANKS = (
     "script's own launcher; use torchrun --nproc-per-node N -m float8comm"
 )
 _NO_TRAFFIC = (
-    "the model sent nothing that this recipe compresses, as under DDP with weight deltas alone, "
-    "DDP's Python reducer, or a data-parallel group of one rank"
+    "the model sent nothing that this recipe compresses, as under DDP with weight deltas alone or "
+    "16-bit gradients, DDP's Python reducer, or a data-parallel group of one rank"
 )
 
 

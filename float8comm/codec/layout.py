@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from float8comm.codec.segment import Segment, aligned, ceil_div, codes_in_byte, scale_bytes_of
+from float8comm.codec.segment import Segment, aligned, ceil_div, code_bytes_of, scale_bytes_of
 from float8comm.format import HIGH_PRECISION_DTYPES, MICRO_GROUPS, WIRE_DTYPES
 
 TYPES = (*HIGH_PRECISION_DTYPES, *WIRE_DTYPES, *MICRO_GROUPS)
@@ -131,8 +131,7 @@ class Layout:
         row = np.where(widths % divisors > 0, widths, numels)
         rows, per_row = numels // np.maximum(row, 1), ceil_div(row, divisors)
         whole, rest = (per_row, 0 * row) if like.rotate else np.divmod(row, divisors)
-        per_byte = codes_in_byte(like.dtype)
-        row_bytes = whole * ceil_div(groups, per_byte) + ceil_div(rest, per_byte)
+        row_bytes = whole * code_bytes_of(like.dtype, groups) + code_bytes_of(like.dtype, rest)
         row_bytes = np.where(is_coded, row_bytes, row * dtype.itemsize)
         code_bytes = rows * row_bytes
         scale_bytes = scale_bytes_of(like.dtype, numels, groups, rows * per_row) * is_coded

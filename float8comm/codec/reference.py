@@ -14,6 +14,8 @@ With a ``height``, the groups in that many rows take their maximum together, and
 With rotation, a group of ``n`` is first replaced by ``H(signs * x / n)``, where ``H`` is the
 Hadamard transform of sums and differences, and its value is ``signs * H(code) * scale``.
 
+bf16 has no scale. Its code is the nearest number, and a finite value never becomes Inf.
+
 ``microscaling.py`` defines MXFP8 and NVFP4, which take no account of a scaling policy's limits.
 """
 
@@ -45,7 +47,7 @@ def encode(
 def decode(layout: Layout, codes: Tensor, scales: Tensor, out: Tensor) -> None:
     for parts, row in _runs(layout):
         for slot in layout.slots:
-            if slot.segment.group:
+            if slot.segment.has_scales:
                 decoded = _decoded(slot, codes[parts], scales[parts], 1.0, out.dtype)
             else:
                 decoded = _codes(slot, codes[parts]).view(slot.segment.dtype)
@@ -118,8 +120,11 @@ def _encode(
 ) -> None:
     for slot in layout.slots:
         segment = slot.segment
-        if not segment.group:
-            _codes(slot, codes).view(segment.dtype).copy_(_values(slot, values))
+        if not segment.has_scales:
+            plain, most = _values(slot, values), torch.finfo(segment.dtype).max
+            if segment.group and plain.dtype == torch.float32:
+                plain = torch.where(plain.isfinite(), plain.clamp(-most, most), plain)
+            _codes(slot, codes).view(segment.dtype).copy_(plain)
             continue
         if segment.dtype in MICRO_GROUPS:
             own_codes, own_scales = microscaling.encoded(segment, _values(slot, values))
@@ -213,7 +218,7 @@ def _decoded(
     slot: Slot, codes: Tensor, scales: Tensor, factor: float, dtype: torch.dtype
 ) -> Tensor:
     segment = slot.segment
-    if not segment.group:
+    if not segment.has_scales:
         return _codes(slot, codes).view(segment.dtype).float() * factor
     if segment.dtype in MICRO_GROUPS:
         own = _codes(slot, codes), _scale_bytes(slot, scales)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torchao.quantization import PerBlock, PerGroup, PerRow
 
-from float8comm.format import E2M1, E8M0, INT4, MICRO_GROUPS, TokenFormat, WireFormat
+from float8comm.format import E2M1, E8M0, INT4, MICRO_GROUPS, TokenFormat, WireFormat, narrows
 from float8comm.hardware import wire_dtype
 
 ALIGNMENT = 16  # bytes: the widest load a GPU thread makes
@@ -28,14 +28,14 @@ def ceil_div(a: _Size, b: _Size | int) -> _Size:
     return (a + b - 1) // b
 
 
-def codes_in_byte(dtype: torch.dtype) -> int:
-    return 2 if dtype in (INT4, E2M1) else 1
+def code_bytes_of(dtype: torch.dtype, count: _Size) -> _Size:
+    return ceil_div(count, 2) if dtype in (INT4, E2M1) else count * dtype.itemsize
 
 
 def scale_bytes_of(dtype: torch.dtype, numel: _Size, group: _Size, groups: _Size) -> _Size:
     """Returns the bytes of the scales. A short group has all of its own; a short tile does not."""
     if dtype not in MICRO_GROUPS:
-        return 4 * groups
+        return (0 if dtype == torch.bfloat16 else 4) * groups
     padding = (groups * group - numel) * (group < TILE)
     return ceil_div(numel + padding, MICRO_GROUPS[dtype]) + (4 * groups if dtype == E2M1 else 0)
 
@@ -46,7 +46,7 @@ class Segment(NamedTuple):
     dtype: torch.dtype  # as it travels
     numel: int
     row: int
-    group: int  # elements to a scale; 0 if uncompressed
+    group: int  # elements to a scale; 0 if uncompressed. Narrowed to bf16, they have no scale.
     rotate: bool = False
     stochastic: bool = False
     key: int = 0  # which tensor it is: selects its noise, and its entry in a table of limits
@@ -64,8 +64,8 @@ class Segment(NamedTuple):
     def compressed(
         numel: int, row: int, group: int, dtype: torch.dtype, rotate: bool = False
     ) -> "Segment":
-        if dtype in MICRO_GROUPS:
-            return Segment(dtype, numel, numel, TILE)
+        if dtype in MICRO_GROUPS or dtype == torch.bfloat16:
+            return Segment(dtype, numel, numel, TILE if dtype in MICRO_GROUPS else ALIGNMENT)
         fitted = _fitted(group, row, rotate)
         full_group = group if row == numel and fitted < group else 0
         # Where groups tile the rows exactly, rows make no difference.
@@ -112,7 +112,7 @@ class Segment(NamedTuple):
     ) -> "Segment":
         """Returns the segment for a tensor of this shape, dtype and device."""
         numel = math.prod(shape)
-        if format is None:
+        if not narrows(format, dtype):
             return Segment.uncompressed(numel, dtype)
         if isinstance(format, TokenFormat) and (width := format.width_of(shape)):
             token = Segment.of_token(width, format, dtype, device)
@@ -141,13 +141,17 @@ class Segment(NamedTuple):
         return self[:-1]
 
     @property
+    def has_scales(self) -> bool:
+        return self.dtype.itemsize == 1
+
+    @property
     def saturates(self) -> bool:
         """Whether decoding turns a value beyond the dtype's range into its largest number."""
         return self.rotate or self.dtype == E8M0
 
     @property
     def scale_count(self) -> int:
-        if not self.group or not self.numel:
+        if not self.has_scales or not self.numel:
             return 0
         return ceil_div(self.numel // self.row, self.height or 1) * ceil_div(self.row, self.group)
 
@@ -166,8 +170,7 @@ class Segment(NamedTuple):
         whole, rest = divmod(self.row, self.group)
         if self.rotate and rest:
             whole, rest = whole + 1, 0
-        per_byte = codes_in_byte(self.dtype)
-        return whole * ceil_div(self.group, per_byte) + ceil_div(rest, per_byte)
+        return whole * code_bytes_of(self.dtype, self.group) + code_bytes_of(self.dtype, rest)
 
     @property
     def code_bytes(self) -> int:

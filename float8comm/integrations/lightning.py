@@ -29,7 +29,8 @@ class Float8CommCallback(Callback):
         config: for weights and gradients; or a recipe's name, or ``None`` for the defaults.
         filter_fn: chooses the weights, as for ``quantize_``.
         activation_format: replaces the config's. By default it is ``WireFormat()``, except among
-            GPUs that share a node and under ``"lossless"``. ``None`` leaves activations exact.
+            GPUs that share a node and under ``"lossless"`` or ``"16bit"``. ``None`` leaves
+            activations exact.
         min_bytes: replaces the config's ``activation_min_bytes``.
 
     Raises:

@@ -50,7 +50,8 @@ def enable(
             moves trained weights far less than ``"fp8"`` does.
         filter_fn: chooses the weights, as for ``quantize_``.
         activation_format: replaces the config's. By default it is ``WireFormat()``, except among
-            GPUs that share a node and under ``"lossless"``. ``None`` leaves activations exact.
+            GPUs that share a node and under ``"lossless"`` or ``"16bit"``. ``None`` leaves
+            activations exact.
         min_bytes: replaces the config's ``activation_min_bytes``.
 
     Raises:

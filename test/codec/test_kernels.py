@@ -14,6 +14,7 @@ from kernel_cases import (
     check,
     check_blocks,
     check_every_value_and_code,
+    check_narrowing,
     check_other_types_bytes,
     micro_cases,
     on_each_instruction_set,
@@ -61,6 +62,10 @@ def test_mxfp8_and_nvfp4_in_c(case):
 
 def test_uncompressed_segments_keep_their_bits():
     check_other_types_bytes(native), check_other_types_bytes(reference)
+
+
+def test_narrowing_to_bf16_keeps_finite_values_finite():
+    on_each_instruction_set(lambda: check_narrowing(native))
 
 
 def test_a_block_has_the_scale_of_its_largest_value():

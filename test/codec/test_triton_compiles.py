@@ -57,6 +57,7 @@ def variety(operations=None):
     launch(segment(E4M3, 14336), operations)
     launch(segment(E4M3, 1 << 16), operations)
     launch(Segment.uncompressed(4096, BF16), operations)
+    launch(segment(BF16), operations, torch.float32)
 
 
 def assert_no_fused_multiply_add(launch):
@@ -76,7 +77,7 @@ def test_compiles(name):
         # Summing and encoding has the code of the other three, but for the last store of values.
         variety(["sum and encode"])
         launch(segment(E4M3, 33))
-    assert len(launches) == 17
+    assert len(launches) == 18
     for each_launch in launches:
         assert each_launch.kernel.asm["cubin" if name.startswith("sm") else "hsaco"]
         if name.startswith("sm"):

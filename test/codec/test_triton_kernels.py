@@ -16,6 +16,7 @@ from kernel_cases import (
     check,
     check_blocks,
     check_every_value_and_code,
+    check_narrowing,
     check_other_types_bytes,
     micro_cases,
     token_segment,
@@ -131,6 +132,10 @@ def test_a_damaged_delta_stays_in_its_row(examples):
 
 def test_uncompressed_segments_keep_their_bits():
     check_other_types_bytes(kernels, DEVICE)
+
+
+def test_narrowing_to_bf16_keeps_finite_values_finite():
+    check_narrowing(kernels, DEVICE)
 
 
 @parameterized.expand(each(*CODE_TYPES, *MICRO_TYPES))

@@ -72,7 +72,7 @@ static void decode_segment(const Job *job, const Segment *segment, Encoded from,
     int64_t at = rounded_down(first, segment);
     const int64_t end = rounded_down(last, segment);
     if (job->loops->quick_decode) at = job->loops->quick_decode(segment, &alone, at, end, out + at * size, type);
-    if (segment->type == type && !segment->group)
+    if (segment->type == type)
       memcpy(out + at * size, from.codes + at * size, (end - at) * size);
     else if (at < end)
       job->loops->decode(segment, from.codes, from.scales, at, end, 1.f, out + at * size, type, type);
@@ -106,11 +106,16 @@ static void encode_shared_group(const Job *job, const char *values, int type, in
   })
 }
 
+/* How a segment with no scales stores values of this type. */
+static int stored_type(const Segment *segment, int type) {
+  return segment->group && type == F32 ? NARROWED : segment->type;
+}
+
 static void encode_segment(const Job *job, const Segment *segment, char *values, int type,
                            Encoded to, Rounding *rounding) {
-  if (!segment->group) {
+  if (!has_scales(segment)) {
     const Segment plain = {.type = type, .numel = segment->numel};
-    decode_segment(job, &plain, (Encoded){values, NULL, 0}, to.codes, segment->type);
+    decode_segment(job, &plain, (Encoded){values, NULL, 0}, to.codes, stored_type(segment, type));
     return;
   }
   const int threads = threads_for(job->threads, segment->numel);
@@ -191,8 +196,8 @@ static int encode_sums(const Job *job, const Segment *segment, const Terms *term
 
 static int encode_sum_of_segment(const Job *job, const Segment *segment, const Terms *terms,
                                  Encoded to, Rounding *rounding) {
-  if (!segment->group) {
-    sum_segment(job, segment, terms, to.codes, segment->type);
+  if (!has_scales(segment)) {
+    sum_segment(job, segment, terms, to.codes, stored_type(segment, F32));
     return 1;
   }
   const int threads = threads_for(job->threads, segment->numel);

@@ -3,13 +3,14 @@
 
 #include <stdint.h>
 
-/* In the order of TYPE_IDS in codec/layout.py. ACCUMULATE is an fp32 destination to add to. */
-enum { F32, BF16, F16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, INT8, INT4, MXFP8, NVFP4, ACCUMULATE };
+/* In the order of TYPE_IDS in codec/layout.py. ACCUMULATE is an fp32 destination to add to.
+ * NARROWED is a bf16 destination for fp32 values, in which a finite one never becomes Inf. */
+enum { F32, BF16, F16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, INT8, INT4, MXFP8, NVFP4, ACCUMULATE, NARROWED };
 
 #define LARGEST_ROTATION 4096
 
 static inline int64_t type_size(int type) {
-  return type == F32 || type == ACCUMULATE ? 4 : type == BF16 || type == F16 ? 2 : 1;
+  return type == F32 || type == ACCUMULATE ? 4 : type == BF16 || type == F16 || type == NARROWED ? 2 : 1;
 }
 
 static inline int64_t bytes_of(int type, int64_t count) {
@@ -43,6 +44,8 @@ typedef struct {
   int64_t codes_at, scales_at; /* byte offsets */
   int64_t source, extent;      /* in a partitioned tensor: the piece whose parts have this form */
 } Segment;
+
+static inline int has_scales(const Segment *segment) { return segment->type > F16; }
 
 static inline int64_t groups_per_row(const Segment *segment) {
   return (segment->row + segment->group - 1) / segment->group;

@@ -78,6 +78,7 @@ INLINE void store(char *to, int type, vf values, int any_payload) {
     STORE(to, narrow_f16(values));
   } else {
     vu bits = (vu)values;
+    if (type == NARROWED) bits &= ~((vu)((bits & 0x7fff0000) == 0x7f7f0000) >> 16);
     bits += 0x7fff + ((bits >> 16) & 1);
     store_high_halves(to, any_payload ? SELECT(values != values, (vu){} + 0x7fc00000, bits) : bits);
   }

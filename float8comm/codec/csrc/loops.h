@@ -44,7 +44,7 @@ TARGET static void encode(const Segment *segment, const char *values, int type, 
 
 INLINE void decode_to(const Segment *segment, const char *codes, const char *scales, int64_t first,
                       int64_t last, float factor, char *out, int out_type, int value_type) {
-  if (!segment->group) {
+  if (!has_scales(segment)) {
 #define CALL(T) convert_span(codes + first * type_size(T), T, last - first, factor, out, out_type)
     FOR_VALUE_TYPE(segment->type, CALL)
 #undef CALL
@@ -69,6 +69,8 @@ TARGET static void decode(const Segment *segment, const char *codes, const char 
 #define CALL(T) decode_to(segment, codes, scales, first, last, factor, out, T, value_type)
   if (out_type == ACCUMULATE) {
     CALL(ACCUMULATE);
+  } else if (out_type == NARROWED) {
+    convert_span(codes + 4 * first, F32, last - first, factor, out, NARROWED);
   } else {
     FOR_VALUE_TYPE(out_type, CALL)
   }

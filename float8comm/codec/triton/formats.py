@@ -40,6 +40,9 @@ from float8comm.codec.triton.tiles import (
 def encoded(x, scales, maxima, limits, amaxes, saturated, seed, part, tile, V: tl.constexpr):
     """Stores the scales of a tile whose missing elements are zero, and returns its codes."""
     if V.family == "exact":
+        if V.saturates:  # what would round up from bf16's largest number is cut to it
+            bits = bits_of(x)
+            x = float_of(tl.where(bits & 0x7FFF0000 == 0x7F7F0000, bits & -0x10000, bits))
         return narrowed(x, tl.constexpr(V.exact), V)
     elif V.family == "MXFP8":
         return _mxfp8_encoded(x, scales, tile, V)

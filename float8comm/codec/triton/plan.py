@@ -8,9 +8,9 @@ from torch import Tensor
 
 from float8comm.codec.layout import TYPES, Layout
 from float8comm.codec.microscaling import LARGEST_AMAX, LARGEST_ZERO, SMALLEST_OUTER
-from float8comm.codec.segment import SCALES_IN_TILE, TILE, ceil_div, codes_in_byte
+from float8comm.codec.segment import SCALES_IN_TILE, TILE, ceil_div, code_bytes_of
 from float8comm.codec.triton.tiles import table_columns
-from float8comm.format import E2M1, E8M0, MICRO_GROUPS, largest_code
+from float8comm.format import E2M1, E8M0, HIGH_PRECISION_DTYPES, MICRO_GROUPS, largest_code
 
 _RUN = 16  # elements that lie together in a thread
 _SMALLEST_TILE = 1024  # a run for each of the 64 lanes of an AMD wavefront
@@ -42,7 +42,8 @@ class Variant(NamedTuple):
     has_fp8: bool = False  # whether the GPU is of a generation that has FP8
     family: str = "scaled"  # or "MXFP8", "NVFP4" or "exact"
     has_rows: bool = False  # whether a row may end in a short group
-    exact: str = ""  # the type of an uncompressed segment
+    exact: str = ""  # the type of a segment with no scales
+    saturates: bool = False  # whether that is bf16, in which no finite value may become Inf
     reads: str = ""  # "values", "message" or "terms"
     writes: str = ""  # "values", "sums", "message" or "maxima"
     value_type: str = ""  # whether the values are read or written
@@ -65,7 +66,7 @@ class Variant(NamedTuple):
     @staticmethod
     def of_codes(dtype: torch.dtype, backend: str) -> "Variant":
         mantissa, bias = _MANTISSA_AND_BIAS.get(fp8_type(dtype), (0, 0))
-        return Variant(backend, 8 // codes_in_byte(dtype), mantissa, bias, largest_code(dtype))
+        return Variant(backend, code_bytes_of(dtype, 8), mantissa, bias, largest_code(dtype))
 
     @property
     def warps(self) -> int:
@@ -115,12 +116,13 @@ class Kind(NamedTuple):
 
     def variant(self, backend: str) -> Variant:
         """Returns a variant with the fields that do not depend on the operation."""
-        if self.compressed:
+        if self.dtype.itemsize == 1:
             variant = Variant.of_codes(self.dtype, backend)
             variant = variant._replace(family=_FAMILIES.get(self.dtype, "scaled"))
         else:
             variant = Variant(backend, 8 * self.dtype.itemsize, 0, 0, 0.0)
-            variant = variant._replace(family="exact", exact=type_name(self.dtype))
+            name, saturates = type_name(self.dtype), bool(self.compressed)
+            variant = variant._replace(family="exact", exact=name, saturates=saturates)
         return variant._replace(
             has_rows=bool(self.has_rows),
             rotation=self.rotation,
@@ -149,7 +151,8 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
     """
     table = layout.table
     compressed, rotate = table["group"] > 0, table["rotate"] > 0
-    group = np.where(compressed, table["group"], TILE)
+    has_scales = table["type"] >= len(HIGH_PRECISION_DTYPES)
+    group = np.where(has_scales, table["group"], TILE)
     micro = _MICRO_GROUPS[table["type"]] * (group == TILE)  # a segment of tokens keeps its groups
     group = np.where(micro, micro, group)
     full_group = np.where(micro, micro, np.maximum(group, table["full_group"]))
@@ -160,7 +163,7 @@ def launches(layout: Layout, encodes: bool) -> list[Launch]:
     columns = (
         table["type"],
         compressed,
-        compressed & (micro == 0),
+        has_scales & (micro == 0),
         np.where(rotate, log_width, -1),
         table["stochastic"] * encodes,
         np.where(wide, TILE, width),
@@ -185,8 +188,7 @@ def _launch(kind: Kind, slots: np.ndarray, group: np.ndarray) -> Launch:
         "group": group,
         "per_row": per_row,
         "shortfall": (per_row * group - slots["row"]) * (rows > 1),
-        "shortfall_bytes": per_row * ceil_div(group, codes_in_byte(kind.dtype))
-        - slots["row_bytes"],
+        "shortfall_bytes": per_row * code_bytes_of(kind.dtype, group) - slots["row_bytes"],
         "first_maximum": groups.cumsum() - groups,
     }
     entries = [columns[name] if name in columns else slots[name] for name in table_columns()]

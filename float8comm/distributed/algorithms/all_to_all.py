@@ -113,6 +113,7 @@ def _row_layout(
     granularity = format.granularity
     if (
         isinstance(granularity, PerRow)
+        or format.dtype == torch.bfloat16
         or isinstance(format, TokenFormat)
         or (isinstance(granularity, PerGroup) and numel % granularity.group_size == 0)
     ):

@@ -6,10 +6,12 @@ of its slowest resource, plus what the chunks cannot hide of the others.
 
 from typing import NamedTuple
 
+import torch
+
 from float8comm.config import Float8CommConfig
 from float8comm.distributed.transport.gloo import GlooTransport
 from float8comm.distributed.transport.nccl import NcclTransport
-from float8comm.format import NVFP4, WireFormat
+from float8comm.format import NVFP4, WireFormat, narrows
 
 FP8_SHARE = (1 + 4 / 128) / 2  # of bf16's bytes
 NVFP4_SHARE = (1 / 2 + 1 / 16) / 2
@@ -84,29 +86,38 @@ def stock_seconds(cluster: Cluster, collective: str, nbytes: float) -> float:
 
 
 def step_seconds(
-    cluster: Cluster, wrapper: str, nbytes: float, config: Float8CommConfig | None = None
+    cluster: Cluster,
+    wrapper: str,
+    nbytes: float,
+    config: Float8CommConfig | None = None,
+    reduce_dtype: torch.dtype = torch.bfloat16,
 ) -> float:
     """Projects all that a layer sends in a step of ``"FSDP2"`` or ``"DDP"``, by default stock's."""
     weights, gradients = (config.weight_format, config.grad_format) if config else (None, None)
     if wrapper == "DDP":
-        return _seconds_in(gradients, cluster, "all_reduce", nbytes)
+        return _seconds_in(gradients, cluster, "all_reduce", nbytes, reduce_dtype)
     if config and config.weight_deltas and (cluster.nodes > 1 or cluster.on_gloo):
         gathers = _delta_seconds(cluster, nbytes)
     else:
         gathers = 2 * _seconds_in(weights, cluster, "all_gather", nbytes)
-    return gathers + _seconds_in(gradients, cluster, "reduce_scatter", nbytes)
+    return gathers + _seconds_in(gradients, cluster, "reduce_scatter", nbytes, reduce_dtype)
 
 
 def _seconds_in(
-    format: WireFormat | None, cluster: Cluster, collective: str, nbytes: float
+    format: WireFormat | None,
+    cluster: Cluster,
+    collective: str,
+    nbytes: float,
+    dtype: torch.dtype = torch.bfloat16,
 ) -> float:
     """Every format of 8 bits is charged as FP8."""
-    if format is None:
-        return stock_seconds(cluster, collective, nbytes)
-    if format != NVFP4:
-        return compressed_seconds(cluster, collective, nbytes)
+    width = dtype.itemsize / 2
+    if not narrows(format, dtype):
+        return stock_seconds(cluster, collective, nbytes * width)
     costs = _CPU_COSTS if cluster.on_gloo else _GPU_COSTS
-    return compressed_seconds(cluster, collective, nbytes, NVFP4_SHARE, costs.nvfp4)
+    share, cost = (NVFP4_SHARE, costs.nvfp4) if format == NVFP4 else (FP8_SHARE, 1)
+    share = 1 if format.dtype == torch.bfloat16 else share
+    return compressed_seconds(cluster, collective, nbytes * width, share / width, cost)
 
 
 def compressed_seconds(

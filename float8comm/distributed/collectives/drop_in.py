@@ -25,7 +25,7 @@ from float8comm.distributed.collectives.arguments import (
 from float8comm.distributed.collectives.request import Request, prepare
 from float8comm.distributed.transport.agreement import check_same, check_splits, is_debugging
 from float8comm.distributed.transport.launch import launch, sending_exact
-from float8comm.format import WireFormat, check_format, name_of
+from float8comm.format import WireFormat, check_format, name_of, narrows
 
 Group = dist.ProcessGroup | None
 _SUM = dist.ReduceOp.SUM
@@ -272,7 +272,8 @@ def run(request: Request) -> dist.Work | None:
         check_same(group, "call", _facts(request))
     if request.kind == "broadcast":
         request.group_src = group_rank("src", group, request.src, request.group_src)
-    if request.format is None or switch.state.is_off:
+    dtype = getattr(request.inputs[0], "dtype", None) if request.inputs else None
+    if not narrows(request.format, dtype) or switch.state.is_off:
         with sending_exact(request.kind, group, request.device, *request.exact_transfer()):
             return _run_exact(request)
     request.outputs, request.inputs = outputs, inputs = _checked_tensors(request)

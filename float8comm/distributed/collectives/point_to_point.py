@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,7 @@ from float8comm.distributed.transport.launch import meter_for, uses_gloo
 from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.topology import placement_of
 from float8comm.distributed.transport.work import DeferredWork, has_streams
-from float8comm.format import WireFormat, check_format
+from float8comm.format import WireFormat, check_format, narrows
 from float8comm.tracking import TrafficMeter
 
 Group = dist.ProcessGroup | None
@@ -95,7 +95,7 @@ def recv(
     is_wrapped = _compat.is_torchft(group)
     if is_wrapped and group_src is None:
         raise ValueError("torchft's groups have no global ranks; pass the sender as group_src")
-    if (format is None or switch.state.is_off) and not is_wrapped:
+    if not _compresses(format, tensor) and not is_wrapped:
         _make_known_to_sender(group, tensor)
         return dist.recv(tensor, src, group, tag, group_src)
     work = irecv(tensor, src, group, tag, group_src, format=format)
@@ -137,7 +137,7 @@ def isend(
         start = partial(isend, tensor, dst, tag=tag, group_dst=group_dst, format=format)
         return _compat.call_inner_group(group, start, async_op=True)
     peer = _peer("dst", group, dst, group_dst)
-    if format is None or switch.state.is_off:
+    if not _compresses(format, tensor):
         meter_for("send", group, tensor.device).add(tensor.nbytes, 1.0, peer)
         return dist.isend(tensor, group=group, tag=tag, group_dst=peer)
     return _start_send(compressible("tensor", tensor), group, peer, tag, format)
@@ -173,7 +173,7 @@ def irecv(
     if _compat.is_torchft(group):
         start = partial(irecv, tensor, src, tag=tag, group_src=group_src, format=format)
         return _compat.call_inner_group(group, start, async_op=True)
-    if format is None or switch.state.is_off:
+    if not _compresses(format, tensor):
         _make_known_to_sender(group, tensor)
         return dist.irecv(tensor, src, group, tag, group_src)
     tensor = compressible("tensor", tensor)
@@ -201,6 +201,7 @@ class P2POp(dist.P2POp):
 
 
 _STOCK_OPS: dict[Any, Any] = {isend: dist.isend, irecv: dist.irecv}
+_OWN_OPS = {stock: own for own, stock in _STOCK_OPS.items()}
 
 
 @torch.compiler.disable
@@ -223,7 +224,7 @@ def batch_isend_irecv(
     group = p2p_op_list[0].group
     if any(op.group is not group for op in p2p_op_list):
         raise ValueError("all of p2p_op_list must use the same group")
-    if format is None or switch.state.is_off:
+    if not any(_compresses(format, op.tensor) for op in p2p_op_list):
         meter = meter_for("send", group, p2p_op_list[0].tensor.device)
         for op in p2p_op_list:
             meter.add(op.tensor.nbytes if op.op is dist.isend else 0, 1.0, op.group_peer)
@@ -234,9 +235,7 @@ def batch_isend_irecv(
     if _is_gloo(tensors[0], group):  # which batches nothing
         peers = [_peer("peer", group, None, op.group_peer) for op in p2p_op_list]
         return [
-            _start_send(tensor, group, peer, op.tag, format)
-            if op.op is dist.isend
-            else _Receive(tensor, group, peer, op.tag, format).start()
+            _OWN_OPS[op.op](tensor, None, group, op.tag, peer, format=format)
             for op, tensor, peer in zip(p2p_op_list, tensors, peers, strict=True)
         ]
     packed = [  # with no tag, since NCCL has none
@@ -256,6 +255,10 @@ def batch_isend_irecv(
         DeferredWork(partial(finish, unpack, own), [tensor], own)
         for unpack, tensor, own in zip(unpacks, tensors, awaited, strict=True)
     ]
+
+
+def _compresses(format: WireFormat | None, tensor: object) -> TypeGuard[WireFormat]:
+    return narrows(format, getattr(tensor, "dtype", None)) and not switch.state.is_off
 
 
 def _peer(name: str, group: dist.ProcessGroup, rank: int | None, in_group: int | None) -> int:
@@ -299,7 +302,7 @@ def pack(op: dist.P2POp, format: WireFormat | None, operation: str) -> Callable[
     tensor, is_send = op.tensor, op.op is dist.isend
     if not is_send:
         _make_known_to_sender(op.group, tensor)
-    if format is None or switch.state.is_off:
+    if not _compresses(format, tensor):
         if is_send:
             meter_for(operation, op.group, tensor.device).add(tensor.nbytes, 1.0, op.group_peer)
         return lambda: None

@@ -23,6 +23,7 @@ from float8comm.distributed.data_parallel.gather_mode import GatherMode
 from float8comm.distributed.data_parallel.scale_updater import follow_optimizer
 from float8comm.distributed.data_parallel.weight_deltas import CopyBudget, DeltaAllGather
 from float8comm.distributed.transport.launch import connect_early
+from float8comm.format import narrows
 from float8comm.module_formats import (
     FormatTable,
     GradientChoice,
@@ -201,7 +202,8 @@ def _remove_comms(groups: Sequence[ParameterGroup], unchosen: Sequence[Parameter
 
 
 def _rounds_any(groups: Sequence[ParameterGroup]) -> bool:
-    return any(param.spec.format for state in _states_of(groups) for param in state.params)
+    formats = {param.spec.format for state in _states_of(groups) for param in state.params}
+    return any(narrows(f, dtype) for g in groups for dtype in g.reduce_dtypes for f in formats)
 
 
 def _spec(

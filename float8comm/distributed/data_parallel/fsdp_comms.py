@@ -23,7 +23,7 @@ from float8comm.distributed.data_parallel.replicas import all_reduce_gradients
 from float8comm.distributed.transport.agreement import check_same_config
 from float8comm.distributed.transport.launch import Call, connect_early, launch, sending_exact
 from float8comm.distributed.transport.topology import check_same_nodes
-from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, is_storable
+from float8comm.format import HIGH_PRECISION_DTYPES, WireFormat, is_storable, narrows
 from float8comm.scaling.state import CompressionState, Contents
 from float8comm.tracking import Route, all_reduce_bytes
 
@@ -149,7 +149,8 @@ class AllGather(WeightComm):
         format = self.compression.params[key].spec.format
         shard_nbytes = found.parameter.padded_shard_shape.numel() * found.dtype.itemsize
         is_decoded = found.nbytes > shard_nbytes
-        return None if format is None or (is_decoded and not is_storable(format)) else format
+        is_rounded = narrows(format, found.dtype) and (not is_decoded or is_storable(format))
+        return format if is_rounded else None
 
     def _contents(self, inputs: list[GatherInput], dtype: torch.dtype) -> Contents:
         pairs = []

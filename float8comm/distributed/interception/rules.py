@@ -21,7 +21,7 @@ from float8comm.distributed.collectives.request import Request
 from float8comm.distributed.interception.payloads import BlockCall, is_activation
 from float8comm.distributed.transport.state import state_of
 from float8comm.distributed.transport.topology import has_only_fast_links
-from float8comm.format import HIGH_PRECISION_DTYPES, MXFP8, WireFormat, for_tokens
+from float8comm.format import HIGH_PRECISION_DTYPES, MXFP8, WireFormat, for_tokens, narrows
 
 logger = logging.getLogger("float8comm")
 
@@ -42,7 +42,7 @@ def compressed(
     request: Request, rule: Rule, block: BlockCall | None, caller: FrameType | None
 ) -> Request | None:
     """Returns the request to run in PyTorch's place, if any. A context's rule has no ``block``."""
-    if not _is_eligible(request, rule.min_bytes):
+    if not _is_eligible(request, rule.min_bytes) or not narrows(rule.format, request.part.dtype):
         return None
     found = callers.callers()
     if not _may_round(request, rule, block, found):
