@@ -121,7 +121,8 @@ def multiply_bf16_in_fp32_if_slow() -> None:
     """Without AVX-512, bf16 products are so slow that no step would depend on the network."""
 
     def forward(self: nn.Linear, x: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(x.float(), self.weight.float(), self.bias).to(x.dtype)
+        bias = None if self.bias is None else self.bias.float()
+        return nn.functional.linear(x.float(), self.weight.float(), bias).to(x.dtype)
 
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
         nn.Linear.forward = forward
