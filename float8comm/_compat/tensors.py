@@ -22,6 +22,7 @@ from float8comm._compat.patches import run_between_cuda_graphs
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 storage_id: Callable[[Tensor], int] = torch._C._storage_id
 shares_memory = torch._C._is_alias_of
+copy_each, norm_of_each = torch._foreach_copy_, torch._foreach_norm  # in few launches on a GPU
 base_of = attrgetter("_base")
 is_composite = methodcaller("_can_decompose")
 to_copy = torch.ops.aten._to_copy

@@ -52,13 +52,14 @@ class Residual:
         self.owners: RowOwners = None
 
     def new_buffer(self, owners: RowOwners = None, widths: Sequence[int] = ()) -> Tensor:
-        """Returns zeros like the gradient, to which the earlier residual has been added already.
+        """Returns unwritten memory like the gradient. The earlier residual is in the gradient.
 
         With ``owners``, it returns the earlier residual of a node's sums, which has so many columns
         for each parameter.
         """
         self.owners, self.widths = owners, widths or self.widths
-        self.values = self._parts.new_zeros((len(owners or self._parts), sum(self.widths)))
+        allocate = self._parts.new_zeros if owners else self._parts.new_empty
+        self.values = allocate((len(owners or self._parts), sum(self.widths)))
         for key, piece in zip(self.keys, self.values.split(list(self.widths), 1), strict=True):
             if key in self.earlier:
                 _add(piece, *self.earlier.pop(key), owners)
@@ -72,7 +73,9 @@ class RunningSums:
         self._params, self._device = params, device
         self._last: dict[int, tuple[ref[Any], int]] = {}  # a gradient's memory, and a version
         self._measured, self._hooked = set[int](), set[int]()
-        self._norms: Tensor | None = None  # just after the last reduction, and the least since
+        # Each gradient's norm just after its last reduction, and the least that it has had since.
+        self._reduced: Sequence[Tensor] = ()
+        self._least: Sequence[Tensor] = ()
 
     def is_adding(self, keys: Sequence[int]) -> bool:
         """Notes a reduction, and returns whether one of its gradients may hold an earlier one."""
@@ -87,32 +90,37 @@ class RunningSums:
 
     def watch(self, keys: Sequence[int]) -> None:
         """Arranges to look at these gradients just before each backward adds to them."""
-        if self._norms is None:
-            self._norms = torch.zeros((2, len(self._params)), device=self._device)
+        if not self._reduced:
+            norms = torch.zeros((2, len(self._params)), dtype=torch.float32, device=self._device)
+            self._reduced, self._least = norms[0].unbind(), norms[1].unbind()
         for key in set(keys) - self._hooked:
             hook = unserializable_hook(partial(_before_adding, ref(self), key))
             finalize(self, self._params[key].parameter().register_hook(hook).remove)
             self._hooked.add(key)
 
     def measure(self, keys: Sequence[int], results: Sequence[Tensor]) -> None:
-        assert self._norms is not None
-        for key, result in zip(keys, results, strict=True):
-            self._norms[:, key] = _norm(result)
+        places = [norms[key] for norms in (self._reduced, self._least) for key in keys]
+        _compat.copy_each(places, 2 * _norms(results))
         self._measured.update(keys)
 
     def look_at(self, key: int) -> None:
         if (gradient := self._params[key].parameter().grad) is None:
             self._last.pop(key, None)
             self._measured.discard(key)
-        elif key in self._measured and self._norms is not None:
-            self._norms[1, key].clamp_(max=_norm(gradient))
+        elif key in self._measured:
+            self._least[key].clamp_(max=_norms([gradient.detach()])[0])
 
-    def share_left(self, key: int, term: Tensor) -> Tensor | None:
-        """Returns the factor for a residual. ``term`` is all zeros on a rank that has joined."""
-        if key not in self._measured or self._norms is None:
-            return None
-        reduced, least = self._norms[:, key]
-        return (least / reduced).nan_to_num(0) * term.any()
+    def factors(self, terms: dict[int, Tensor], keep: Tensor) -> dict[int, Tensor]:
+        """Returns ``keep`` times the share that is left, for each gradient that was measured.
+
+        A term is all zeros on a rank that has joined, or has not used its parameter.
+        """
+        if not (keys := [key for key in terms if key in self._measured]):
+            return {}
+        least, reduced = (torch.stack([n[k] for k in keys]) for n in (self._least, self._reduced))
+        is_used = torch.stack(_norms([terms[key] for key in keys])) != 0
+        shares = (least / reduced).nan_to_num(0)
+        return dict(zip(keys, (shares * is_used * keep).unbind(), strict=True))
 
     def end_step(self) -> None:
         self._last.clear()
@@ -131,6 +139,7 @@ class ErrorFeedback:
     ) -> None:
         self._device, self._params, self._running_sums = device, params, running_sums
         self._stored: dict[int, _Stored] = {}
+        self._spans_steps = any(param.spec.error_feedback for param in params)
         self._has_seen_a_step = self._has_dropped = False
         self._passes_dropped = 0  # in a row
         # A backward pass with a NaN or Inf is thrown away, so its residuals must be too.
@@ -143,9 +152,11 @@ class ErrorFeedback:
         ``parts`` has these parameters' gradients side by side.
         """
         residual = Residual(keys, numels, parts)
-        for key, gradient in zip(keys, parts.split(list(numels), 1), strict=True):
+        gradients = dict(zip(keys, parts.split(list(numels), 1), strict=True))
+        running = self._running_sums.factors(gradients, self._keep) if self._running_sums else {}
+        for key, gradient in gradients.items():
             stored = self._stored.pop(key, None)
-            if stored is None or (factor := self._factor(key, stored, gradient)) is None:
+            if stored is None or (factor := self._factor(key, stored, running.get(key))) is None:
                 continue
             if stored.values.is_cuda and not _compat.has_own_dispatch(stored.values):
                 # One that came from a checkpoint was allocated on another stream.
@@ -157,10 +168,11 @@ class ErrorFeedback:
         self._watch(parts)
         return residual
 
-    def _factor(self, key: int, stored: _Stored, term: Tensor) -> Tensor | None:
+    def _factor(self, key: int, stored: _Stored, running: Tensor | None) -> Tensor | None:
         """Returns a residual's factor, or ``None`` to drop it.
 
         A residual counts only if its gradient was used in a step, or is still being added to.
+        ``running`` is its factor as a part of DDP's running sum.
         """
         parameter = self._params[key].parameter()
         is_changed = stored.version != _compat.version_of(parameter)
@@ -168,9 +180,8 @@ class ErrorFeedback:
         if stored.version is None or (is_changed and not self._has_seen_a_step):
             return self._keep if self._params[key].spec.error_feedback else None
         if self._running_sums is not None:
-            share = self._running_sums.share_left(key, term)
-            self._has_dropped |= share is None and bool(self._params[key].spec.error_feedback)
-            return None if share is None else self._keep * share
+            self._has_dropped |= running is None and bool(self._params[key].spec.error_feedback)
+            return running
         if parameter.grad is None:
             self._has_dropped = True
             return None
@@ -183,12 +194,15 @@ class ErrorFeedback:
         self._watch(out)
         if residual.values is None:
             return
-        pieces = residual.values.split(list(residual.widths), 1)
+        pieces = residual.values.nan_to_num_(0, 0, 0).split(list(residual.widths), 1)
+        is_mixed = len({self._params[key].spec.error_feedback for key in residual.keys}) > 1
         for key, piece in zip(residual.keys, pieces, strict=True):
             param = self._params[key]
             if (dtype := param.spec.error_feedback) or self._running_sums is not None:
-                piece = piece.nan_to_num(0, 0, 0)
-                piece = codec.encode(_in_8_bits(piece), piece) if dtype == torch.int8 else piece
+                if dtype == torch.int8:
+                    piece = codec.encode(_in_8_bits(piece), piece)
+                elif is_mixed:  # a view would keep its neighbours' memory
+                    piece = piece.clone()
                 self._stored[key] = _Stored(
                     piece, residual.owners, _compat.version_of(param.parameter())
                 )
@@ -198,7 +212,8 @@ class ErrorFeedback:
             self._stored.pop(key, None)
 
     def _watch(self, tensor: Tensor) -> None:
-        if tensor.numel():
+        # A running sum needs no watch, since no share is left of a norm that is not finite.
+        if self._spans_steps and tensor.numel():
             self._is_finite &= torch.stack(tensor.aminmax()).isfinite().all()
 
     def end_pass(self, unused: Sequence[int]) -> None:
@@ -294,6 +309,9 @@ def _before_adding(owner: "ref[RunningSums]", key: int, _: Tensor) -> None:
         running_sums.look_at(key)
 
 
-def _norm(tensor: Tensor) -> Tensor:
-    """Returns the sum of magnitudes, which overflows and underflows later than that of squares."""
-    return torch.linalg.vector_norm(tensor.detach(), 1, dtype=torch.float32)
+def _norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Returns sums of magnitudes, which overflow and underflow later than sums of squares."""
+    # A CPU's own 1-norm is not vectorised, and takes ten times as long. In fp16 the sum overflows.
+    if tensors[0].is_cpu and tensors[0].dtype != torch.float16:
+        return [tensor.abs().sum().float() for tensor in tensors]
+    return list(_compat.norm_of_each(tensors, 1, torch.float32))

@@ -1,5 +1,6 @@
 """DDP that reduces after every micro-batch."""
 
+import copy
 import pickle
 from contextlib import nullcontext
 from dataclasses import replace
@@ -77,6 +78,56 @@ def test_many_micro_batches_have_the_error_of_one(recipe, error_feedback, option
         assert 0.3 * once < many < 2 * once
 
 
+@expand([(torch.bfloat16, 0.023)], slow=[(torch.float16, 0.02)])
+@on_ranks(2)
+def test_a_sum_in_16_bits(dtype, limit):
+    """One reduction is 1.8% off, and bf16's own additions give the rest."""
+    quantize_(model := Probe().to(dtype), "fp8")
+    model, terms = DDP(model), [gradient(seed).to(dtype) for seed in range(64)]
+    for term in terms:
+        model(term).backward()
+    dist.all_reduce(exact := torch.stack(terms).float().sum(0) / 2)
+    assert 0.01 < error(add(model, []).float(), exact) < limit
+
+
+class Probes(nn.ModuleList):
+    def forward(self, x, used=(0, 1, 2)):
+        return sum(self[index](x) for index in used)
+
+
+@on_ranks(2)
+def test_each_gradient_of_a_bucket_keeps_its_own_share():
+    stock = Probes(Probe() for _ in range(3))
+    quantize_(ours := copy.deepcopy(stock), "4bit")
+    for model in [DDP(twin, find_unused_parameters=True) for twin in (ours, stock)]:
+        for seed in range(32):
+            model(gradient(seed)).backward()
+        _, shrunk, unused = (parameter.grad for parameter in model.parameters())
+        shrunk.mul_(1e-3), unused.zero_()
+        model(gradient(32), used=(0, 1, 2) if dist.get_rank() else (0, 1)).backward()
+    for found, exact in zip(ours.parameters(), stock.parameters(), strict=True):
+        assert error(found.grad, exact.grad) < 0.12
+
+
+@on_ranks(2)
+def test_a_residual_takes_the_memory_of_its_gradient():
+    model = Probes(Probe() for _ in range(3)).bfloat16()
+    quantize_(model, "fp8")
+    quantize_(model[0], Float8CommConfig(error_feedback=True))
+    model, optimizer = DDP(model), torch.optim.SGD(model.parameters(), 0.1)
+
+    def gradients_kept():
+        (state,) = ddp.compression_states(model)
+        memory = {stored.values.untyped_storage() for stored in state._residuals._stored.values()}
+        return sum(map(len, memory)) / gradient(0).bfloat16().nbytes
+
+    for seed in range(3):
+        model(gradient(seed).bfloat16()).backward()
+    assert gradients_kept() == 3
+    optimizer.step()
+    assert gradients_kept() == 1
+
+
 def clipping(model):
     for seed in range(16):
         add(model, [seed]).data.mul_(1e-3 if seed == 8 else 1)
@@ -145,7 +196,7 @@ def test_a_loop_with_one_reduction_a_step_keeps_nothing():
             optimizer.step()
             optimizer.zero_grad(set_to_none)
         if set_to_none:
-            assert state._residuals is state.updater is state.running_sums._norms is None
+            assert state._residuals is state.updater is None and not state.running_sums._hooked
 
 
 @on_ranks(2)

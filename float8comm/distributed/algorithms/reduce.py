@@ -94,7 +94,9 @@ def _all_reduce_in_one_step(
         messages, mine = gather_buffer(call, chunk, values)
         codec.encode(layout, piece, mine, rounding=call.rounding(chunk.is_stochastic, _TERMS, None))
         if chunk in residuals:
-            residuals[chunk].copy_(_errors(layout, piece, mine))
+            # The errors are -(-exact + rounded), a sum that the kernels make with no fp32 copy.
+            errors = torch.neg(piece, out=residuals[chunk])
+            codec.decode_sum(layout, mine.expand(2, 1, -1), errors, 0, -1.0, errors)
         ratio = layout.density * values.itemsize * 2 / call.size  # beside a ring's bytes
         yield call.transport.everyone.all_gather(messages, call.meter, ratio)
         codec.decode_sum(layout, messages[:, None], None, 0, factor, out[:, chunk.span])
