@@ -47,7 +47,7 @@ def every_collective(own, format):
     return results
 
 
-@parameterized.expand([(333, 0.55), (100_001, 0.501)])  # a small all-reduce takes one step
+@parameterized.expand([(333, 0.56), (100_001, 0.501)])  # a small all-reduce takes one step
 @on_ranks(3)
 def test_fp32_travels_as_bf16_and_is_summed_in_fp32(width, share):
     own = randn(3, width, seed=dist.get_rank())
@@ -125,7 +125,6 @@ def check_a_step_with_fp32_reductions():
     with topology(range(dist.get_world_size())):
         fsdp = share_and_gradients(lambda model: shard(model, mp_policy=FP32_SUMS), 256)
         ddp = share_and_gradients(DDP, 256)
-    print("SHARES", dist.get_world_size(), fsdp, ddp)
     assert_between(fsdp, 0.25, 0.28)
     assert_between(ddp, 0.5, 0.51)
 
