@@ -311,7 +311,7 @@ def _before_adding(owner: "ref[RunningSums]", key: int, _: Tensor) -> None:
 
 def _norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Returns sums of magnitudes, which overflow and underflow later than sums of squares."""
-    # A CPU's own 1-norm is not vectorised, and takes ten times as long. In fp16 the sum overflows.
+    # A CPU's own 1-norm is not vectorised, and is several times slower. In fp16 the sum overflows.
     if tensors[0].is_cpu and tensors[0].dtype != torch.float16:
         return [tensor.abs().sum().float() for tensor in tensors]
-    return list(_compat.norm_of_each(tensors, 1, torch.float32))
+    return list(_compat.norm_of_each(list(tensors), 1, torch.float32))
