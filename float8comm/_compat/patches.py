@@ -31,6 +31,8 @@ Process-wide, from first need on, since they cannot be removed safely. They pass
   before any subclass sees the call.
 - ``run_between_cuda_graphs``: Inductor's test for operators that a CUDA graph cannot hold, from our
   import on. It does not read their tag through ``with_effects``.
+- ``_trace_own_method``: Dynamo's entry for ``dequantize``, from then too. Under a default device it
+  would call ``Tensor``'s in place of a subclass's.
 - ``run_collectives_between_cuda_graphs``: Inductor's cache key, from the first interception on a
   machine with a GPU. A graph that stock PyTorch has cached holds its collectives.
 

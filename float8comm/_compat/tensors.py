@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed._functional_collectives as funcol
 from torch import Tensor
+from torch._dynamo.variables.tensor import all_tensor_attrs
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -22,7 +23,7 @@ from float8comm._compat.patches import run_between_cuda_graphs
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 storage_id: Callable[[Tensor], int] = torch._C._storage_id
 shares_memory = torch._C._is_alias_of
-copy_each, norm_of_each = torch._foreach_copy_, torch._foreach_norm  # in few launches on a GPU
+norm_of_each = torch._foreach_norm  # in few launches on a GPU
 base_of = attrgetter("_base")
 is_composite = methodcaller("_can_decompose")
 to_copy = torch.ops.aten._to_copy
@@ -144,6 +145,12 @@ def foreach_copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> N
         torch._foreach_copy_(list(destinations), list(sources))
 
 
+def _trace_own_method(name: str) -> None:
+    """Makes Dynamo leave this method's lookup to the tensor, as it does with no function mode."""
+    all_tensor_attrs[name] = None
+
+
+_trace_own_method("dequantize")
 run_between_cuda_graphs("float8comm")
 
 

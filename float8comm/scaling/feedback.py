@@ -100,7 +100,7 @@ class RunningSums:
 
     def measure(self, keys: Sequence[int], results: Sequence[Tensor]) -> None:
         places = [norms[key] for norms in (self._reduced, self._least) for key in keys]
-        _compat.copy_each(places, 2 * _norms(results))
+        _compat.foreach_copy(places, 2 * _norms(results))
         self._measured.update(keys)
 
     def look_at(self, key: int) -> None:

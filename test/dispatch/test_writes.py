@@ -177,6 +177,17 @@ def test_assigning_data():
     assert_equal(earlier.dequantize(), rounded(old, GROUPS)[:, 3:])
 
 
+def test_dequantize_compiles_under_a_default_device():
+    x = randn(4, 48, seed=4).requires_grad_()
+    compiled = torch.compile(
+        lambda t: t.dequantize(torch.half), backend="aot_eager", fullgraph=True
+    )
+    with torch.device(x.device):
+        (found := compiled(from_hp(x))).sum().backward()
+    assert_equal(found, from_hp(x).dequantize(torch.half))
+    assert_equal(x.grad, torch.ones_like(x))
+
+
 def test_a_slice_through_a_group_follows_its_base_and_costs_no_codes():
     base = from_hp(randn(4, 48, seed=4), GROUPS)
     piece = base[:, 5:30]
