@@ -133,7 +133,7 @@ accuracy: $(DEV)
 # Needs root, for the limited link, and about two hours on two cores.
 bench: $(DEV)
 	for name in codec collectives steps deltas export weight_sync host projection accuracy pretrained \
-		fine_tuning convergence; do \
+		fine_tuning convergence muon; do \
 		$(PYTHON) benchmarks/$$name.py --docs || exit; done
 
 $(VENV)/.torch: requirements/$(TORCH).txt $(NO_DEPS)

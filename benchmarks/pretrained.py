@@ -1,18 +1,18 @@
 """What each recipe costs pretrained models, by ``check_accuracy``."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 
 import harness
 import torch
 from accuracy import FORMATS
-from adam_error import STEPS, adam_error, gradients_of
+from adam_error import OPTIMIZERS, STEPS, gradients_of, update_error
 from deltas import moving_step
 from report import Table, report
 from torch import Tensor, nn
 
-from float8comm import Float8CommConfig, Float8CommTensor, check_accuracy, track
+from float8comm import Float8CommConfig, Float8CommTensor, WireFormat, check_accuracy, track
 from float8comm.accuracy import compare_logits
 from float8comm.cli import accuracy
 from float8comm.cli.measure import Row, alternate
@@ -24,6 +24,7 @@ ADVICE = {
     "fp8": "To pretrain, and under DDP",
     "accurate": "To fine-tune, and for DPO or RL",
     "lossless": "When no number may change",
+    "16bit": "When gradients are reduced in fp32",
     "4bit": "When the network is very slow",
 }
 
@@ -48,14 +49,20 @@ def block_gradients(name: str) -> list[Tensor]:
     return gradients_of((model(rows, labels=rows).loss for rows in batch.chunk(STEPS)), matrices)
 
 
+@cache
+def error_of(optimizer: str, name: str) -> Callable[[WireFormat | None], float]:
+    return cache(update_error(optimizer, block_gradients(name)))
+
+
 def by_format() -> list[Row]:
+    columns = {
+        "Adam, distilgpt2, %": error_of("Adam", MODELS[0]),
+        "Adam, SmolLM2, %": error_of("Adam", MODELS[1]),
+        "Muon, SmolLM2, %": error_of("Muon", MODELS[1]),
+    }
     return [
-        {"gradient format": label}
-        | {
-            f"{name.split('/')[1]}, %": 100 * adam_error(block_gradients(name), f)
-            for name in MODELS
-        }
-        for label, f in FORMATS.items()
+        {"gradient format": label} | {title: 100 * error(f) for title, error in columns.items()}
+        for label, f in ({"bf16": WireFormat(torch.bfloat16)} | FORMATS).items()
     ]
 
 
@@ -72,10 +79,14 @@ def by_recipe(kls: dict[str, float]) -> list[Row]:
     rows = []
     for recipe, advice in ADVICE.items():
         config = Float8CommConfig.from_recipe_name(recipe)
-        error = adam_error(block_gradients(MODELS[1]), config.grad_format)
         row = {"recipe": f'`"{recipe}"`', "bytes": harness.on_ranks(step_bytes, recipe)}
         row["extra memory"] = "one copy of weights per node" if config.weight_deltas else "none"
-        rows.append(row | {"KL": kls[recipe], "Adam's error": f"{error:.1%}", "choose it": advice})
+        row["KL"] = kls[recipe]
+        for optimizer in OPTIMIZERS:
+            row[f"{optimizer}'s error"] = (
+                f"{error_of(optimizer, MODELS[1])(config.grad_format):.1%}"
+            )
+        rows.append(row | {"choose it": advice})
     return rows
 
 
@@ -103,9 +114,7 @@ def tables(repeats: int) -> Iterator[Table]:
     recipes, costs = zip(*(measure(name, repeats) for name in MODELS), strict=True)
     yield Table("pretrained", "One step on 512 tokens", [row for rows in recipes for row in rows])
     yield Table("pretrained-check", "check_accuracy itself, with the default recipe", list(costs))
-    yield Table(
-        "adam-error", "The error in how 8 steps of Adam would move the weights", by_format()
-    )
+    yield Table("adam-error", "The error in how 8 steps would move the weights", by_format())
     kls = {row["recipe"]: row["KL"] for row in recipes[1]}
     yield Table("recipes", "Each recipe under FSDP2", by_recipe(kls))
 

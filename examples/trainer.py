@@ -83,6 +83,11 @@ def bytes_of(text: str) -> Tensor:
     return torch.tensor(list(text.encode()))
 
 
+def adamw(parameters: Iterable[nn.Parameter], rate: float) -> list[torch.optim.Optimizer]:
+    # Fused and foreach optimisers refuse a mix of DTensors and plain tensors.
+    return [torch.optim.AdamW(parameters, rate, betas=(0.9, 0.95), foreach=False)]
+
+
 def train(
     run: Run,
     tokens: Tensor,
@@ -93,6 +98,7 @@ def train(
     rate: float = 3e-3,
     batch: int = 8,
     context: int = 64,
+    optimizers_for: Callable[..., list[torch.optim.Optimizer]] = adamw,
 ) -> Result:
     """Every tenth stretch of the text is held out."""
     if len(tokens) < 10 * batch * (context + 1):
@@ -101,19 +107,19 @@ def train(
     is_held_out = torch.arange(len(windows), device=tokens.device) // batch % 10 == 9
     training, held_out = windows[~is_held_out].flatten(), windows[is_held_out][: 32 * batch]
     training = training.unfold(0, context + 1, 1)
-    # Fused and foreach optimisers refuse a mix of DTensors and plain tensors.
-    optimizer = torch.optim.AdamW(run.parameters, rate, betas=(0.9, 0.95), foreach=False)
+    optimizers = optimizers_for(run.parameters, rate)
     generator = torch.Generator().manual_seed(1000 * seed + run.data_rank)
     times = []
     with float8comm.track() as traffic:
         for step in range(1, steps + 1):
             warm_up, decay = min(10 * step / steps, 1), (1 + math.cos(math.pi * step / steps)) / 2
-            optimizer.param_groups[0]["lr"] = rate * warm_up * decay
             rows = training[torch.randint(len(training), (batch,), generator=generator)]
             started = time.perf_counter()
             loss = run.loss(rows[:, :-1].contiguous(), rows[:, 1:].contiguous())
-            optimizer.step()
-            optimizer.zero_grad()
+            for optimizer in optimizers:
+                optimizer.param_groups[0]["lr"] = rate * warm_up * decay
+                optimizer.step()
+                optimizer.zero_grad()
             value = loss.item()
             times.append(time.perf_counter() - started)
             if label and is_reporting() and step % max(steps // 5, 1) == 0:

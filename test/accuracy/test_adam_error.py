@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 import trainer
-from adam_error import STEPS, adam_error, gradients_of
+from adam_error import STEPS, gradients_of, update_error
 from llama import Llama, next_token_loss
 from parameterized import parameterized
 from pretrained import MODELS, block_gradients
@@ -20,6 +20,7 @@ CASES = [
     ("fp8", 0.01, 0.016, WireFormat(torch.float8_e5m2)),
     ("accurate", 0.01, 0.016, ROTATED_INT8),
     ("4bit", 0.13, 0.2, ROTATED_INT4),
+    ("16bit", 0.001, 0.0015, WireFormat()),
     ("lossless", 0, 0, WireFormat()),
 ]
 
@@ -40,7 +41,8 @@ def small_gradients():
 
 def check(gradients, recipe, most, control):
     format = Float8CommConfig.from_recipe_name(recipe).grad_format
-    assert adam_error(gradients, format) <= most < adam_error(gradients, control)
+    error = update_error("Adam", gradients)
+    assert error(format) <= most < error(control)
 
 
 @parameterized.expand(CASES)
