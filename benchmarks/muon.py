@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from float8comm import Float8CommConfig, WireFormat, track
+from float8comm import Float8CommConfig, PerTensor, WireFormat, track
 from float8comm.accuracy import Rounder
 from float8comm.cli.measure import Row
 from float8comm.config import RECIPES
@@ -31,36 +31,29 @@ CONFIGS = {
     f'`"{name}"`': Float8CommConfig.from_recipe_name(name) for name in RECIPES if name != "lossless"
 }
 CONFIGS["rotated INT8 gradients"] = replace(STOCK, grad_format=ROTATED)
-CONFIGS['`"4bit"`, error feedback'] = replace(CONFIGS['`"4bit"`'], error_feedback=True)
+CONFIGS["INT4 per tensor (poor)"] = replace(STOCK, grad_format=WireFormat(torch.int4, PerTensor()))
 STEP_FORMATS = {"exact": None, "e4m3": WireFormat(), "rotated INT8": ROTATED}
 
 
 def simulated(model: nn.Module, config: Float8CommConfig) -> trainer.Run:
     """Rounds in one process what ranks would send, with the library's codec.
 
-    Weights are rounded as FSDP2 gathers them. Each rank's gradient is rounded, and they are
-    averaged in fp32, as under DDP. FSDP2 leaves a rank's own term exact, which on many ranks hardly
-    counts.
+    Weights and each rank's gradients are rounded as FSDP2 sends them, and the terms are summed in
+    fp32. FSDP2 would leave a rank's own term exact, but on many ranks that hardly counts.
     """
     rounder, gathered = Rounder(model, config), deepcopy(model)
     masters, weights = dict(model.named_parameters()), list(gathered.parameters())
-    residuals = [dict.fromkeys(masters, 0.0) for _ in range(RANKS)]
 
     def loss(inputs: Tensor, targets: Tensor) -> Tensor:
         for (name, master), weight in zip(masters.items(), weights, strict=True):
             weight.data = rounder.weight(name, master) if name in rounder.chosen else master.data
         if not torch.is_grad_enabled():
             return next_token_loss(gathered(inputs), targets)
-        shares = zip(inputs.chunk(RANKS), targets.chunk(RANKS), residuals, strict=True)
-        for own_inputs, own_targets, residual in shares:
+        for own_inputs, own_targets in zip(inputs.chunk(RANKS), targets.chunk(RANKS), strict=True):
             value = next_token_loss(gathered(own_inputs), own_targets)
             terms = torch.autograd.grad(value / RANKS, weights)
             for (name, master), term in zip(masters.items(), terms, strict=True):
-                if config.error_feedback:
-                    term = term + residual[name]
                 sent = rounder.gradient(name, term)
-                if config.error_feedback:
-                    residual[name] = term - sent
                 master.grad = sent if master.grad is None else master.grad + sent
         return value.detach()
 
