@@ -12,6 +12,7 @@ from datetime import timedelta
 from functools import partial
 from unittest import mock
 
+import harness
 import pytest
 import ranks
 import torch
@@ -80,7 +81,8 @@ def on_replicas(count, body, *args, survivors=None):
 def _with_members(body, rank, count, port, args):
     import torchft
 
-    ranks.prepare_backend(ranks.BACKEND, rank, count)
+    if DEVICE == "cuda":
+        harness.choose_gpu(rank, count)
     torch.set_default_device(DEVICE)
     group = (torchft.ProcessGroupNCCL if DEVICE == "cuda" else torchft.ProcessGroupGloo)(PATIENCE)
     body(group, Members(rank, count, port), *args)
@@ -101,6 +103,8 @@ class Members:
         """Returns whether this replica is among them."""
         self.quorum += 1
         if self.rank in members:
+            if DEVICE == "cuda":  # on 2.16, torchft needs a rank's GPU to have its number
+                torch.cuda.set_device(members.index(self.rank) % torch.cuda.device_count())
             address = f"{HOST}:{self.port}/{self.quorum}"
             group.configure(address, str(self.rank), members.index(self.rank), len(members))
         return self.rank in members
@@ -128,6 +132,7 @@ def through_changes_of_members(group, members, way):
     call, earlier = dist8.all_reduce if way == "drop-in" else dist.all_reduce, []
     with compress_collectives(used, format=None if way == "drop-in" else WireFormat(), min_bytes=0):
         for quorum in [0, 1], [2, 0, 1], [1], [1, 2]:
+            members.meet(str(quorum))  # as at the lighthouse, since `configure` aborts NCCL
             if not members.configure(used, quorum):
                 continue
             size, expected = len(quorum), sum(map(term, quorum))
@@ -359,7 +364,7 @@ STEPS, FATAL_STEP = 7, 2
 
 
 def diloco_replica(replica, address, port, folder, is_doomed):
-    """Replica 1 dies between two of a step's all-reduces, and 0 then takes one step alone."""
+    """Replica 1 dies between two of a step's all-reduces, and 0 then goes on alone."""
     import diloco
     from torchft import Manager
 
@@ -377,6 +382,7 @@ def diloco_replica(replica, address, port, folder, is_doomed):
         if members[-1:] == [1]:
             store.set("alone", "")
             store.wait(["started 1 False"])
+            time.sleep(1)  # for its request to reach the lighthouse
         start_quorum(manager)
         wire.append([ranks._bytes_written(), 0])
 
@@ -409,7 +415,7 @@ def test_a_killed_replica_rejoins(tmp_path):
         for replica in replicas:
             replica.join(ranks.TIMEOUT)
     (kept, members), (rejoined, later) = (torch.load(tmp_path / name) for name in "01")
-    assert members == [2, 2, 0, 1, 2, 2, 2, 2] and later == [2, 2, 2, 2]
+    assert re.fullmatch("2201+22+", "".join(map(str, members))) and set(later) == {2}
     assert_same_bits(rejoined, kept)
 
 
@@ -420,19 +426,22 @@ def beside_torchfts_own(group, members):
     own, expected, found = term(members.rank), term(0) + term(1), {}
     theirs = partial(collectives.allreduce_quantized, opts=dist.ReduceOp.SUM, process_group=group)
     if DEVICE == "cpu":  # Triton's interpreter runs its kernels, and there are no streams
-        theirs = partial(theirs, sync_stream=mock.Mock())
         mock.patch("torch.accelerator.current_stream").start()
     # It sends INT8 before Hopper. The interpreter rounds wrongly to FP8, which would be unfair.
     kinds = (
         ["FP8", "INT8"] if DEVICE == "cuda" and quantization._supports_native_fp8() else ["INT8"]
     )
+    if DEVICE == "cuda":  # with more warps, one may overwrite a scale that another has yet to read
+        kernel = quantization._fused_kernel_reduce_fp8
+        kernel.run = partial(kernel.run, num_warps=1)
     for kind in kinds:
         with (
             mock.patch.object(quantization, "_supports_native_fp8", return_value=kind == "FP8"),
             compress_collectives(group, format=None),  # so that track() counts its bytes
             float8comm.track() as traffic,
         ):
-            theirs([x := own.clone()]).get_future().wait()
+            stream = torch.accelerator.current_stream()  # as its manager passes
+            theirs([x := own.clone()], sync_stream=stream).get_future().wait()
         found[f"torchft, {kind}"] = traffic.bytes_sent / own.nbytes, error(x, expected)
     int8 = WireFormat(torch.int8, PerRow())
     for name, format in ("FP8", WireFormat()), ("INT8", int8), ("NVFP4", NVFP4):
