@@ -210,6 +210,12 @@ def rounds_parameters(config: Float8CommConfig, dtype: torch.dtype) -> bool:
     return narrows(weight_spec(config).format, dtype) or narrows(config.grad_format, dtype)
 
 
+def is_cautious(config: Float8CommConfig) -> bool:
+    """Returns whether it is like "lossless" or "16bit", whose activations are meant to be exact."""
+    is_coarse = config.activation_format or rounds_parameters(config, torch.bfloat16)
+    return config.weight_deltas and not is_coarse
+
+
 def sends_weights_compressed(config: Float8CommConfig) -> bool:
     return bool(config.weight_format or config.weight_deltas)
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from float8comm import _compat, hardware, module_formats, switch
-from float8comm.config import rounds_parameters, weight_spec
+from float8comm.config import is_cautious, rounds_parameters, weight_spec
 from float8comm.distributed.data_parallel.ddp import PYTHON_REDUCER
 from float8comm.distributed.data_parallel.fsdp import Shardings
 from float8comm.distributed.interception.engine import compressed_group_names
@@ -148,6 +148,8 @@ class Audit:
     def _find_splits(self) -> bool:
         """Finds how chosen weights are split over groups other than FSDP2's."""
         self._split_over = {}
+        if self._has_our_comms() and all(map(is_cautious, module_formats.configs_in(self._rows()))):
+            return False
         layouts = {layout: (label, group) for label, layout, group in self._weight_layouts()}
         for (mesh, placements), (label, group) in layouts.items():
             for dim, placement in enumerate(placements):

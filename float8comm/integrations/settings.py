@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from float8comm.attach import activations
-from float8comm.config import Float8CommConfig, config_or_default, rounds_parameters
+from float8comm.config import Float8CommConfig, config_or_default, is_cautious
 from float8comm.distributed.interception.rules import is_spared
 from float8comm.format import WireFormat
 from float8comm.quantize import quantize_
@@ -32,8 +32,8 @@ class Settings:
             raise TypeError(f"filter_fn={filter_fn!r} must be a function of a module and its name")
         config = config_or_default(config)
         is_default = activation_format is ACROSS_NODES and not config.activation_format
-        if is_default and config.weight_deltas and not rounds_parameters(config, torch.bfloat16):
-            is_default, activation_format = False, None  # a cautious run stays cautious
+        if is_default and is_cautious(config):
+            is_default, activation_format = False, None
         if is_default or activation_format is not ACROSS_NODES:
             config = replace(config, activation_format=activation_format)
         if min_bytes is not None:

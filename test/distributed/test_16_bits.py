@@ -8,14 +8,17 @@ import torch
 import torch.distributed as dist
 from llama import Llama
 from parameterized import parameterized
-from ranks import assert_same_on_all_ranks, measured, on_ranks, topology
+from ranks import DEVICE, assert_same_on_all_ranks, measured, on_ranks, topology
 from support import assert_between, assert_equal, assert_near, each, randn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
-from training import BF16, assert_same_gradients, full, shard, step, twins
+from training import BF16, assert_same_gradients, full, our_warnings, shard, step, twins
 
 import float8comm.distributed as dist8
-from float8comm import DelayedScaling, Float8CommConfig, PerRow, WireFormat, track
+from float8comm import DelayedScaling, Float8CommConfig, PerRow, WireFormat, quantize_, track
 from float8comm.format import by_tokens, describe, format_named, name_of
 
 pytestmark = pytest.mark.route(part="data-parallel")
@@ -141,6 +144,17 @@ def test_bf16_reductions_have_the_bits_of_stock():
         for expected, found in zip(*(model.parameters() for model in models), strict=True):
             assert_equal(full(found), full(expected))
         assert sum("nothing to compress" in str(w.message) for w in caught) == (wrap is DDP)
+
+
+@on_ranks(4)
+def test_it_does_not_ask_for_rounded_activations():
+    mesh = init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
+    for recipe, is_sharded in ("16bit", True), ("16bit", False), ("4bit", True):
+        model = parallelize_module(nn.Linear(128, 128), mesh["tp"], RowwiseParallel())
+        quantize_(fully_shard(model, mesh=mesh["dp"]) if is_sharded else model, recipe)
+        with our_warnings() as found:
+            model(torch.ones(4, 64)).sum().backward()
+        assert len(found) == (recipe == "4bit" or not is_sharded), (recipe, found)
 
 
 @on_ranks(2)
