@@ -31,7 +31,8 @@ CONFIGS = {
     f'`"{name}"`': Float8CommConfig.from_recipe_name(name) for name in RECIPES if name != "lossless"
 }
 CONFIGS["rotated INT8 gradients"] = replace(STOCK, grad_format=ROTATED)
-CONFIGS["INT4 per tensor (poor)"] = replace(STOCK, grad_format=WireFormat(torch.int4, PerTensor()))
+POOR, POOR_SEEDS = "INT4 per tensor (poor)", 4  # a control, whose harm shows at once
+CONFIGS[POOR] = replace(STOCK, grad_format=WireFormat(torch.int4, PerTensor()))
 STEP_FORMATS = {"exact": None, "e4m3": WireFormat(), "rotated INT8": ROTATED}
 
 
@@ -79,21 +80,20 @@ def held_out_loss(config: Float8CommConfig, seed: int, steps: int) -> float:
 
 
 def by_recipe(seeds: int, steps: int) -> Table:
-    def losses(name: str, config: Float8CommConfig) -> list[float]:
-        harness.progress(name)
-        return [held_out_loss(config, seed, steps) for seed in range(seeds)]
-
-    stock, rows = losses("stock", STOCK), []
+    stock, rows = [held_out_loss(STOCK, seed, steps) for seed in range(seeds)], []
     mean = statistics.mean(stock)
     for name, config in CONFIGS.items():
-        pairs = zip(losses(name, config), stock, strict=True)
-        changes = [100 * (ours - plain) / mean for ours, plain in pairs]
+        harness.progress(name)
+        changes = [
+            100 * (held_out_loss(config, seed, steps) - plain) / mean
+            for seed, plain in enumerate(stock[:POOR_SEEDS] if name == POOR else stock)
+        ]
+        change, error = statistics.mean(changes), statistics.stdev(changes) / len(changes) ** 0.5
         rows.append(
-            {"recipe": name, "change in loss, %": statistics.mean(changes)}
-            | {"standard error": statistics.stdev(changes) / seeds**0.5}
+            {"recipe": name, "seeds": len(changes), "change, %": f"{change:.2f} ± {error:.2f}"}
         )
     spread = f"{statistics.stdev(stock) / mean:.2%}"
-    title = f"Muon over {seeds} paired seeds; stock's loss is {mean:.4f}, with a spread of {spread}"
+    title = f"Held-out loss under Muon, against stock's {mean:.4f}, whose spread is {spread}"
     return Table("muon", title, rows)
 
 
@@ -143,7 +143,7 @@ def tables(only: list[str], quick: bool) -> Iterator[Table]:
         yield Table("muon-step", "Muon's step, beside one gather of its matrices in bf16", rows)
     if "training" in only:
         torch.set_num_threads(1)
-        yield by_recipe(2, 10) if quick else by_recipe(20, 300)
+        yield by_recipe(2, 10) if quick else by_recipe(14, 300)
 
 
 if __name__ == "__main__":
