@@ -143,7 +143,7 @@ def tables(only: list[str], quick: bool) -> Iterator[Table]:
         yield Table("muon-step", "Muon's step, beside one gather of its matrices in bf16", rows)
     if "training" in only:
         torch.set_num_threads(1)
-        yield by_recipe(2, 10) if quick else by_recipe(14, 300)
+        yield by_recipe(2, 10) if quick else by_recipe(13, 300)
 
 
 if __name__ == "__main__":
