@@ -1,6 +1,8 @@
 """Each collective beside torch.distributed in bf16, on a limited link. It needs root."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from itertools import product
 
 import harness
 import torch
@@ -9,8 +11,9 @@ from host import dispatch
 from report import Plot, Table, report
 
 import float8comm.distributed as dist8
-from float8comm import WireFormat
+from float8comm import MXFP8, NVFP4, WireFormat
 from float8comm.cli.measure import COLLECTIVES, Row, alternate, collective
+from float8comm.distributed import functional
 from float8comm.distributed.transport.state import state_of
 
 MIB = 1 << 20
@@ -53,6 +56,33 @@ def sizes(gbit: float, kibs: list[int]) -> list[Row]:
         )
         row = {"Gbit/s": gbit, "KiB": kib, "bf16 ms": times["bf16"] * 1e3}
         rows.append(row | {"fp8 ms": times["fp8"] * 1e3, "speed-up": times["bf16"] / times["fp8"]})
+    return rows
+
+
+def every_call(gbit: float, shapes: list[tuple[int, int]]) -> list[Row]:
+    """Returns each format's speed-up through each call, at sizes that no chunk divides."""
+    formats = {"e4m3": WireFormat(), "MXFP8": MXFP8, "NVFP4": NVFP4}
+    formats |= {"rotated int8": WireFormat(torch.int8, rotate=True)}
+    formats |= {"bf16, of fp32": WireFormat(torch.bfloat16)}
+
+    def call(name: str, x: torch.Tensor, format: WireFormat | None) -> Callable[[], object]:
+        def intercepted() -> None:
+            with dist8.compress_collectives(None, format=format, min_bytes=0):
+                dist.all_reduce(x)
+
+        world = dist.group.WORLD
+        if name == "functional all_reduce":
+            return lambda: functional.all_reduce(x, "sum", world, format=format)
+        return collective(name, x, format) if name in COLLECTIVES else intercepted
+
+    rows = []
+    for shape, name in product(shapes, (*COLLECTIVES, "functional all_reduce", "context")):
+        rows.append({"Gbit/s": gbit, "elements": math.prod(shape), "call": name})
+        for label, format in formats.items():
+            x = torch.randn(shape, dtype=torch.float32 if "fp32" in label else torch.bfloat16)
+            calls = {"stock": call(name, x.clone(), None), "ours": call(name, x, format)}
+            times = alternate(calls, 9 if x.numel() > MIB else 51)
+            rows[-1][label] = times["stock"] / times["ours"]
     return rows
 
 
@@ -110,6 +140,10 @@ def tables(only: list[str], quick: bool) -> Iterator[Table]:
         kibs = [1, 16, 64, 256, 1024, 4096, 16384, 65536, 163840][: 5 if quick else None]
         rows = [row for gbit in (1, 10) for row in run(sizes, gbit, kibs, gbit=gbit)]
         yield Table("sizes", "All-reduce by size, 2 ranks", rows, Plot("KiB", "speed-up", "Gbit/s"))
+    if "calls" in only:
+        shapes = [(26, 200), (1366, 5000)][: 1 if quick else None]
+        rows = [row for gbit in (1, 10) for row in run(every_call, gbit, shapes, gbit=gbit)]
+        yield Table("every-call", "Speed-up through each call, 2 ranks", rows)
     if "memory" in only:
         rows = run(memory, [1, 16, 160][: 2 if quick else None])
         yield Table("extra-memory", "Extra memory, as a share of the larger tensor", rows)
@@ -122,5 +156,6 @@ def tables(only: list[str], quick: bool) -> Iterator[Table]:
 
 
 if __name__ == "__main__":
-    args = harness.options(__doc__, "speed", "sizes", "memory", "nodes", "error").parse_args()
+    parts = "speed", "sizes", "calls", "memory", "nodes", "error"
+    args = harness.options(__doc__, *parts).parse_args()
     report(args, tables(args.only, args.quick))
