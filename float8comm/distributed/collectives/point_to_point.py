@@ -4,6 +4,7 @@ Both ends need the same shape and format. Every transfer is posted when it is ca
 between two ranks match in the order of the calls, as PyTorch's do.
 """
 
+import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -35,6 +36,9 @@ from float8comm.format import WireFormat, check_format, narrows
 from float8comm.tracking import TrafficMeter
 
 Group = dist.ProcessGroup | None
+
+_SIGNATURE = struct.Struct("3q")  # the elements, a checksum, and the transfer's number on its tag
+_MOST_ENCLOSED = 1 << 16  # bytes, up to which a copy costs less than a message
 
 
 @torch.compiler.disable
@@ -279,8 +283,10 @@ def _start_send(
     if transfer.checksum is not None:
         sends = state_of(group).sends
         number, sends[peer, tag] = sends[peer, tag], sends[peer, tag] + 1
-        signature = torch.tensor([tensor.numel(), transfer.checksum, number], device="cpu")
-        works.append(group.send([signature], peer, tag))
+        envelope = bytearray(_SIGNATURE.pack(tensor.numel(), transfer.checksum, number))
+        if transfer.enclosed:
+            envelope.extend(_encode(transfer.enclosed, values, format, group, peer, meter).numpy())
+        works.append(group.send([torch.frombuffer(envelope, dtype=torch.uint8)], peer, tag))
     messages = []
     for span, layout in transfer.chunks:
         messages.append(_encode(layout, values[:, span], format, group, peer, meter))
@@ -330,8 +336,8 @@ def _keep_for_current_stream(message: Tensor) -> None:
 
 class _Transfer(NamedTuple):
     chunks: Sequence[tuple[slice, Layout]]
-    # On gloo a signature goes first: the elements, this, and the transfer's number on its tag.
-    checksum: int | None
+    checksum: int | None  # on gloo, for the signature that goes first
+    enclosed: Layout | None = None  # in place of chunks, a message that follows in the same send
 
     def tag(self, tag: int, number: int, layout: Layout) -> int:
         return 0 if self.checksum is None else tag_for(hash((tag, number)), layout.nbytes)
@@ -349,7 +355,10 @@ def _transfer(
     sizes = GlooTransport.tuning.chunk_sizes(segment.numel) if on_gloo else []
     chunks = [(span, Layout.packed(pieces)) for span, pieces in chunked([segment], sizes)]
     if on_gloo:
-        return _Transfer(chunks, zlib.crc32(repr(segment.on_wire).encode()))
+        checksum = zlib.crc32(repr(segment.on_wire).encode())
+        if len(chunks) == 1 and chunks[0][1].nbytes <= _MOST_ENCLOSED:
+            return _Transfer((), checksum, chunks[0][1])
+        return _Transfer(chunks, checksum)
     padding = Layout(Layout.packed([]).table, 0, ALIGNMENT)  # all that an empty tensor sends
     return _Transfer(chunks or [(slice(None), padding)], None)
 
@@ -398,12 +407,14 @@ class _Receive:
                 raise ValueError("only gloo can receive from any source; pass src")
             self._post(0)
             return DeferredWork(self._decode, outputs, self._works, self._source)
-        self._signature = torch.empty(3, dtype=torch.int64, device="cpu")
+        # Gloo aborts on a message that is too long, so this has room for whatever the peer sends.
+        self._envelope = bytearray(_SIGNATURE.size + _MOST_ENCLOSED)
+        self._inbox = torch.frombuffer(self._envelope, dtype=torch.uint8)
         with state.receiving:
             if peer is None:
-                self._header = self._group.recv_anysource([self._signature], tag)
+                self._header = self._group.recv_anysource([self._inbox], tag)
             else:
-                self._header = self._group.recv([self._signature], peer, tag)
+                self._header = self._group.recv([self._inbox], peer, tag)
             if peer is not None and tag not in state.unmatched_receives:
                 self._post(state.receives[peer, tag])
                 state.receives[peer, tag] += 1
@@ -435,7 +446,7 @@ class _Receive:
         with self._state.receiving:
             self._state.unmatched_receives.remove(self._tag)
             self._state.receives[self._source(), self._tag] += 1
-        self._post(int(self._signature[2]))
+        self._post(_SIGNATURE.unpack_from(self._envelope)[2])
         self._decode(timeout)
 
     def _finish(self, timeout: timedelta | None) -> None:
@@ -445,7 +456,7 @@ class _Receive:
     def _decode(self, timeout: timedelta | None) -> None:
         self._check_in_store()
         if self._transfer.checksum is not None:
-            numel, checksum, _ = self._signature.tolist()
+            numel, checksum, _ = _SIGNATURE.unpack_from(self._envelope)
             if checksum != self._transfer.checksum:
                 raise ValueError(
                     f"ranks disagree on a transfer: rank {self._source()} of the group sends "
@@ -453,12 +464,16 @@ class _Receive:
                     f"{self._tensor.numel()}, with {_described(self._tensor, self._format)}"
                 )
 
+        if layout := self._transfer.enclosed:
+            message = self._inbox.as_strided((1, layout.nbytes), (0, 1), _SIGNATURE.size)
+            return _decode_into(self._tensor, [(slice(None), layout)], [message])
+
         def arriving() -> Iterator[Tensor]:
             for work, message in zip(self._works, self._messages, strict=True):
                 self._wait(work, timeout)
                 yield message
 
-        _decode_into(self._tensor, self._transfer.chunks, arriving())
+        return _decode_into(self._tensor, self._transfer.chunks, arriving())
 
 
 def _described(tensor: Tensor, format: WireFormat) -> str:
