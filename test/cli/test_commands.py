@@ -49,7 +49,7 @@ def test_a_projection_has_a_verdict_for_each_recipe(monkeypatch, capsys):
 
 def test_the_self_test_can_fail(monkeypatch):
     monkeypatch.setattr(native, "decode", lambda *_: None)
-    assert len(check.self_test(torch.device("cpu"))) == 9
+    assert len(check.self_test(torch.device("cpu"))) == 10
 
 
 def test_compression_wins_from_where_it_keeps_winning():
