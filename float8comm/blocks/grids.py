@@ -89,8 +89,8 @@ def _quantize(values: Tensor, block: Sequence[int], dtype: torch.dtype) -> tuple
         exponents = microscaling.exponents_for(block_amax(values.abs(), block).float())
         codes = microscaling.mx_codes(values, _spread(exponents, values.shape, block))
         return codes.contiguous(), exponents.contiguous()
-    # Any other grid: make each block a row.
-    sizes = [b or size for b, size in zip(block, values.shape, strict=True)]
+    # Any other grid: make each block a row. Padding a block past the tensor could exhaust memory.
+    sizes = [min(b or size, size) for b, size in zip(block, values.shape, strict=True)]
     padding = [n for b, size in zip(sizes, values.shape, strict=True) for n in (-size % b, 0)]
     padded = F.pad(values, padding[::-1])
     tiles = padded.reshape([n for pair in zip(grid, sizes, strict=True) for n in pair])

@@ -323,3 +323,13 @@ def test_foreign_codes_whose_shapes_read_differently_on_each_rank():
     shards = [wrapped(shard, PerGroup(128), block_size=[1, 128]) for shard in x.chunk(2, 1)]
     whole = DTensor.from_local(shards[rank], mesh, [Shard(1)], shape=x.shape, stride=x.stride())
     assert_equal(whole.full_tensor() + 0, torch.cat([t.dequantize() for t in shards], 1))
+
+
+@on_ranks(3)
+def test_a_sum_with_many_dimensions_of_one():
+    """Its terms' blocks are longer than each of those, and padding to them would take terabytes."""
+    every, own = inputs(2, 2, 12, 1, 1, 1, granularity=PerGroup(16))
+    with measured() as sent:
+        total = values(funcol.all_reduce(own, "sum", dist.group.WORLD))
+    assert_near(total, sum(every))
+    assert 0 < sent.traffic.bytes_sent < 2048
