@@ -35,6 +35,8 @@ from float8comm import (
 from float8comm.distributed.transport.state import own_calls
 
 PATIENCE = timedelta(seconds=30 if DEVICE == "cpu" else 300)  # GPUs compile their kernels
+# Its DTensor drops a dimension from a shard that has one row, and a gather then aborts gloo.
+SQUEEZES_SHARDS = torch.__version__ < "2.12"
 FORMATS = [
     *(WireFormat(None, g) for g in (PerTensor(), PerRow(), PerGroup(16), PerBlock([2, 16]))),
     WireFormat(torch.float8_e5m2, PerRow()),
@@ -228,6 +230,8 @@ class Program:
                 Step("x @ y", torch.matmul, "sums", (shape[-1], draw.choice([1, 3, 32]))),
             ]
         step = draw.choice(steps)
+        if step.name.startswith("squeeze") and Shard(dim) in x.placements and SQUEEZES_SHARDS:
+            return self.draw(x)
         # Stock refuses a write to an expanded shard only on the ranks where that has elements.
         return self.draw(x) if step.kind == "writes" and 0 in x.stride() else step
 

@@ -28,6 +28,8 @@ UNINITIALIZED = {
     "new_empty",
     "new_empty_strided",
 }
+# Rounding makes ties, and PyTorch 2.16 breaks them in another way on any subclass.
+PICK_AMONG_TIES = {"quantile", "nanquantile"}
 RANDOM_FILLS = {"cauchy", "exponential", "geometric", "log_normal", "normal", "uniform"}
 WRITE_TO_AN_ARGUMENT = RANDOM_FILLS | {
     "resize_",
@@ -64,7 +66,11 @@ def backward(op, arguments):
     inputs = [x for x in tree_leaves(arguments) if getattr(x, "requires_grad", False)]
     outputs = [y for y in tree_leaves(forward(op, arguments)) if getattr(y, "requires_grad", False)]
     grads = [torch.randn(y.shape, dtype=y.dtype) for y in outputs]
-    return outputs, torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
+    grads = torch.autograd.grad(outputs, inputs, grads, allow_unused=True)
+    if op.name in PICK_AMONG_TIES:  # so equal values share what any of them got
+        values = plain(inputs[0].detach()).flatten()
+        return outputs, (values[:, None] == values).float() @ plain(grads[0]).flatten()
+    return outputs, grads
 
 
 def in_place(op, arguments):
