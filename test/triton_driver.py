@@ -60,10 +60,11 @@ class Launch(NamedTuple):
         return [int(count or 1) * int(bits) // 8 for count, bits in found]
 
     @property
-    def spills(self):
+    def spilled_bytes(self):
         if "amdgcn" in self.kernel.asm:
-            return ".vgpr_spill_count: 0\n" not in self.kernel.asm["amdgcn"]
-        return not re.search(r"STACK:0 .*LOCAL:0 ", self.cuobjdump("-res-usage"))
+            return 4 * int(re.search(r"\.vgpr_spill_count: (\d+)", self.kernel.asm["amdgcn"])[1])
+        usage = re.search(r"STACK:(\d+) .*LOCAL:(\d+) ", self.cuobjdump("-res-usage"))
+        return sum(map(int, usage.groups()))
 
 
 @contextmanager

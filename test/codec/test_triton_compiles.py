@@ -25,15 +25,14 @@ E4M3, BF16, CPU = torch.float8_e4m3fn, torch.bfloat16, torch.device("cpu")
 AMD_CASES = [(name, dtype) for name in ("gfx942", "gfx950") for dtype in FLOATS]
 
 
-def is_known_spill(found):
-    """Triton 3.6's assembler chooses to spill a few words of two kernels on sm90."""
+def allowed_spill(found):
+    """Triton 3.6's assembler chooses to spill a few bytes of two kernels on sm90."""
     if not triton.__version__.startswith("3.6.") or "cubin" not in found.kernel.asm:
-        return False
-    stack = int(re.search(r"STACK:(\d+)", found.cuobjdump("-res-usage"))[1])
+        return 0
     if found.kernel.name == "encode_dense":
-        return found.arguments["MANTISSA"] == 3 and stack <= 32
+        return 32 if found.arguments["MANTISSA"] == 3 else 0
     is_decoder = found.kernel.name == "transcode" and found.variant.reads == "message"
-    return is_decoder and found.variant.rotation >= 0 and stack <= 8
+    return 8 if is_decoder and found.variant.rotation >= 0 else 0
 
 
 def segment(dtype, group=128, row=None, rotate=False, stochastic=False):
@@ -115,7 +114,7 @@ def test_mxfp8_and_nvfp4_compile(name):
     for found in launches:
         assert found.kernel.asm["cubin" if name.startswith("sm") else "hsaco"]
         if name.startswith("sm"):
-            assert not found.spills, found
+            assert not found.spilled_bytes, found
             assert max(found.accesses("ld")) >= 8 and max(found.accesses("st")) >= 8, found
             assert_no_fused_multiply_add(found)
 
@@ -128,7 +127,7 @@ def test_blocks_compile():
         codec.decode(layout, codec.encode(layout, values), values)
     assert len(launches) == 2
     for each_launch in launches:
-        assert not each_launch.spills, each_launch
+        assert not each_launch.spilled_bytes, each_launch
         assert max(each_launch.accesses("ld")) == 16, each_launch
         assert_no_fused_multiply_add(each_launch)
 
@@ -158,7 +157,7 @@ def test_deltas_compile_without_spills(name, dtype):
         deltas.apply_(message[None], base[None])
         deltas.checksum(base)
     assert [found.grid[0] for found in launches[:4]] == [3] * 4 and len(launches) == 5
-    assert [found.spills and not is_known_spill(found) for found in launches] == [False] * 5
+    assert [found.spilled_bytes > allowed_spill(found) for found in launches] == [False] * 5
     # The others touch only the code, and the elements that have changed.
     reading_all = launches[0], launches[4]
     assert [max(found.accesses("ld")) for found in reading_all] == [16, 16]
@@ -183,14 +182,14 @@ def test_sm90_has_wide_loads_and_no_spills(launch_kernels):
         launch_kernels()
     for each_launch in launches:
         loads = each_launch.accesses("ld")
-        assert not each_launch.spills or is_known_spill(each_launch), each_launch
+        assert each_launch.spilled_bytes <= allowed_spill(each_launch), each_launch
         assert max(loads) >= 8 and min(loads) >= 4, (loads, each_launch)
         assert_no_fused_multiply_add(each_launch)
 
 
 def assert_wide_and_unspilled(launches):
     for found in launches:
-        assert not found.spills, found
+        assert not found.spilled_bytes, found
         # Scales and the table are narrower, as are a run's four-bit codes.
         for kind, side in ("ld", found.variant.reads), ("st", found.variant.writes):
             of_codes = side == "message" and found.variant.code_bits == 4
