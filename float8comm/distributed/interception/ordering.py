@@ -5,6 +5,7 @@ waiting. Compressed calls run on a stream or thread of their own, and would not 
 """
 
 import threading
+import weakref
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -20,11 +21,16 @@ from float8comm.distributed.transport.work import JoinedWork
 
 class _Unfinished(NamedTuple):
     thread_id: int
-    group_id: int
+    group: weakref.ref[dist.ProcessGroup]
     work: dist.Work
     is_compressed: bool
     written: list[range]
     read: list[range]
+
+    def is_over(self) -> bool:
+        # A work of NCCL2's points at its backend, so asking one whose group is gone would crash.
+        group = self.group()
+        return group is None or self.work.is_completed()
 
 
 _lock = threading.Lock()
@@ -57,7 +63,7 @@ def remember_exact(requests: list[Request], work: dist.Work) -> None:
 
 
 def _remember(requests: list[Request], work: dist.Work, is_compressed: bool) -> None:
-    owner = threading.get_ident(), id(requests[0].group)
+    owner = threading.get_ident(), weakref.ref(requests[0].group)
     with _lock:
         unfinished.append(_Unfinished(*owner, work, is_compressed, *_addresses(requests)))
 
@@ -69,7 +75,7 @@ def forget_finished() -> None:
     """
     own = threading.get_ident()
     with _lock:
-        unfinished[:] = [c for c in unfinished if c.thread_id != own or not c.work.is_completed()]
+        unfinished[:] = [call for call in unfinished if call.thread_id != own or not call.is_over()]
 
 
 def wait_for_conflicts(requests: list[Request], *, has_compressed: bool, has_exact: bool) -> None:
@@ -77,7 +83,7 @@ def wait_for_conflicts(requests: list[Request], *, has_compressed: bool, has_exa
     if not requests or _is_captured(requests):
         return
     forget_finished()
-    earlier = [call for call in unfinished if call.group_id == id(requests[0].group)]
+    earlier = [call for call in unfinished if call.group() is requests[0].group]
     if others := [c for c in earlier if (has_exact if c.is_compressed else has_compressed)]:
         written, read = _addresses(requests)
         for call in others:

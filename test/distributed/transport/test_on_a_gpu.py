@@ -1,5 +1,7 @@
 """What only a GPU shows: streams, CUDA graphs and FP8 products. Four ranks share the GPUs."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -22,6 +24,7 @@ from float8comm import (
     WireFormat,
     hardware,
 )
+from float8comm.distributed.interception import ordering
 
 pytestmark = [pytest.mark.gpu, pytest.mark.route(part="transport"), pytest.mark.same_on_any_route]
 on_gpus = on_ranks(4, backend="nccl")
@@ -177,3 +180,20 @@ def test_the_subclass_has_the_same_bytes_as_on_a_cpu():
     there, here = Float8CommTensor.from_hp(x.cuda(), format), Float8CommTensor.from_hp(x, format)
     assert_equal(there.T.dequantize().cpu(), here.T.dequantize())
     assert_equal(there.cpu().scale, here.scale)
+
+
+@on_gpus
+def test_a_destroyed_groups_exact_work_is_not_asked_again():
+    every, own = inputs(4, 4096)
+    group = dist.new_group()
+    with dist8.compress_collectives(None, min_bytes=0):
+        dist.all_reduce(own.clone(), group=group, async_op=True).wait()
+        torch.cuda.synchronize()
+        (kept,) = ordering.unfinished
+        ordering.unfinished[0] = kept._replace(work=None)  # freed memory does not always crash
+        dist.destroy_process_group(group)
+        del group
+        gc.collect()
+        dist.all_reduce(own)
+    assert not ordering.unfinished
+    assert_near(own, sum(x.float() for x in every))
